@@ -1,0 +1,29 @@
+"""One recipe and one loop to train any Hugging Face causal language model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle.errors import InputError, TreadleError
+    from treadle.inference import evaluate, generate
+    from treadle.recipe import Recipe
+    from treadle.run import Outcome, train
+
+__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "generate", "train"]
+
+_HOMES = {
+    "InputError": "errors",
+    "TreadleError": "errors",
+    "Recipe": "recipe",
+    "Outcome": "run",
+    "train": "run",
+    "evaluate": "inference",
+    "generate": "inference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `treadle --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Ways to hold a model and update it, behind `types.Backend`."""

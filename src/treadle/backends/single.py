@@ -1,0 +1,94 @@
+"""One process, and the update that the other torch backends inherit."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.backends.state import Counters, prime_adam, set_lr
+from treadle.recipe import Recipe
+from treadle.types import OptimizerFactory, Shard, Trainee, Update
+
+
+class Single:
+    data_rank = 0
+    data_size = 1
+
+    def __init__(self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device) -> None:
+        self.device = device
+        self.recipe = recipe
+        self.model = self._place(trainee)
+        self._parameters = trainee.named_parameters()
+        self._trainable = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        self._optimizers = optimizers(self._trainable)
+        self._counters = Counters()
+        self._scaling = recipe.train.precision == "fp16"
+        prime_adam(self._optimizers, 0)
+
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self._counters.loss_scale if self._scaling else loss).backward()
+
+    def step(self, lr: float) -> Update:
+        gradients = []
+        for parameter in self._trainable.values():
+            if parameter.grad is None:  # it must still decay, as it would if another rank had used it
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(self._local(parameter.grad))
+        unscale = 1 / self._counters.loss_scale if self._scaling else 1.0
+        norm = self._norm(gradients) * unscale
+        overflowed = self._scaling and not norm.isfinite()  # only fp16 waits for the device here
+        if not overflowed:
+            clip = self.recipe.optim.clip or float("inf")
+            torch._foreach_mul_(gradients, (unscale * (clip / (norm + 1e-6)).clamp(max=1)).to(gradients[0].device))
+            for optimizer in self._optimizers:
+                set_lr(optimizer, lr)
+                optimizer.step()
+        self._counters.count(overflowed, self._scaling)
+        for parameter in self._trainable.values():
+            parameter.grad = None
+        return Update(norm, overflowed)
+
+    def shards(self) -> dict[str, Shard]:
+        return {name: self._shard(tensor, number) for number, (name, tensor) in enumerate(self._state())}
+
+    def counters(self) -> dict[str, float]:
+        return asdict(self._counters)
+
+    def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, Any]) -> None:
+        self._counters = Counters(**counters)
+        prime_adam(self._optimizers, self._counters.updates)
+        read_into(self.shards())
+
+    def whole(self, name: str) -> Tensor:
+        return self._parameters[name].detach().cpu()
+
+    def _place(self, trainee: Trainee) -> nn.Module:
+        for unit in (*trainee.blocks, trainee.module):
+            trainee.materialize(unit)
+            unit.to(self.device)
+        return trainee.module
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        if gradients[0].is_cpu:
+            # torch 2.13's CPU norm sums in one fp32 accumulator, which is off by 1e-3 on a large embedding.
+            return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+        return nn.utils.get_total_norm(gradients)
+
+    def _shard(self, tensor: Tensor, number: int) -> Shard:
+        return Shard(tensor.detach().view(-1), 0, tuple(tensor.shape), number % self.data_size == self.data_rank)
+
+    def _state(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._trainable.items():
+            yield name, parameter
+            for optimizer in self._optimizers:
+                state = optimizer.state.get(parameter, {})
+                yield from ((f"{name}:{key}", state[key]) for key in sorted(state) if key != "step")

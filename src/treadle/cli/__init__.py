@@ -1,0 +1,111 @@
+"""The `treadle` command. Each command imports its work when it runs, so that `--help` is instant."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from treadle.errors import InputError, TreadleError
+
+app = typer.Typer(
+    help="Train any Hugging Face causal language model from one recipe.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to set, such as optim.lr=6e-4.")
+]
+ModelName = Annotated[str, typer.Argument(help="A run folder, checkpoint, model or adapter folder, or a hub id.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Move an existing run aside and begin again.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `treadle recipes`.")],
+    overrides: Overrides = None,
+    restart: Restart = False,
+) -> None:
+    """Train from a recipe. The same command again resumes."""
+    from treadle.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides)
+    from treadle import run
+
+    raise typer.Exit(run.train(loaded, restart=restart).exit_code)
+
+
+@app.command()
+def pretrain(overrides: Overrides = None, restart: Restart = False) -> None:
+    """Train a model from scratch: treadle pretrain data.train=plays.txt"""
+    train("pretrain", overrides, restart)
+
+
+@app.command()
+def finetune(overrides: Overrides = None, restart: Restart = False) -> None:
+    """Tune a model, with LoRA by default: treadle finetune model.path=MODEL data.train=chats.jsonl"""
+    train("finetune", overrides, restart)
+
+
+@app.command("eval")
+def evaluate(
+    model: ModelName,
+    data: Annotated[str, typer.Option(help="The file to score, whole.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a model's loss on a file."""
+    from treadle import inference
+
+    score = inference.evaluate(model, data, overrides)
+    figures = {name: value for name, value in asdict(score).items() if name != "sources"}
+    lines = (f"{name:<14} {round(value, 4):,}" for name, value in figures.items() if value is not None)
+    print(json.dumps(figures) if as_json else "\n".join(lines))
+
+
+@app.command()
+def generate(
+    model: ModelName,
+    prompt: Annotated[str, typer.Option(help="A question for a chat model, or text to continue.")],
+    overrides: Overrides = None,
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Print a model's reply to a prompt, or its continuation."""
+    from treadle import inference
+
+    print(
+        inference.generate(
+            model, prompt, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides
+        )
+    )
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+    """List the bundled recipes, or print one."""
+    from treadle.recipe.parsing import bundled_recipes
+
+    texts = {name: path.read_text(encoding="utf-8") for name, path in bundled_recipes().items()}
+    if name is None:
+        for bundled, text in texts.items():
+            print(f"{bundled:<10} {text.splitlines()[0].removeprefix('# ')}")
+    elif name in texts:
+        print(texts[name], end="")
+    else:
+        raise InputError(f"There is no bundled recipe {name}. There are: {', '.join(texts)}.")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="treadle")
+    except TreadleError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

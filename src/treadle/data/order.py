@@ -1,0 +1,97 @@
+"""Which row comes n-th, in closed form: nothing is replayed on resuming, and nothing grows with the corpus."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+from typing import Protocol
+
+from treadle.files import seed_for
+from treadle.types import Dataset, Row
+
+_MASK_64 = (1 << 64) - 1
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def row(self, slot: int, epoch: int = 0) -> Row: ...
+
+
+class Epochs:
+    """One source, pass after pass, each in its own order. With no seed, the order is the source's."""
+
+    def __init__(self, rows: Rows, seed: int | None) -> None:
+        self._rows, self._seed = rows, seed
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, index: int) -> Row:
+        epoch, slot = divmod(index, len(self))
+        if self._seed is not None:
+            slot = permute(slot, len(self), _epoch_key(self._seed, epoch))
+        return self._rows.row(slot, epoch)
+
+
+class Blend:
+    """Sources interleaved by weight. Each node of a balanced tree deals rows to its two halves in exact shares,
+    so at every prefix a source's count is within half a row per level of its share."""
+
+    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float]) -> None:
+        self._datasets = datasets
+        self._cumulative = [Fraction(0)]
+        for weight in weights:
+            self._cumulative.append(self._cumulative[-1] + Fraction(str(weight)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._datasets))
+
+    def row(self, index: int) -> Row:
+        low, high = 0, len(self._datasets)
+        while high - low > 1:
+            middle = (low + high) // 2
+            before = self._dealt_left(index, low, high)
+            if self._dealt_left(index + 1, low, high) > before:
+                index, high = before, middle
+            else:
+                index, low = index - before, middle
+        return self._datasets[low].row(index)
+
+    def counts(self, rows: int) -> list[int]:
+        """How many of the first `rows` rows each source gives."""
+        return self._counts(rows, 0, len(self._datasets))
+
+    def _counts(self, rows: int, low: int, high: int) -> list[int]:
+        if high - low == 1:
+            return [rows]
+        left, middle = self._dealt_left(rows, low, high), (low + high) // 2
+        return self._counts(left, low, middle) + self._counts(rows - left, middle, high)
+
+    def _dealt_left(self, rows: int, low: int, high: int) -> int:
+        first, middle, last = (self._cumulative[place] for place in (low, (low + high) // 2, high))
+        return int(rows * (middle - first) / (last - first) + Fraction(1, 2))
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """A keyed bijection of range(size): a Feistel network, applied until its result falls in range."""
+    half = max(3, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for round_number in range(6):
+            left, right = right, left ^ (_mix(key + (right << 3) + round_number) & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+@lru_cache(maxsize=1024)
+def _epoch_key(seed: int, epoch: int) -> int:
+    return seed_for(seed, epoch)
+
+
+def _mix(value: int) -> int:
+    """SplitMix64's finaliser."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
+    return value ^ value >> 31

@@ -1,0 +1,66 @@
+"""The two kinds of row: windows of a stream, and packed examples."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from treadle.data.store import TokenStore
+from treadle.types import IGNORE, Row
+
+
+class Windows:
+    """A stream in windows of `seq_len + 1` tokens, at stride `seq_len`.
+
+    For training the stream is a ring, as in Megatron: each epoch starts where the last one's whole windows ended,
+    so no tail is lost. For scoring it ends with one shorter window.
+    """
+
+    def __init__(self, source: str, tokens: np.ndarray, seq_len: int, ring: bool) -> None:
+        self.source, self.tokens, self._seq_len, self._ring = source, tokens, seq_len, ring
+        self.longest = seq_len
+
+    def __len__(self) -> int:
+        whole, rest = divmod(max(len(self.tokens) - 1, 0), self._seq_len)
+        return whole + (rest > 0 and not self._ring)
+
+    def row(self, slot: int, epoch: int = 0) -> Row:
+        start = (epoch * len(self) + slot) * self._seq_len % len(self.tokens)
+        window = self.tokens[start : start + self._seq_len + 1].astype(np.int64)
+        if self._ring and len(window) <= self._seq_len:
+            window = np.concatenate([window, self.tokens[: self._seq_len + 1 - len(window)].astype(np.int64)])
+        return Row(self.source, window[:-1], window[1:], np.arange(len(window) - 1), (len(window) - 1,))
+
+
+class Examples:
+    """Whole examples, cut to `seq_len`, in the rows that `pack` gives them, or else one to a row."""
+
+    def __init__(
+        self,
+        source: str,
+        store: TokenStore,
+        examples: np.ndarray,
+        seq_len: int,
+        pack: Callable[[np.ndarray, int], np.ndarray] | None,
+    ) -> None:
+        self.source, self._store = source, store
+        starts = store.offsets[examples]
+        lengths = np.minimum(store.offsets[examples + 1] - starts, seq_len)
+        row_numbers = pack(lengths, seq_len) if pack else np.arange(len(examples))
+        order = np.argsort(row_numbers, kind="stable")
+        self._starts, self._lengths = starts[order], lengths[order]
+        self._bounds = np.concatenate([[0], np.bincount(row_numbers).cumsum()])
+        self.longest = int(lengths.max(initial=0))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def row(self, slot: int, epoch: int = 0) -> Row:
+        members = slice(self._bounds[slot], self._bounds[slot + 1])
+        lengths = self._lengths[members]
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        indices = self._starts[members].repeat(lengths) + positions
+        ids = self._store.tokens[indices].astype(np.int64)
+        assert self._store.is_target is not None
+        # An example's first token is never a target, so the shift can't carry a label across a boundary.
+        labels = np.roll(np.where(self._store.is_target[indices], ids, IGNORE), -1)
+        return Row(self.source, ids, labels, positions, tuple(lengths.tolist()))

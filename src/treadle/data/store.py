@@ -1,0 +1,93 @@
+"""The token store: a source's ids and target masks, memory-mapped."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.files import digest, sha256
+
+FORMAT_VERSION = 1
+NO_TARGET = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class TokenStore:
+    shape: str  # as the reader recognised it
+    fingerprint: str  # of the ids and masks, wherever they came from
+    tokens: np.ndarray
+    offsets: np.ndarray  # [documents + 1], into `tokens`
+    largest_id: int
+    largest_id_place: str
+    is_target: np.ndarray | None = None  # like `tokens`; a stream has none
+    first_target: np.ndarray | None = None  # [documents], within each
+    split_offsets: list[int] | None = None  # where text that was split by character divides
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            meta = json.loads((folder / "store.json").read_bytes())
+            arrays: dict[str, Any] = {
+                # A plain view, because slicing a np.memmap is several times slower.
+                name: np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r", shape=length))
+                for name, (dtype, length) in meta["arrays"].items()
+            }
+        except (OSError, ValueError):
+            raise InputError(f"The token store {folder} is damaged. Delete it, and it will be built again.") from None
+        return cls(**meta["facts"], **arrays)
+
+
+class StoreWriter(ExitStack):
+    """Appends to a store's files, so memory does not grow with the source."""
+
+    def __init__(self, folder: Path, vocabulary_size: int) -> None:
+        super().__init__()
+        self._folder = folder
+        self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4"}
+        self._dtypes["tokens"] = "<u2" if vocabulary_size <= 1 << 16 else "<u4"
+        self._files: dict[str, Any] = {}
+        self._largest = (-1, "")
+        self.length = 0
+        self._write("offsets", [0])
+
+    def append(self, ids: list[int], place: str, ends_document: bool) -> None:
+        if ids:
+            largest = int(self._write("tokens", ids).max())
+            if largest > self._largest[0]:
+                self._largest = largest, place
+            self.length += len(ids)
+        if ends_document:
+            self._write("offsets", [self.length])
+
+    def append_example(self, ids: list[int], is_target: np.ndarray, place: str) -> None:
+        self.append(ids, place, ends_document=True)
+        is_target[:1] = False  # nothing comes before it to predict it from
+        self._write("is_target", is_target)
+        self._write("first_target", [is_target.argmax() if is_target.any() else NO_TARGET])
+
+    def finish(self, shape: str, split_offsets: list[int] | None = None) -> None:
+        arrays = {
+            name: (self._dtypes[name], f.tell() // np.dtype(self._dtypes[name]).itemsize)
+            for name, f in self._files.items()
+        }
+        self.close()
+        facts = {
+            "shape": shape,
+            "fingerprint": digest([sha256(self._folder / f"{name}.bin") for name in sorted(arrays)], split_offsets),
+            "largest_id": self._largest[0],
+            "largest_id_place": self._largest[1],
+            "split_offsets": split_offsets,
+        }
+        meta = {"format_version": FORMAT_VERSION, "arrays": arrays, "facts": facts}
+        (self._folder / "store.json").write_text(json.dumps(meta))
+
+    def _write(self, name: str, values: Any) -> np.ndarray:
+        if name not in self._files:
+            self._files[name] = self.enter_context((self._folder / f"{name}.bin").open("wb"))
+        array = np.asarray(values, self._dtypes[name])
+        self._files[name].write(array.data)
+        return array

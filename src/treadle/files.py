@@ -1,0 +1,129 @@
+"""Writing that survives a kill at any moment, and content hashes that are computed once."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from safetensors import SafetensorError
+
+from treadle.errors import TreadleError, first_line
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def seed_for(*values: object) -> int:
+    """A seed that depends on these values alone."""
+    return int(digest(*values)[:15], 16)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_hash(path: Path, cache: Path) -> str:
+    """A file's SHA-256, remembered by its path, size and change times."""
+    stat = path.stat()
+    memo = cache / "hashes" / digest(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if not memo.exists():
+        with writing(memo.parent):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_text(memo, sha256(path))
+    return memo.read_text()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full or read-only disk into a message."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise TreadleError(
+            f"Could not write {path}: {first_line(error)}. What was saved before is untouched; "
+            "free some space or fix the permissions, then run the same command again."
+        ) from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.draft")
+
+
+def new_draft(folder: Path) -> None:
+    shutil.rmtree(draft_of(folder), ignore_errors=True)
+    draft_of(folder).mkdir(parents=True)
+
+
+def publish(folder: Path) -> None:
+    """Put the folder's draft in its place. After a kill, `recover` finds the old version or the new one."""
+    draft, previous = draft_of(folder), folder.with_name(f".{folder.name}.previous")
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    if folder.exists():
+        folder.rename(previous)
+    draft.rename(folder)
+    sync(folder.parent)
+    if previous.exists():
+        discard(previous)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder without ever leaving half of it under its own name."""
+    shutil.rmtree(folder.rename(draft_of(folder)))
+
+
+def recover(parent: Path) -> None:
+    """Clear up after a kill in `publish` or `discard`. The caller holds the lock."""
+    for draft in parent.glob(".*.draft"):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
+    for previous in parent.glob(".*.previous"):
+        folder = previous.with_name(previous.stem[1:])
+        if folder.exists():
+            discard(previous)
+        else:
+            previous.rename(folder)
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Fill a cache folder unless it exists. One process per file system builds, and the others wait for its lock."""
+    if not folder.exists():
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists():
+                    new_draft(folder)
+                    try:
+                        build(draft_of(folder))
+                        publish(folder)
+                    finally:
+                        shutil.rmtree(draft_of(folder), ignore_errors=True)
+    return folder

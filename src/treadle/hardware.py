@@ -1,0 +1,70 @@
+"""What this machine can do, by capability and never by timing, so that a resumed run chooses the same."""
+
+import ctypes
+import platform
+import shutil
+
+import psutil
+import torch
+
+from treadle.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, found in present.items() if found)
+    if not present[name]:
+        raise InputError(f"train.device is {name}, but torch finds no such device here. Use train.device=auto.")
+    if name != "cuda":
+        return torch.device(name)
+    if local_rank >= torch.cuda.device_count():
+        raise InputError(f"This node has {torch.cuda.device_count()} GPUs but more processes. Start one per GPU.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 matmuls run in hardware; emulated ones are ten times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def best_precision(device: torch.device) -> str:
+    if has_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
+
+
+def prefers_onednn(device: torch.device) -> bool:
+    """MKL leaves AVX-512 unused on AMD, where oneDNN's fp32 matmul is then over twice as fast."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def can_compile(device: torch.device) -> bool:
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return has_triton() and any(map(shutil.which, ("gcc", "clang")))
+    return device.type == "cpu" and any(map(shutil.which, ("g++", "clang++")))
+
+
+def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
+    """One rank's share of the device's memory."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // local_ranks
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning activations to the kernel, which would fault them in again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
+        libc.mallopt(trim_threshold, 1 << 30)

@@ -1,0 +1,51 @@
+"""Progress for a person: a live bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import sys
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from treadle.metrics.records import Line
+
+log = logging.getLogger(__name__)
+
+
+class Display:
+    def __init__(self, first_step: int, last_step: int) -> None:
+        self._last_step = last_step
+        self._step_seconds = 0.0
+        self._timed_steps = 0
+        self._bar = None
+        if sys.stdout.isatty():
+            columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=Console(), refresh_per_second=2)
+            self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
+            self._bar.start()
+
+    def advance(self, step: int, loss: float, tokens: int, seconds: float) -> None:
+        # A running mean that soon forgets the first step, which includes compiling.
+        self._timed_steps += 1
+        self._step_seconds += (seconds - self._step_seconds) / min(max(1, self._timed_steps - 1), 50)
+        if self._bar:
+            text = f"loss {loss:.4f}  {tokens / self._step_seconds:,.0f} tokens/s  {self._time_left(step)} left"
+            self._bar.update(self._task, completed=step, description=text)
+
+    def write(self, line: Line) -> None:
+        head = f"step {line['step']:>{len(str(self._last_step))}}/{self._last_step}  {line['split']:<5}  loss {line['loss']:.4f}"
+        if line["split"] == "train":
+            tail = f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  {self._time_left(line['step'])} left"
+            log.log(logging.DEBUG if self._bar else logging.INFO, "%s  %s", head, tail)
+            return
+        parts = [head, f"perplexity {line['perplexity']:.2f}"]
+        parts += [f"{line['bits_per_byte']:.3f} bits/byte"] if line["bits_per_byte"] is not None else []
+        parts += [f"{name} {loss:.4f}" for name, loss in line["sources"].items() if len(line["sources"]) > 1]
+        log.info("  ".join(parts))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _time_left(self, step: int) -> timedelta:
+        return timedelta(seconds=round((self._last_step - step) * self._step_seconds))

@@ -1,0 +1,56 @@
+"""metrics.jsonl and TensorBoard. Both forget what a resumed run is about to do again."""
+
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+from treadle.files import write_text, writing
+
+Line = dict[str, Any]
+
+
+class Sink(Protocol):
+    def write(self, line: Line) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MetricsFile:
+    def __init__(self, path: Path, resumed_step: int) -> None:
+        self._path = path
+        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() and resumed_step else []
+        with writing(path):
+            write_text(path, "".join(line for line in lines if _stands(line, resumed_step)))
+
+    def write(self, line: Line) -> None:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def close(self) -> None:
+        """Each line is already written."""
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        with writing(folder):
+            self._writer = SummaryWriter(str(folder), purge_step=resumed_step + 1, flush_secs=10)
+
+    def write(self, line: Line) -> None:
+        scalars = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+        scalars |= {f"loss/{name}": loss for name, loss in line.get("sources", {}).items()}
+        for name, value in scalars.items():
+            self._writer.add_scalar(f"{line['split']}/{name}", value, line["step"])
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _stands(text: str, resumed_step: int) -> bool:
+    """A kill can tear the last line. The test split is scored after the last checkpoint, so it is scored again."""
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return False
+    return text.endswith("\n") and line["step"] <= resumed_step and line["split"] != "test"

@@ -1,0 +1,1 @@
+"""transformers models, made to take packed batches quickly."""

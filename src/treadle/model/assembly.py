@@ -1,0 +1,65 @@
+"""From a transformers model to what a backend takes: load or init, LoRA, fast path, compile and recompute."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.model import matmul, self_check
+from treadle.model.scorer import Scorer
+from treadle.model.weights import cast, find_blocks, initialize, modules_outside
+from treadle.types import Trainee
+
+log = logging.getLogger(__name__)
+
+
+def make_scorer(model: Any, seq_len: int, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Scorer:
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        reason: str | None = "its head is not a plain linear layer"
+    else:
+        reason = self_check.objection(model.config, seq_len, trust_remote_code)
+    if reason:
+        log.warning("Using %s's own forward pass, one example at a time: %s.", model.config.model_type, reason)
+    scorer = Scorer(model, packed=not reason, dtype=dtype)
+    if matmul.ONEDNN and device.type == "cpu" and dtype == torch.float32:
+        matmul.use_onednn_linears(model)
+    return scorer
+
+
+def make_trainee(scorer: Scorer, seed: int, compile: bool, recompute: bool, ragged: bool) -> Trainee:
+    """`ragged` says that the number of tokens changes from pass to pass."""
+    model = scorer.model
+    blocks = find_blocks(model)
+    is_empty = next(model.parameters()).is_meta
+    if compile:
+        _compile(scorer, blocks, ragged)
+    if recompute:
+        # Around the compiled forward pass, and inside the hooks by which backends gather a block's weights.
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def materialize(unit: nn.Module) -> None:
+        number = blocks.index(unit) if unit in blocks else -1
+        modules = list(modules_outside(unit if number >= 0 else model, blocks))
+        if is_empty:
+            initialize(model, modules, seed, number)
+        cast(modules, scorer.compute_dtype)
+
+    scorer.train()
+    return Trainee(scorer, blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed)
+
+
+def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
+    """Block by block: all share one graph, so the time to compile does not grow with depth."""
+    import torch._dynamo
+
+    torch._dynamo.reset()  # graphs of an earlier run in this process would count against the limit
+    torch._dynamo.config.recompile_limit = 64
+    # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
+    for block in blocks:
+        block.forward = torch.compile(block.forward, dynamic=ragged)
+    scorer.cross_entropy.chunk = torch.compile(scorer.cross_entropy.chunk, dynamic=True)

@@ -1,0 +1,68 @@
+"""A model's configuration, from a preset or a path, without its weights."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from treadle.errors import InputError, first_line
+from treadle.model.presets import PRESETS
+
+
+def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
+    """`defaults` replace the preset's values, and the user's `changes` replace both."""
+    values = PRESETS[preset] | {"model_type": changes.get("model_type", PRESETS[preset]["model_type"])}
+    try:
+        blank = AutoConfig.for_model(values["model_type"])
+    except ValueError:
+        raise InputError(f"model.config.model_type: transformers has no {values['model_type']!r}.") from None
+    # Built afresh, so that sizes which follow from others, such as head_dim, follow the changes too.
+    values = {blank.attribute_map.get(key, key): value for key, value in (values | dict(defaults)).items()}
+    return _changed(blank, values, changes)
+
+
+def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    if Path(path).exists() and not (Path(path) / "config.json").is_file():
+        raise InputError(f"{path} is not a model folder: it has no config.json.")
+    if not Path(path).exists() and (path.startswith((".", "/")) or path.count("/") > 1 or _has_local_parent(path)):
+        raise InputError(f"{path}: no such model folder. Relative paths start from {Path.cwd()}.")
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers raises a dozen kinds for a model that it can't find or read
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{path} needs its own code to be run. If you trust it, add model.trust_remote_code=true."
+            ) from None
+        raise InputError(f"Can't open the model {path}, as a folder or a hub id: {first_line(error)}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
+        config, "auto_map", {}
+    ):
+        raise InputError(f"{path} is a {config.model_type} model, which is not a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{path} holds quantised weights. Use the model that it was made from.")
+    return _changed(config, config.to_dict(), changes) if changes else config
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _has_local_parent(path: str) -> bool:
+    return path.startswith("runs/") and Path(path).parent.is_dir()
+
+
+def _changed(config: Any, values: dict[str, Any], changes: Mapping[str, Any]) -> Any:
+    known = config.to_dict()
+    for name, value in changes.items():
+        key = config.attribute_map.get(name, name)
+        if key not in known:
+            nearest = difflib.get_close_matches(name, [*known, *config.attribute_map], 1, 0)[0]
+            raise InputError(f"Unknown key model.config.{name} for {config.model_type}. Did you mean {nearest}?")
+        before = values.get(key, known[key])
+        values[key] = before | value if isinstance(before, dict) and isinstance(value, dict) else value
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:  # each architecture validates in its own way
+        raise InputError(f"model.config does not make a valid model: {' '.join(str(error).split())}") from None

@@ -1,0 +1,104 @@
+"""LoRA: PEFT defines the adapters, and a hand-written layer runs them in fewer passes over memory."""
+
+import difflib
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.errors import InputError, first_line
+from treadle.model.matmul import compute_dtype, product
+from treadle.recipe.schema import Lora
+
+ADAPTER = "default"
+
+
+def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
+    """Freeze the model and adapt it in place. Returns the configuration that PEFT needs to open the result."""
+    _check_targets(model, settings.targets)
+    config = LoraConfig(
+        r=settings.r,
+        lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules="all-linear" if settings.targets in ([], ["all-linear"]) else settings.targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fan_in_fan_out")
+            torch.default_generator.manual_seed(seed)
+            config = get_peft_model(model, config).peft_config[ADAPTER]
+    except ValueError as error:
+        raise InputError(f"PEFT can't adapt this model: {first_line(error)} Set lora.targets.") from None
+    for module in model.modules():
+        if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
+            module.__class__ = _FusedLinear
+    config.base_model_name_or_path = base_path
+    config.inference_mode = True
+    return config
+
+
+def _check_targets(model: nn.Module, targets: list[str]) -> None:
+    """PEFT ignores a target that matches nothing, as long as another matches."""
+    names = [f".{name}" for name, _ in model.named_modules()] + [f".{name}" for name, _ in model.named_parameters()]
+    for target in targets:
+        if targets != ["all-linear"] and not any(name.endswith(f".{target}") for name in names):
+            layers = {n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+            nearest = difflib.get_close_matches(target, sorted(layers), len(layers), 0)
+            raise InputError(f"lora.targets: the model has no {target}. Its linear layers are {', '.join(nearest)}.")
+
+
+class _Adapted(torch.autograd.Function):
+    """x Wᵀ + scale (dropped Aᵀ) Bᵀ, with the low-rank terms added inside the matmuls. No `dropped` means x."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        scale: float,
+    ) -> Tensor:
+        ctx.scale, ctx.has_dropout = scale, dropped is not None
+        dropped = x if dropped is None else dropped
+        low = dropped @ a.T
+        ctx.save_for_backward(dropped, low, weight, a, b)
+        return product(x, weight, bias).addmm_(low, b.T, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dropped, low, weight, a, b = ctx.saved_tensors
+        grad_low = (grad @ b).mul_(ctx.scale)
+        grad_x = grad_dropped = None
+        if ctx.needs_input_grad[0]:
+            grad_x = product(grad, weight.T)
+            if ctx.has_dropout:
+                grad_dropped = grad_low @ a
+            else:
+                grad_x.addmm_(grad_low, a)
+        return grad_x, grad_dropped, None, None, grad_low.T @ dropped, (grad.T @ low).mul_(ctx.scale), None
+
+
+class _FusedLinear(lora.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        base, dropout, dtype = self.base_layer, self.lora_dropout[ADAPTER], compute_dtype(x)
+        weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+        flat = x.reshape(-1, x.shape[-1]).to(dtype)
+        result = _Adapted.apply(
+            flat,
+            dropout(flat) if self.training and isinstance(dropout, nn.Dropout) else None,
+            weight.to(dtype),
+            None if base.bias is None else base.bias.to(dtype),
+            self.lora_A[ADAPTER].weight.to(dtype),
+            self.lora_B[ADAPTER].weight.to(dtype),
+            self.scaling[ADAPTER],
+        )
+        return result.view(*x.shape[:-1], len(weight))

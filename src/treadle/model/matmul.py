@@ -1,0 +1,69 @@
+"""Matrix products through the fastest library that this CPU has."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.hardware import prefers_onednn
+
+ONEDNN = prefers_onednn(torch.device("cpu"))
+
+
+def uses_onednn(x: Tensor) -> bool:
+    return ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [m, k] times the transpose of weight [n, k], for use outside autograd."""
+    if uses_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """What autocast would make of `x`. Hand-written backward passes need it to be explicit."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def use_onednn_linears(model: nn.Module) -> None:
+    """For fp32 on a CPU that prefers it. Only the class changes, so names and weights stay as they are."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _OneDnnLinear
+        elif type(module) is Conv1D:
+            module.__class__ = _OneDnnConv1D
+
+
+class _Product(torch.autograd.Function):
+    """oneDNN's operator has no backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(grad, weight.T) if for_x else None,
+            product(grad.T, x.T) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
+
+
+class _OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _linear(input, self.weight, self.bias)
+
+
+class _OneDnnConv1D(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear(x, self.weight.T, self.bias)

@@ -1,0 +1,115 @@
+"""Where a model's weights come from: safetensors files, or a seed."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from treadle.errors import InputError, first_line
+from treadle.files import seed_for
+
+
+def weight_files(path: str) -> list[Path]:
+    """Local safetensors files, downloaded if `path` is a hub id."""
+
+    def find(name: str) -> Any:
+        return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+
+    if single := find("model.safetensors"):
+        return [Path(single)]
+    if not (index := find("model.safetensors.index.json")):
+        raise InputError(f"{path} has no model.safetensors. treadle never unpickles weights: convert .bin files first.")
+    files = {name: find(name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))}
+    if missing := [name for name, file in files.items() if not file]:
+        raise InputError(f"{path} lacks {missing[0]}, which its index lists. Copy or download the model again.")
+    return [Path(file) for file in files.values()]
+
+
+def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    weight_files(path)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            path,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be reported below, by name
+        )
+    except Exception as error:  # a truncated file, a missing library, a configuration that can't be built
+        raise InputError(f"Can't load the weights of {path}: {first_line(error)}") from None
+    if unfilled := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+        raise InputError(
+            f"{path} has no weights of the right shape for {unfilled[0]} ({len(unfilled)} in all), which would "
+            "start at random. Check model.path and model.config."
+        )
+    return model
+
+
+def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
+    """The architecture on the meta device."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each architecture validates in its own way
+        raise InputError(f"model.config does not make a valid model: {first_line(error)}") from None
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the list of modules with the most parameters."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def modules_outside(root: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """`root` and what is below it, children first, without entering the blocks."""
+    for child in root.children():
+        if child not in blocks:
+            yield from modules_outside(child, blocks)
+    yield root
+
+
+def initialize(model: Any, modules: Sequence[nn.Module], seed: int, unit: int) -> None:
+    """Give some modules of an empty model the architecture's own initial values.
+
+    Each unit has its own seed and is drawn on the CPU, so the weights depend on no device or process count.
+    """
+    made: dict[torch.Tensor, Any] = {}  # keeps tied weights tied
+    for module in modules:
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor not in made:
+                blank = torch.zeros_like(tensor, device="cpu")
+                made[tensor] = nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+            setattr(module, name, made[tensor])
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed_for(seed, "weights", unit))
+        for module in modules:
+            model._init_weights(module)
+
+
+def cast(modules: Sequence[nn.Module], compute_dtype: torch.dtype) -> None:
+    """What trains is fp32. Frozen matrices are held in the compute type, or autocast would convert them every step."""
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            narrow = isinstance(module, nn.Linear | nn.Embedding | Conv1D) or parameter.dtype == compute_dtype
+            parameter.data = parameter.data.to(
+                compute_dtype if narrow and not parameter.requires_grad else torch.float32
+            )
+
+
+def hidden_matrices(model: Any) -> set[str]:
+    """Names of the weights that Muon suits: linear layers and stacks of experts, without the embeddings and head."""
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    excluded = {parameter for module in (*outer, model.get_output_embeddings()) for parameter in module.parameters()}
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter not in excluded and (parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name))
+    }

@@ -1,0 +1,67 @@
+"""Agreement between processes on plain Python values. It runs on the host, so it never waits for a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.errors import TreadleError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    group: dist.ProcessGroup | None = None  # gloo
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, value: int) -> int:
+        return int(self._reduce([value], "MAX")[0])
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.max(flag))
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If it fails on one with a TreadleError, all raise that error."""
+        result: T | TreadleError
+        try:
+            result = work()
+        except TreadleError as error:
+            result = error
+        results = []
+        for outcome in self.gather(result):
+            if isinstance(outcome, TreadleError):
+                raise outcome
+            results.append(outcome)
+        return results
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 while the others wait for its result."""
+        result: Any = self.each(work if self.leads else lambda: None)[0]
+        return result
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self.group)
+        return tensor.tolist()

@@ -1,0 +1,139 @@
+"""Recipe files and `key=value` overrides as plain dictionaries."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle.errors import InputError
+
+BUNDLED = Path(__file__).parent.parent / "recipes"
+MAX_FILE_BYTES = 16 << 20
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 32
+
+RIVALS = [("train.steps", "train.epochs"), ("optim.warmup_steps", "optim.warmup_ratio"), ("model.path", "model.preset")]
+"""Pairs of keys of which setting one clears the other."""
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars: PyYAML's own read `6e-4` as text, `010` as 8 and `2025-01-01` as a date."""
+
+    yaml_implicit_resolvers: dict = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the strings that only `_Loader` would take for numbers."""
+
+
+for _tag, _pattern in {
+    "null": r"~|null|",
+    "bool": r"true|false",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?[0-9]+e[-+]?[0-9]+|[-+]?\.inf",
+    "merge": r"<<",
+}.items():
+    for _kind in (_Loader, _Dumper):
+        _kind.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.IGNORECASE), None)
+
+
+def to_yaml(tree: Mapping[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def bundled_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file that holds a mapping."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a file of settings.")
+        content = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    if content is None:
+        raise InputError(f"{path} is empty. `treadle recipes finetune` prints a recipe to start from.")
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold `key: value` lines. `treadle recipes finetune` prints an example.")
+    return content
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key or key.startswith("-"):
+            raise InputError(f"Expected key=value, such as optim.lr=6e-4, but got {override!r}.")
+        # Anything but a list, mapping or quoted string is one scalar, so `*.txt` and `a #b` need no YAML quotes.
+        is_scalar = _Loader("").resolve(yaml.ScalarNode, text, (True, False)) == "tag:yaml.org,2002:str"
+        parsed[key] = text if is_scalar and not text.startswith(tuple("[{\"'")) else _parse(text, override)
+    return parsed
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys with their values, down to a section's keys and to those of `model.config`."""
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping) and value and ("." not in name or name == "model.config"):
+            yield from leaves(value, f"{name}.")
+        else:
+            yield name, value
+
+
+def overridden(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `tree` with dotted keys set."""
+    result = copy.deepcopy(dict(tree))
+    values = dict(leaves(changes))
+    for pair in RIVALS:
+        for key, rival in (pair, pair[::-1]):
+            if values.get(key) is not None:
+                values.setdefault(rival, None)
+    for key, value in values.items():
+        *sections, last = key.split(".")
+        node = result
+        for section in sections:
+            if node.get(section) is None:
+                node[section] = {}
+            node = node[section]
+            if not isinstance(node, dict):
+                raise InputError(f"Can't set {key}: {section} is a single value, with no keys of its own.")
+        if value != {} or "." in key or node.get(last) is None:
+            node[last] = copy.deepcopy(value)
+    return result
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}.") from None
+    # Aliases can make a few lines stand for an endless tree.
+    pending, visited = [(content, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        visited += 1
+        if depth > MAX_DEPTH or visited + len(pending) > MAX_VALUES:
+            raise InputError(f"{origin} nests over {MAX_DEPTH} deep or holds over {MAX_VALUES:,} values.")
+        if isinstance(node, dict | list):
+            pending += [(child, depth + 1) for child in (node.values() if isinstance(node, dict) else node)]
+    return content

@@ -1,0 +1,329 @@
+"""Every recipe key, with its default and its cross-checks."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+
+from treadle.errors import InputError
+from treadle.recipe.parsing import (
+    RIVALS,
+    Overrides,
+    bundled_recipes,
+    leaves,
+    overridden,
+    parse_overrides,
+    read_mapping,
+    to_yaml,
+)
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _path_text(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(_listed)
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class Model(Section):
+    path: Location | None = None
+    """A model folder, a finished run's folder or a hub id."""
+    preset: Annotated[Literal["tiny", "gpt-124m", "gpt-300m", "llama-1b", "llama-8b"] | None, AnyCase] = None
+    """An architecture to train from scratch."""
+    config: dict[str, Any] = {}
+    """Changes to the model's configuration, in transformers' names."""
+    trust_remote_code: bool = False
+    """Run the model's own code. Only the command line or a Python call can grant this."""
+
+
+class Tokenizer(Section):
+    path: Location | None = None
+    """Default: the model's. With a preset, a byte-level BPE is trained on the training split."""
+    vocab_size: Annotated[int, Field(ge=257)] | None = None
+    """Size of the trained BPE. Default: the preset's."""
+    chat_template: Location | None = None
+    """A Jinja file that replaces the tokenizer's template."""
+
+
+class Source(Section):
+    path: Location
+    """A file, folder or glob."""
+    weight: PositiveFloat | None = None
+    """This source's share of rows. With no weights, shares follow size."""
+    name: str | None = None
+    """What logs and metrics call it. Default: the file's name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | int | os.PathLike) else value
+
+
+class Data(Section):
+    train: Annotated[list[Source], OneOrMany] = []
+    """One source or a list."""
+    valid: Annotated[list[Source], OneOrMany] = []
+    """Replaces the validation share of `split`."""
+    test: Annotated[list[Source], OneOrMany] = []
+    """Replaces the test share of `split`."""
+    split: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (98, 2, 0)
+    """Shares of each training source for training, validation and test, taken in that order."""
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a row. Default: a preset's context; for other models 2,048, or their context if shorter."""
+    loss_on: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
+    """Which tokens of a chat are targets."""
+    pack: bool | Auto = "auto"
+    """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
+    shuffle: bool = True
+    """A new order of rows in each epoch; false keeps file order."""
+    cache: Location | None = None
+    """Where token stores are kept. Default: `~/.cache/treadle`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.split[0]:
+            raise ValueError("the first share of data.split, for training, must be above 0")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in data.train a weight, or none")
+        if any(source.weight for source in self.valid + self.test):
+            raise ValueError("data.valid and data.test are scored as they are; remove their weights")
+        return self
+
+
+class Lora(Section):
+    r: PositiveInt = 16
+    """Rank."""
+    alpha: PositiveFloat = 32
+    """The adapter's output is scaled by alpha / r."""
+    dropout: BelowOne = 0.0
+    """On the adapter's input."""
+    targets: Annotated[list[str], OneOrMany] = []
+    """Names of the layers to adapt, such as q_proj. Default: every linear layer but the head."""
+
+
+class Optim(Section):
+    name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """Muon updates the hidden matrices, and AdamW the rest at the same rate."""
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the decay ends."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. Default: none."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a share of the run."""
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
+    """`wsd` holds the peak, then decays linearly."""
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.4
+    """The share of the run over which `wsd` decays."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """AdamW's."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's."""
+    weight_decay: NonNegativeFloat = 0.0
+    """On matrices only."""
+    clip: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 or null turns clipping off."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"optim.min_lr ({self.min_lr}) is above optim.lr ({self.lr}); lower it")
+        return self
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    """Length of the run in updates."""
+    epochs: PositiveFloat | None = None
+    """Length of the run in passes over the data. Default: 1, if `steps` is not set."""
+    global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
+    """Rows in a step, over all ranks. Default: up to 16, fewer if the run would have under 100 steps."""
+    micro_batch: PositiveInt | Auto = "auto"
+    """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
+    """Of matmuls. What trains, and the optimizer's state, stay fp32."""
+    compile: bool | Auto = "auto"
+    """Compile each block. `auto` does where the run is long enough to repay it."""
+    recompute: bool | Auto = "auto"
+    """Recompute each block in the backward pass. `auto` does where a row would not fit otherwise."""
+    device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
+    """`auto` takes the first of cuda, mps and cpu."""
+    resume: Location | None = None
+    """A checkpoint to go on from, while `output` has none."""
+    stop_at: PositiveInt | None = None
+    """Checkpoint and stop after this step."""
+    max_minutes: PositiveFloat | None = None
+    """Checkpoint and stop this long after the launch."""
+
+
+class Eval(Section):
+    every: NonNegativeInt | Auto | None = "auto"
+    """Steps between validations; the last step always has one. `auto` makes about five; 0 or null, no others."""
+    batches: PositiveInt | None = 100
+    """The most global batches to score; null scores all."""
+    at_start: bool = False
+    """Also validate before the first step, as step 0."""
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt | None = None
+    """Steps between checkpoints. A run also saves when it stops or ends."""
+    every_minutes: PositiveFloat | None = 30
+    """The longest time between checkpoints."""
+    keep: PositiveInt | None = 3
+    """How many of the newest to keep; null keeps all."""
+
+
+class Log(Section):
+    every: PositiveInt = 10
+    """Steps between lines of metrics."""
+    to: Annotated[list[Annotated[Literal["tensorboard"], AnyCase]], OneOrMany] = ["tensorboard"]
+    """Trackers, beside metrics.jsonl."""
+    dir: Location | None = None
+    """TensorBoard's folder. Default: `tensorboard` in the output."""
+
+
+class Recipe(Section):
+    version: Literal[1] = 1
+    """The version of the recipe format."""
+    output: Location = "runs/run"
+    """The run's folder. Default: `runs/<recipe>`."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
+    """Decides initial weights, data order and dropout."""
+    model: Model = Model()
+    tokenizer: Tokenizer = Tokenizer()
+    data: Data = Data()
+    lora: Lora | None = None
+    optim: Optim = Optim()
+    train: Train = Train()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+
+    _stated: frozenset[str] | None = PrivateAttr(None)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Overrides | None = None) -> Self:
+        """Read a YAML file or a bundled recipe. Overrides are `key=value` strings, or a mapping from dotted keys."""
+        bundled = bundled_recipes()
+        is_bundled = str(path) in bundled and not Path(path).is_file()
+        if not is_bundled and not Path(path).is_file():
+            raise InputError(f"{path} is neither a file nor a bundled recipe ({', '.join(bundled)}).")
+        written = overridden({}, read_mapping(bundled[str(path)] if is_bundled else Path(path)))
+        changes = dict(leaves(parse_overrides(overrides or ())))
+        recipe = cls.from_dict(overridden({"output": f"runs/{Path(path).stem}"} | written, changes))
+        if recipe.model.trust_remote_code and "model.trust_remote_code" not in changes:
+            raise InputError(
+                f"{path} sets model.trust_remote_code, which a file can't grant. "
+                "If you trust the model's code, add model.trust_remote_code=true to the command."
+            )
+        recipe._stated = frozenset(changes) | frozenset(() if is_bundled else dict(leaves(written)))
+        return recipe
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        # In YAML, a section whose keys are all commented out is null.
+        sections = {name for name, field in cls.model_fields.items() if isinstance(field.default, Section)}
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None or k not in sections})
+        except ValidationError as error:
+            raise InputError(_explain(error)) from None
+
+    def replace(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with dotted keys set, which does not count as the user stating them."""
+        recipe = self.from_dict(overridden(self.to_dict(), changes))
+        recipe._stated = self.stated_keys()
+        return recipe
+
+    def stated_keys(self) -> frozenset[str]:
+        """The dotted keys that the user set, as opposed to the schema or a bundled recipe."""
+        if self._stated is None:
+            return frozenset(dict(leaves(self.model_dump(exclude_unset=True))))
+        return self._stated
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_yaml(self) -> str:
+        return to_yaml(self.to_dict())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for pair in RIVALS:
+            if all(getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) is not None for key in pair):
+                raise ValueError(f"{pair[0]} and {pair[1]} are both set; keep one")
+        if self.lora and self.model.preset:
+            raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
+        if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):
+            raise ValueError(
+                "tokenizer.vocab_size sizes a newly trained tokenizer, but an existing one is used; remove it"
+            )
+        return self
+
+
+def _known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += _known_keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def _nearest_key(key: str) -> str:
+    def likeness(known: str) -> float:
+        pairs = [(key.lower(), known), (key.lower().rpartition(".")[2], known.rpartition(".")[2])]
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max(_known_keys(), key=likeness)
+
+
+def _explain(error: ValidationError) -> str:
+    known = _known_keys()
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"] if not isinstance(part, int))
+        value, message = problem["input"], problem["msg"].removeprefix("Value error, ")
+        if problem["type"] in ("extra_forbidden", "invalid_key"):
+            key += f".{next(iter(value))}" if isinstance(value, dict) and value else ""
+            problems[f"Unknown key {key}. Did you mean {_nearest_key(key)}?"] = []
+        elif problem["type"] == "value_error":
+            problems[f"In the recipe, {message}."] = []
+        else:
+            while "." in key and key not in known:  # pydantic appends the member of a union that failed
+                key = key.rpartition(".")[0]
+            message = "should hold keys of its own" if problem["type"] == "model_type" else message
+            problems.setdefault(f"{key}={value!r:.80}: ", []).append(message.removeprefix("Input "))
+    return "\n".join(head + ", or ".join(dict.fromkeys(reasons)) for head, reasons in problems.items())

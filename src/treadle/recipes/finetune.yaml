@@ -1,0 +1,13 @@
+# Teach a pretrained model your chats or question and answer pairs, with LoRA (lora=null trains in full).
+#   treadle finetune model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=math.jsonl output=runs/math
+data:
+  seq_len: 2048
+lora:
+  r: 16
+  alpha: 32
+optim:
+  lr: 2e-4
+  warmup_ratio: 0.03
+  betas: [0.9, 0.999]
+train:
+  epochs: 3

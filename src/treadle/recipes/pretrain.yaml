@@ -1,0 +1,13 @@
+# Train a small model and its tokenizer from scratch, in minutes on a laptop.
+#   treadle pretrain data.train=plays.txt output=runs/plays
+model:
+  preset: tiny
+optim:
+  name: muon
+  lr: 5e-3
+  warmup_ratio: 0.03
+  schedule: wsd
+  weight_decay: 0.1
+train:
+  steps: 700
+  global_batch: 16

@@ -1,0 +1,197 @@
+"""Builds the parts from a recipe and starts the loop."""
+
+import logging
+import math
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+from treadle import hardware, resume, run_folder
+from treadle.checkpoint import Checkpoint, CheckpointWriter, newest_checkpoint, open_checkpoint
+from treadle.data.sources import locate
+from treadle.data.tokenizer import token_bytes
+from treadle.errors import DivergedError, InputError
+from treadle.evaluation import Score, score
+from treadle.export.folder import Notes
+from treadle.files import write_text, writing
+from treadle.hooks import LogSteps, SaveCheckpoints, Validate
+from treadle.loop import train_steps
+from treadle.metrics import logs
+from treadle.metrics.display import Display
+from treadle.metrics.records import MetricsFile, Sink, TensorBoard
+from treadle.optim import learning_rate
+from treadle.parts import Parts, build_parts, fingerprints
+from treadle.ranks import Ranks
+from treadle.recipe import Recipe
+from treadle.settle import Job, settle, with_absolute_paths
+from treadle.stopping import Pause, Stopper
+from treadle.types import Hook, Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    step: int
+    finished: bool  # false if the run paused, and the same call would resume it
+    exit_code: int = 0
+
+
+def train(recipe: Recipe, *, restart: bool = False) -> Outcome:
+    """Train until the run ends or pauses, from its newest checkpoint if it has one. `restart` moves an old run aside."""
+    stopper = Stopper(recipe.train)
+    with ExitStack() as stack:
+        stack.enter_context(stopper.catching(signal.SIGUSR1))
+        ranks = Ranks()
+        stack.enter_context(logs.console(speak=ranks.leads, info_on_stdout=True))
+        rank_log = stack.enter_context(logs.rank_log(ranks.rank))
+        hardware.keep_freed_memory()
+
+        recipe = with_absolute_paths(recipe)
+        output = Path(recipe.output)
+        run_folder.protect_inputs(output, _inputs(recipe), restart)
+        ranks.lead(lambda: stack.enter_context(run_folder.claim(output)))
+        checkpoint = _starting_point(recipe, restart, ranks)
+        job, run_state = _settle(recipe, checkpoint)
+        progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
+        if progress.step == job.steps == Notes.read(output / "final").step and not restart:
+            log.info("The run is finished: its model is %s. Raise train.steps to extend it.", output / "final")
+            return Outcome(output, progress.step, finished=True)
+
+        job.report()
+        parts = build_parts(job, ranks)
+        if checkpoint:
+            parts.backend.restore(checkpoint.read_into, checkpoint.state["counters"])
+            log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
+        scorers = _scorers(job, parts, ranks)
+
+        # Nothing in the output has changed up to here, so a refused run leaves no trace.
+        ranks.lead(partial(_open_output, output, parts.recipe, restart))
+        rank_log.start(output)
+        stack.enter_context(stopper.catching(signal.SIGTERM, signal.SIGINT))
+        pause = _run(job, parts, scorers, progress, run_state | {"recipe": parts.recipe.to_dict()}, stopper, ranks)
+        _conclude(output, progress, pause)
+        return Outcome(output, progress.step, finished=not pause, exit_code=pause.exit_code if pause else 0)
+
+
+def _inputs(recipe: Recipe) -> list[str | Path]:
+    data = recipe.data
+    files = [file for split in (data.train, data.valid, data.test) for source in locate(split) for file in source.files]
+    return [*files, *filter(None, (recipe.model.path, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
+
+
+def _starting_point(recipe: Recipe, restart: bool, ranks: Ranks) -> Checkpoint | None:
+    output = Path(recipe.output)
+    if not restart:
+        if checkpoint := newest_checkpoint(output / "checkpoints", ranks):
+            return checkpoint
+        if (output / "final").exists():
+            raise InputError(f"{output} holds a finished run with no checkpoint. Add --restart, or set another output.")
+    if not recipe.train.resume:
+        return None
+    run_folder.protect_inputs(output, [recipe.train.resume], restart)
+    path = Path(recipe.train.resume)
+    return newest_checkpoint(path / "checkpoints", ranks) or open_checkpoint(path, ranks)
+
+
+def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
+    """The job, and what its checkpoints must hold to be matched with a later launch."""
+    requested = {"data.seq_len": recipe.data.seq_len, "optim.warmup_ratio": recipe.optim.warmup_ratio}
+    job = settle(resume.inherit(recipe, checkpoint), checkpoint.path) if checkpoint else settle(recipe)
+    state = {"steps": job.steps, "fingerprints": fingerprints(job), "requested": requested}
+    if checkpoint:
+        resume.check_inputs(fingerprints(job), checkpoint)
+        resume.check_length(job.recipe, job.steps, checkpoint)
+        state["requested"] = checkpoint.state["requested"]
+    return job, state
+
+
+def _scorers(job: Job, parts: Parts, ranks: Ranks) -> dict[str, Callable[[], Score]]:
+    sizes = token_bytes(job.tokenizer)
+
+    def score_split(sources: dict, share: Fraction) -> Score:
+        batches = {name: parts.batcher.first_rows(rows, math.ceil(len(rows) * share)) for name, rows in sources.items()}
+        return score(parts.backend.model, parts.objective, batches, sizes, parts.backend.device, ranks)
+
+    scorers: dict[str, Callable[[], Score]] = {}
+    for split in ("valid", "test"):
+        if sources := job.corpus.held_out(split, bool(job.recipe.data.pack)):
+            rows = sum(map(len, sources.values()))
+            limit = min(rows, (job.recipe.eval.batches or rows) * job.global_batch)
+            if limit < rows:
+                log.info("Scoring the first %d of %d %s rows; eval.batches=null scores all.", limit, rows, split)
+            scorers[split] = partial(score_split, sources, Fraction(limit, rows))
+    return scorers
+
+
+def _open_output(output: Path, recipe: Recipe, restart: bool) -> None:
+    with writing(output):
+        if restart:
+            run_folder.set_aside(output)
+        write_text(output / "recipe.yaml", recipe.to_yaml())
+
+
+def _run(
+    job: Job, parts: Parts, scorers: dict, progress: Progress, run_state: dict, stopper: Stopper, ranks: Ranks
+) -> Pause | None:
+    recipe, backend, output = parts.recipe, parts.backend, Path(parts.recipe.output)
+
+    def describe(folder: Path, step: int) -> None:
+        parts.writer.describe_checkpoint(folder, step)
+        write_text(folder / "recipe.yaml", recipe.to_yaml())
+
+    def export(name: str, step: int) -> None:
+        parts.writer.save(output / name, step, backend.whole, ranks)
+
+    with ExitStack() as stack:
+        sinks: list[Sink] = []
+        display = Display(progress.step, job.steps) if ranks.leads else None
+        if display:
+            sinks = [stack.enter_context(closing(display)), MetricsFile(output / "metrics.jsonl", progress.step)]
+            if "tensorboard" in recipe.log.to:
+                board = TensorBoard(Path(recipe.log.dir or output / "tensorboard"), progress.step)
+                sinks.append(stack.enter_context(closing(board)))
+        every = math.ceil(job.steps / 5) if recipe.eval.every == "auto" else recipe.eval.every
+        validate = Validate(scorers, sinks, partial(export, "best"), every, job.steps)
+        writer = CheckpointWriter(output / "checkpoints", recipe.checkpoint.keep, ranks, describe)
+        checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, run_state)
+        hooks: list[Hook] = [LogSteps(sinks, display, recipe.log.every, job.steps), validate, checkpoints]
+
+        if recipe.eval.at_start and not progress.step:
+            validate.record("valid", 0)
+        batches_of = partial(parts.batcher.step, job.dataset, job.total_rows)
+        lr_of = partial(learning_rate, recipe.optim, job.steps)
+        try:
+            for step in train_steps(
+                batches_of, lr_of, parts.objective, backend, ranks, progress, last_step=job.steps, seed=recipe.seed
+            ):
+                for hook in hooks:
+                    hook(progress, step)
+                if progress.step < job.steps and (pause := stopper.pause_after(progress.step, ranks)):
+                    checkpoints.save(progress, wait=True)
+                    return pause
+        except DivergedError:
+            writer.settle(wait=True)  # the one in flight is from before, and good
+            raise
+        checkpoints.save(progress, wait=True)
+        validate.record("test", progress.step)
+        export("final", progress.step)
+    return None
+
+
+def _conclude(output: Path, progress: Progress, pause: Pause | None) -> None:
+    if progress.empty_steps:
+        log.warning("%d steps had no targets and were skipped.", progress.empty_steps)
+    if progress.overflow_steps:
+        log.warning("%d steps overflowed in fp16 and were skipped.", progress.overflow_steps)
+    if pause:
+        log.info("Paused after step %d by %s. The same command resumes.", progress.step, pause.reason)
+    else:
+        log.info(
+            "Finished %s tokens in %.0f s. The model is %s", f"{progress.tokens:,}", progress.seconds, output / "final"
+        )

@@ -1,0 +1,110 @@
+"""Opening whatever a command's MODEL names: a run, a checkpoint, a model or adapter folder, or a hub id."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from treadle.checkpoint import MANIFEST, Checkpoint, newest_checkpoint, open_checkpoint
+from treadle.data.tokenizer import load_tokenizer, read_template
+from treadle.errors import InputError, first_line
+from treadle.export.folder import BUFFERS, Notes, adapter_key
+from treadle.model.config import stored_config
+from treadle.model.weights import build_empty, initialize, load_pretrained, modules_outside
+from treadle.ranks import Ranks
+from treadle.recipe import Recipe
+from treadle.run_folder import is_run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: str
+    base: str | None  # an adapter's
+    checkpoint: Checkpoint | None
+    config: Any
+    tokenizer: Any
+    notes: Notes
+    trust_remote_code: bool
+
+    @classmethod
+    def find(cls, location: str | os.PathLike[str], recipe: Recipe) -> "Saved":
+        """Everything but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
+        path, checkpoint = _resolve(str(location))
+        trust, notes = recipe.model.trust_remote_code, Notes.read(Path(path))
+        base = None
+        if adapter_config := _file(path, "adapter_config.json"):
+            try:
+                base = json.loads(adapter_config.read_bytes())["base_model_name_or_path"] or ""
+            except (ValueError, KeyError):
+                raise InputError(f"{adapter_config} does not name a base model. Restore the file.") from None
+        config = stored_config(path if base is None else base, notes.config | recipe.model.config, trust)
+        own = path if base is None or _file(path, "tokenizer_config.json") else base
+        tokenizer = load_tokenizer(recipe.tokenizer.path or own, trust)
+        if recipe.tokenizer.chat_template:
+            tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
+        return cls(path, base, checkpoint, config, tokenizer, notes, trust)
+
+    def load(self) -> Any:
+        """A plain transformers model in fp32, with any adapter merged."""
+        if self.checkpoint and self.base is None:
+            model = build_empty(self.config, self.trust_remote_code)
+            initialize(model, list(modules_outside(model, [])), 0, 0)  # for the buffers that are not stored
+            buffers = self.checkpoint.path / BUFFERS
+            model.load_state_dict(
+                self.checkpoint.weights() | (load_file(buffers) if buffers.exists() else {}), strict=False
+            )
+        else:
+            model = load_pretrained(self.base or self.path, self.config, torch.float32, self.trust_remote_code)
+        if self.base is not None:
+            model = self._merged(model)
+        if _file(self.path, "generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(self.path)
+        return model.eval().requires_grad_(False)
+
+    def _merged(self, model: Any) -> Any:
+        from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+
+        if not self.checkpoint and not _file(self.path, "adapter_model.safetensors"):
+            raise InputError(f"{self.path} has no adapter_model.safetensors. treadle never unpickles weights.")
+        config = PeftConfig.from_pretrained(self.path)
+        if "lm_head" in config.target_modules:  # merging into a tied head would change the embeddings too
+            model.get_output_embeddings().weight = torch.nn.Parameter(model.get_output_embeddings().weight.clone())
+        try:
+            if self.checkpoint:
+                adapted = get_peft_model(model, config)
+                set_peft_model_state_dict(adapted, {adapter_key(k): v for k, v in self.checkpoint.weights().items()})
+            else:
+                adapted = PeftModel.from_pretrained(model, self.path)
+        except Exception as error:  # a truncated file, or another base than it was trained on
+            raise InputError(f"Can't put the adapter {self.path} on {self.base}: {first_line(error)}") from None
+        return adapted.merge_and_unload()
+
+
+def _resolve(path: str) -> tuple[str, Checkpoint | None]:
+    folder = Path(path).expanduser()
+    if (folder / MANIFEST).exists():
+        return str(folder), open_checkpoint(folder, Ranks())
+    if not is_run(folder):
+        return str(folder) if folder.exists() else path, None
+    checkpoint = None if (folder / "final").is_dir() else newest_checkpoint(folder / "checkpoints", Ranks())
+    chosen = checkpoint.path if checkpoint else folder / "final"
+    if not chosen.is_dir():
+        raise InputError(f"The run {path} has neither final/ nor a checkpoint yet.")
+    log.info("Using %s", chosen)
+    return str(chosen), checkpoint
+
+
+def _file(path: str, name: str) -> Path | None:
+    try:
+        return Path(cached_file(path, name))
+    except (OSError, ValueError, TypeError):
+        return None

@@ -1,0 +1,156 @@
+"""The seams at which data, models, backends and hooks meet the loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+IGNORE = -100
+"""The label of a position that predicts nothing."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """At most `seq_len` tokens: a window of a stream, or whole examples."""
+
+    source: str
+    input_ids: np.ndarray
+    labels: np.ndarray  # already shifted: labels[i] follows input_ids[i]
+    position_ids: np.ndarray
+    lengths: tuple[int, ...]  # of the spans that attend only within themselves
+
+
+class Dataset(Protocol):
+    """Rows in training order, each a pure function of its index."""
+
+    def __len__(self) -> int:
+        """The rows in one epoch."""
+
+    def row(self, index: int) -> Row:
+        """Indices past the first epoch go on into the next."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass: examples laid end to end, with no padding."""
+
+    input_ids: Tensor  # [tokens]
+    position_ids: Tensor  # [tokens]
+    target_index: Tensor  # [targets], the positions that predict; found on the host, as a device would have to sync
+    target_ids: Tensor  # [targets]
+    lengths: tuple[int, ...]  # by example
+    target_counts: tuple[int, ...]  # by example
+    filler: bool = False  # only there to keep this rank in step with the others
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.filler else sum(self.lengths)
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        if device.type == "cuda":
+            tensors = {name: value.pin_memory() for name, value in tensors.items()}
+        moved: dict = {name: value.to(device, non_blocking=device.type == "cuda") for name, value in tensors.items()}
+        return replace(self, **moved)
+
+
+class Loss(NamedTuple):
+    """Sums over one batch. The loop divides them by the whole step's denominator."""
+
+    total: Tensor  # what is minimised
+    metrics: dict[str, Tensor]  # always with "loss"
+
+
+class Objective(Protocol):
+    def denominator(self, batch: Batch) -> int:
+        """This batch's part of what the step's sums are divided by, known without running the model."""
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss: ...
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """A model on its way to a backend, perhaps still without weights."""
+
+    module: nn.Module  # its forward takes a Batch
+    blocks: Sequence[nn.Module]  # the units of sharding
+    materialize: Callable[[nn.Module], None]  # gives real weights to one block, or to all of `module` outside them
+    named_parameters: Callable[[], dict[str, nn.Parameter]]  # under the names that checkpoints use
+    uses_all_parameters: bool  # whether every forward is known to reach all that trains
+
+
+OptimizerFactory = Callable[[Mapping[str, nn.Parameter]], list[torch.optim.Optimizer]]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of a weight or optimizer tensor that one rank holds: a range of the flattened whole."""
+
+    values: Tensor  # one-dimensional, and a view of the live state
+    start: int
+    shape: tuple[int, ...]  # of the whole
+    saved_here: bool = True  # false where another rank saves the same range
+
+
+class Update(NamedTuple):
+    grad_norm: Tensor  # before clipping
+    overflowed: bool  # fp16 gradients overflowed, so the weights were left alone
+
+
+class Backend(Protocol):
+    """Where the weights live and how an update happens. Every rank makes the same calls in the same order."""
+
+    model: nn.Module
+    device: torch.device
+    data_rank: int
+    data_size: int
+
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
+        """Surrounds one micro-batch's forward and backward."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Gradients are summed, not averaged, over micro-batches and ranks."""
+
+    def step(self, lr: float) -> Update:
+        """Clip, update and clear the gradients."""
+
+    def shards(self) -> dict[str, Shard]:
+        """This rank's part of the trainable weights and optimizer state."""
+
+    def counters(self) -> dict[str, float]:
+        """The rest of the state: the number of updates and the loss scaler."""
+
+    def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, float]) -> None: ...
+
+    def whole(self, name: str) -> Tensor:
+        """One parameter, gathered on the CPU."""
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Checkpoints store it."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    empty_steps: int = 0
+    overflow_steps: int = 0
+    best_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did. Its metrics are empty if it had no targets."""
+
+    tokens: int
+    seconds: float
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+Hook = Callable[[Progress, Step], None]
