@@ -1,6 +1,7 @@
 """LoRA on GSM8K on the CPU: treadle's defaults beside each setting of TRL's SFTTrainer that could be its best.
 
 Both sides train the same rows for two epochs at 8 examples a step, and the second epoch is timed.
+treadle compiles, as it does by default on the whole file.
 """
 
 import argparse
@@ -18,11 +19,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES_PER_STEP = 8
 
 
-def run_treadle(data, rows, output):
+def run_treadle(data, rows, output, *overrides):
     _, memory = run_python(
         *("-m", "treadle", "finetune", f"model.path={MODEL}", f"data.train={data}", f"output={output}"),
         *("data.split=[1,0,0]", "data.pack=false", f"train.global_batch={EXAMPLES_PER_STEP}", "train.epochs=2"),
         *("optim.schedule=linear", "optim.warmup_steps=0", "train.device=cpu", "log.every=1"),
+        *overrides,
     )
     lines = read_metrics(output)[rows // EXAMPLES_PER_STEP - 1 :]
     tokens, seconds = (lines[-1][key] - lines[0][key] for key in ("tokens", "seconds"))
@@ -49,7 +51,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, args.data.open() as lines:
         data = Path(scratch) / "rows.jsonl"
         data.write_text("".join(islice(lines, args.rows)))
-        ours = run_treadle(data, args.rows, Path(scratch) / "run")
+        ours = run_treadle(data, args.rows, Path(scratch) / "compiled", "train.compile=true")
+        eager = run_treadle(data, args.rows, Path(scratch) / "eager", "train.compile=false")
         theirs = {f"TRL `{flags}`": run_trl(data, flags) for flags in args.trl or sweep}
 
     print(machine())
@@ -57,7 +60,9 @@ def main():
         ["Trainer", "Real tokens an epoch", "Tokens/s", "Peak GiB", "Second epoch's loss"],
         [
             [name, f"{tokens:,}", f"{speed:.0f}", f"{memory:.2f}", f"{loss:.3f}"]
-            for name, (tokens, speed, memory, loss) in ({"treadle": ours} | theirs).items()
+            for name, (tokens, speed, memory, loss) in (
+                {"treadle": ours, "treadle, not compiled": eager} | theirs
+            ).items()
         ],
     )
     best = max(theirs.values(), key=lambda figures: figures[1])

@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--packing", action="store_true")
     args = parser.parse_args()
-    keep_freed_memory()  # treadle's allocator setting, so that it is not what is compared
+    keep_freed_memory(torch.device("cpu"))  # treadle's allocator setting, so that it is not what is compared
 
     with Path(args.data).open(encoding="utf-8") as lines:
         pairs = [

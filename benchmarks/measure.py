@@ -13,7 +13,9 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 def run_python(*arguments):
     """The last line that the process printed, and its peak resident memory in GiB."""
     with tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, stderr=errors, text=True)
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, stderr=errors, text=True
+        )
         lines = process.stdout.read().splitlines()
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -29,8 +31,8 @@ def read_metrics(output):
 def machine():
     import torch
 
-    cpu = torch.cpu.get_capabilities()["cpu_name"]
-    return f"{cpu}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    cpu = torch.cpu.get_capabilities()["cpu_name"] + ", " + torch.backends.cpu.get_cpu_capability()
+    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_table(header, rows):

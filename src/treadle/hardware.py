@@ -61,10 +61,10 @@ def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
     return psutil.virtual_memory().total // local_ranks
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(device: torch.device) -> None:
     """Stop glibc from returning activations to the kernel, which would fault them in again at every step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
-        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)

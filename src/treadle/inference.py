@@ -48,7 +48,7 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
         sources = corpus.held_out("valid", pack=True)
 
         device, dtype = _device_and_dtype(recipe)
-        hardware.keep_freed_memory()
+        hardware.keep_freed_memory(device)
         scorer = make_scorer(saved.load().to(device), seq_len, device, dtype, recipe.model.trust_remote_code)
         micro_batch, memory = recipe.train.micro_batch, hardware.memory_bytes(device)
         micro_tokens = Footprint.of(scorer.model).micro_tokens(device, memory, dtype, recompute=True)

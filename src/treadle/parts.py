@@ -63,6 +63,8 @@ def build_parts(job: Job, ranks: Ranks) -> Parts:
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
     backend = Single(trainee, optimizers, recipe, device)
 
+    hardware.keep_freed_memory(device)  # only now, so that what loading needed has been given back
+
     micro_rows = train.micro_batch if scorer.packed and train.micro_batch != "auto" else None
     batcher = Batcher(job.global_batch, micro_rows, micro_tokens, ranks, backend.data_rank, backend.data_size)
     objective = NextToken(job.config)

@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
-from treadle import hardware, resume, run_folder
+from treadle import resume, run_folder
 from treadle.checkpoint import Checkpoint, CheckpointWriter, newest_checkpoint, open_checkpoint
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
@@ -43,14 +43,13 @@ class Outcome:
 
 
 def train(recipe: Recipe, *, restart: bool = False) -> Outcome:
-    """Train until the run ends or pauses, from its newest checkpoint if it has one. `restart` moves an old run aside."""
+    """Train until the run ends or pauses, from its newest checkpoint if any. `restart` moves an old run aside."""
     stopper = Stopper(recipe.train)
     with ExitStack() as stack:
         stack.enter_context(stopper.catching(signal.SIGUSR1))
         ranks = Ranks()
         stack.enter_context(logs.console(speak=ranks.leads, info_on_stdout=True))
         rank_log = stack.enter_context(logs.rank_log(ranks.rank))
-        hardware.keep_freed_memory()
 
         recipe = with_absolute_paths(recipe)
         output = Path(recipe.output)

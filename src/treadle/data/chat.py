@@ -93,4 +93,4 @@ def _remove_marks(marked: str) -> tuple[str, dict[int, int]]:
 
 
 def _shared_length(opener: str, text: str, position: int) -> int:
-    return len(os.path.commonprefix([opener, text[position : position + len(opener)]]))
+    return len(os.path.commonprefix([opener, text[position : position + len(opener)]]))  # noqa: RUF071

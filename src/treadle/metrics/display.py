@@ -33,7 +33,8 @@ class Display:
             self._bar.update(self._task, completed=step, description=text)
 
     def write(self, line: Line) -> None:
-        head = f"step {line['step']:>{len(str(self._last_step))}}/{self._last_step}  {line['split']:<5}  loss {line['loss']:.4f}"
+        width = len(str(self._last_step))
+        head = f"step {line['step']:>{width}}/{self._last_step}  {line['split']:<5}  loss {line['loss']:.4f}"
         if line["split"] == "train":
             tail = f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  {self._time_left(line['step'])} left"
             log.log(logging.DEBUG if self._bar else logging.INFO, "%s  %s", head, tail)

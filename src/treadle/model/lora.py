@@ -22,7 +22,7 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     _check_targets(model, settings.targets)
     config = LoraConfig(
         r=settings.r,
-        lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
+        lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         lora_dropout=settings.dropout,
         target_modules="all-linear" if settings.targets in ([], ["all-linear"]) else settings.targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from treadle.model.matmul import compute_dtype, product, uses_onednn
 
-CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28, "mps": 1 << 25}
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
 MIN_CHUNK_ROWS = 128  # with fewer, reading the head's weights costs more than multiplying by them
 
 

@@ -110,6 +110,9 @@ def _batch() -> Batch:
     positions = torch.cat([torch.arange(length) for length in LENGTHS])
     targets = (positions >= 2).nonzero()[:, 0]
     counts = tuple(length - 2 for length in LENGTHS)
+    # Positions do not always show the boundaries: here they run on into the last example, and restart within it.
+    positions[-LENGTHS[-1] : -4] += LENGTHS[-2]
+    positions[-4:] = torch.arange(4)
     return Batch(ids, positions, targets, ids.flip(0)[targets], LENGTHS, counts)
 
 

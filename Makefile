@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	mkdir -p runs
+	$(BIN)/python -c 'from pydoc_data.topics import topics; open("runs/python-help.txt", "w", encoding="utf-8").write("\n".join(topics.values()))'
+	$(BIN)/treadle pretrain data.train=runs/python-help.txt output=runs/demo train.steps=400 log.every=50
+	$(BIN)/treadle generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --seed 0
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/lora.py
+
+# torch goes first and alone, so that no other package picks a different build of it.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,120 @@
+import json
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import settings
+
+import treadle
+from tests import helpers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ["HF_HOME"] = HF_HOME  # downloads stay where they are
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    return tmp_path_factory.mktemp("inputs")
+
+
+@pytest.fixture(scope="session")
+def text(inputs):
+    draw = random.Random(0)
+    path = inputs / "text.txt"
+    path.write_text("".join(helpers.sentence(draw, 12) + ".\n" for _ in range(60)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    draw = random.Random(1)
+    return [{"question": helpers.sentence(draw, 5), "answer": helpers.sentence(draw, 14)} for _ in range(48)]
+
+
+@pytest.fixture(scope="session")
+def chats(inputs, pairs):
+    path = inputs / "chats.jsonl"
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_model(inputs):
+    """The folder of a tiny random model of the named architecture."""
+
+    def folder(name="llama"):
+        if not (inputs / name).exists():
+            helpers.save_tiny_model(name, inputs / name)
+        return inputs / name
+
+    return folder
+
+
+@pytest.fixture
+def pretraining(text, tmp_path):
+    """Overrides for a quick `pretrain`."""
+    return helpers.QUICK | {
+        "output": str(tmp_path / "run"),
+        "data.train": str(text),
+        "data.seq_len": 32,
+        "data.split": [85, 15, 0],
+        "tokenizer.vocab_size": 280,
+        "model.config": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
+        "train.steps": 12,
+        "train.global_batch": 5,
+    }
+
+
+@pytest.fixture
+def finetuning(chats, tiny_model, tmp_path):
+    """Overrides for a quick `finetune`."""
+    return helpers.QUICK | {
+        "output": str(tmp_path / "run"),
+        "model.path": str(tiny_model()),
+        "data.train": str(chats),
+        "data.seq_len": 96,
+        "data.split": [85, 15, 0],
+        "lora.r": 4,
+        "optim.lr": 3e-3,
+        "train.steps": 6,
+        "train.global_batch": 3,
+    }
+
+
+@pytest.fixture
+def pretrain(pretraining):
+    return lambda changes=(), **options: treadle.train(helpers.recipe("pretrain", pretraining, changes), **options)
+
+
+@pytest.fixture
+def finetune(finetuning):
+    return lambda changes=(), **options: treadle.train(helpers.recipe("finetune", finetuning, changes), **options)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit code, stdout and stderr."""
+    from treadle.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return exit.value.code, *capsys.readouterr()
+
+    return run
