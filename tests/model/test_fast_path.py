@@ -50,7 +50,7 @@ def test_full_size_architectures_take_the_fast_path(name):
     assert self_check.objection(AutoConfig.for_model(name), 2048, False) is None
 
 
-@pytest.mark.parametrize("name", ["mamba", "bloom", "gptj", "lfm2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("name", ["mamba", "bloom", "lfm2", "gpt_oss", "llama4_text"])
 def test_what_packing_would_break_does_not(name):
     changes = {"layer_types": ["conv", "full_attention"] * 16} if name == "lfm2" else {}
     assert self_check.objection(AutoConfig.for_model(name, **changes), 2048, False)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO, cast
 
 from treadle.errors import InputError
 
@@ -62,7 +62,7 @@ def _open_text(path: Path) -> Iterator[TextIO]:
             try:
                 yield file
             except UnicodeDecodeError as error:
-                position = file.buffer.tell() - len(error.object) + error.start
+                position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
                 raise InputError(f"{path} is not UTF-8 text, at byte {position}. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None

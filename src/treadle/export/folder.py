@@ -118,7 +118,7 @@ class ModelWriter:
             files.append(list(tensors))
             total_bytes += sum(tensor.nbytes for tensor in tensors.values())
             tensors.clear()
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(files, 1):
             file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"
             (folder / f"{number}.part").rename(folder / file)

@@ -73,11 +73,11 @@ def _general_attention(
     outputs = []
     for length, (query, key, value) in _runs(lengths, q, k, v):
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
-        mask = _mask(length, window, query) if softcap or 0 < window < length else None
         if softcap:
-            scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + mask
+            scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + _mask(length, window, query)
             output = nn.functional.dropout(scores.softmax(-1, torch.float32).to(v.dtype), dropout) @ value
         else:
+            mask = _mask(length, window, query) if 0 < window < length else None
             output = nn.functional.scaled_dot_product_attention(
                 query, key, value, mask, dropout, is_causal=mask is None, scale=scale
             )
