@@ -159,6 +159,7 @@ def test_bad_data_exits_2_and_leaves_nothing(name, content, cause, cli, pretrain
         ("optim.lrr=1", "Unknown key optim.lrr. Did you mean optim.lr?"),
         ("model.config.hiden_size=8", "Did you mean hidden_size?"),
         ("model.config.num_hidden_layers=3", "model.layers.2"),
+        ("model.config.num_key_value_heads=3", "must divide num_attention_heads"),
         ("model.path=/no/such/model", "no such model folder"),
         ("data.seq_len=512", "longer than the model's context of 256"),
         ("data.seq_len=4", "All 48 examples"),
@@ -233,3 +234,31 @@ def test_a_real_model_learns(finetune, tmp_path):
     }
     before, after = column(finetune(changes).output, split="valid")
     assert after < 0.7 * before
+
+
+def test_an_adapter_on_tied_embeddings_is_scored_as_it_was_trained(finetune, chats):
+    output = finetune({"data.valid": chats, "lora.targets": ["embed_tokens", "q_proj"], "optim.lr": 0.03}).output
+    loss = treadle.evaluate(output, chats, ["train.precision=fp32"]).loss
+    assert loss == pytest.approx(column(output, split="valid")[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("jamba", {"num_experts": 1, "num_experts_per_tok": 1, "attn_layer_period": 2, "attn_layer_offset": 1}),
+        ("mamba", {}),
+    ],
+)
+def test_default_lora_on_state_space_models(name, changes, finetune, tmp_path, monkeypatch):
+    monkeypatch.setitem(helpers.ARCHITECTURES, name, helpers.ARCHITECTURES["mistral"] | changes)
+    model = helpers.save_tiny_model(name, tmp_path / name)
+    assert "aux_loss" not in helpers.metrics(finetune({"model.path": model, "train.steps": 1}).output)[0]
+
+
+def test_a_folder_source_leaves_out_hidden_copies_and_runs(finetune, chats, tmp_path, capsys):
+    for folder in ("data", "data/.ipynb_checkpoints"):
+        (tmp_path / folder).mkdir()
+        shutil.copy(chats, tmp_path / folder)
+    inside = {"data.train": tmp_path / "data", "output": tmp_path / "data/run"}
+    finetune(inside | {"train.stop_at": 1})
+    assert finetune(inside).finished and capsys.readouterr().out.count(": 48 examples") == 2

@@ -211,3 +211,35 @@ def test_the_stored_recipe_repeats_the_run(job, request, tmp_path):
     assert treadle.train(treadle.Recipe.load(output / "recipe.yaml")).finished
     again = treadle.train(treadle.Recipe.load(output / "recipe.yaml", [f"output={tmp_path / 'again'}"]))
     assert_identical_runs(again.output, output)
+
+
+def test_a_lower_rate_is_taken_when_asked_for(pretrain):
+    constant = {"optim.schedule": "constant", "optim.warmup_steps": 0, "train.steps": 2}
+    pretrain(constant | {"optim.lr": 0.5, "train.stop_at": 1})
+    output = pretrain(constant | {"optim.lr": 0.1, "train.accept_changes": "optim.lr"}).output
+    assert column(output, "lr") == [0.5, 0.1]
+
+
+def test_a_base_with_an_edited_config_is_refused(finetune, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    finetune({"model.path": base, "train.stop_at": 1})
+    (base / "config.json").write_text(
+        json.dumps(json.loads((base / "config.json").read_text()) | {"rms_norm_eps": 0.1})
+    )
+    with pytest.raises(InputError, match=r"model\.path no longer"):
+        finetune({"model.path": base})
+
+
+def test_a_template_that_writes_the_date_keeps_the_first_launchs(finetune, tmp_path):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + helpers.CHATML)
+    dated = {"tokenizer.chat_template": tmp_path / "dated.jinja"}
+    finetune(dated | {"tokenizer.date": "1999-01-01", "train.stop_at": 1})
+    assert finetune(dated | {"data.cache": tmp_path / "cold"}).finished
+
+
+def test_another_recipes_best_is_set_aside(finetune, pretrain, tmp_path):
+    output = finetune().output
+    for name in ("checkpoints", "final"):
+        shutil.rmtree(output / name)
+    pretrain({"data.split": [1, 0, 0]})
+    assert not (output / "best").exists() and (tmp_path / "run.old-1/best/adapter_config.json").exists()

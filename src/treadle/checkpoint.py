@@ -88,6 +88,10 @@ def newest_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint | None:
     return None
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("rank-*.safetensors"))
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=_step)
 
@@ -112,9 +116,10 @@ class CheckpointWriter:
         thread = ThreadPoolExecutor(1)
         self._pending = path, state, thread.submit(self._write, path, tensors, ranges)
         thread.shutdown(wait=False)
-        self.settle(wait)
+        if wait:
+            self.settle(wait)
 
-    def settle(self, wait: bool) -> None:
+    def settle(self, wait: bool, prune: bool = True) -> None:
         """Publish the checkpoint in flight, if every rank has synced its file or `wait` says to wait for that."""
         if self._pending is None:
             return
@@ -124,7 +129,7 @@ class CheckpointWriter:
         self._pending = None
         try:
             parts = self._ranks.each(written.result)
-            self._ranks.lead(lambda: self._commit(path, state, parts))
+            self._ranks.lead(lambda: self._commit(path, state, parts, prune))
         except TreadleError:
             shutil.rmtree(draft_of(path), ignore_errors=True)  # on a full disk, this gives the space back
             raise
@@ -143,7 +148,7 @@ class CheckpointWriter:
             sync(file)
             return file.name, sha256(file), ranges
 
-    def _commit(self, path: Path, state: dict[str, Any], parts: list[tuple[str, str, dict]]) -> None:
+    def _commit(self, path: Path, state: dict[str, Any], parts: list[tuple[str, str, dict]], prune: bool) -> None:
         draft = draft_of(path)
         files = {file: checksum for file, checksum, _ in parts}
         tensors: dict[str, dict[str, Any]] = {}
@@ -158,7 +163,7 @@ class CheckpointWriter:
             publish(path)
             # Any later ones are damaged, or this run would have resumed from them. They are replaced in their turn.
             whole = [other for other in list_checkpoints(self._folder) if _step(other) <= _step(path)]
-            for old in whole[: -self._keep] if self._keep else []:
+            for old in whole[: -self._keep] if self._keep and prune else []:
                 discard(old)
         log.debug("Saved %s", path)
 

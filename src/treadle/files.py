@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 
 from treadle.errors import TreadleError, first_line
 
+RUN_LOCK = ".treadle.lock"  # also marks its folder as a run's
+
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
@@ -49,7 +51,10 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a full or read-only disk into a message."""
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # tokenizers raises a bare Exception.
+        if not isinstance(error, OSError | SafetensorError) and "(os error " not in str(error):
+            raise
         raise TreadleError(
             f"Could not write {path}: {first_line(error)}. What was saved before is untouched; "
             "free some space or fix the permissions, then run the same command again."

@@ -3,6 +3,8 @@
 import ctypes
 import platform
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -58,7 +60,10 @@ def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
     """One rank's share of the device's memory."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total // local_ranks
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) // local_ranks
 
 
 def keep_freed_memory(device: torch.device) -> None:

@@ -93,4 +93,5 @@ class SaveCheckpoints:
             state = self.run_state | {"progress": asdict(progress), "counters": self.backend.counters()}
             self.writer.save(progress.step, self.backend.shards(), state, wait)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self.writer.settle(wait)
+        if wait:
+            self.writer.settle(wait)

@@ -1,6 +1,7 @@
 """Scoring and sampling a trained model."""
 
 import logging
+import math
 import os
 from typing import Any
 
@@ -11,7 +12,7 @@ from treadle.data.batches import Batcher
 from treadle.data.corpus import Corpus
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError, first_line
 from treadle.evaluation import Score, score
 from treadle.metrics import logs
 from treadle.model.assembly import make_scorer
@@ -49,12 +50,15 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
 
         device, dtype = _device_and_dtype(recipe)
         hardware.keep_freed_memory(device)
-        scorer = make_scorer(saved.load().to(device), seq_len, device, dtype, recipe.model.trust_remote_code)
+        scorer = make_scorer(saved.load(device, dtype), seq_len, device, dtype, recipe.model.trust_remote_code)
         micro_batch, memory = recipe.train.micro_batch, hardware.memory_bytes(device)
         micro_tokens = Footprint.of(scorer.model).micro_tokens(device, memory, dtype, recompute=True)
         batcher = Batcher(ROWS_AT_ONCE, None if micro_batch == "auto" else micro_batch, micro_tokens, Ranks())
         batches = {name: batcher.first_rows(rows, len(rows)) for name, rows in sources.items()}
-        return score(scorer, NextToken(saved.config), batches, token_bytes(saved.tokenizer), device, Ranks())
+        result = score(scorer, NextToken(saved.config), batches, token_bytes(saved.tokenizer), device, Ranks())
+        if not math.isfinite(result.loss):
+            raise TreadleError(f"The loss of {saved.path} is {result.loss}. If it is sound, try train.precision=fp32.")
+        return result
 
 
 def generate(
@@ -70,21 +74,28 @@ def generate(
     """The reply to `prompt`, or what follows it if `raw` or the model was trained on plain text. 0 is greedy."""
     if max_tokens < 1 or not temperature >= 0:
         raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise InputError("--prompt is not UTF-8 text. Check the terminal's encoding.")
     with logs.console():
         recipe = _settings(overrides, "generate", ())
         saved = Saved.find(model, recipe)
         tokenizer = saved.tokenizer
         is_chat = bool(tokenizer.chat_template) and saved.notes.chat is not False and not raw
         if is_chat:
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-            )
+            try:
+                prompt = tokenizer.apply_chat_template(
+                    [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+                )
+            except Exception as error:  # a template can raise anything
+                raise InputError(f"The chat template failed: {first_line(error)} --raw does without it.") from None
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         ids = tokenizer.encode(prompt, add_special_tokens=not is_chat) or [start]
+        if max(ids) >= saved.config.get_text_config().vocab_size:
+            raise InputError(f"The prompt has token id {max(ids)}, beyond the embeddings. Check tokenizer.path.")
         device, dtype = _device_and_dtype(recipe)
-        network = saved.load().to(device)
+        network = saved.load(device, dtype)
         if seed is not None:
-            torch.manual_seed(seed)
+            torch.manual_seed(seed % 2**64)
         with torch.autocast(device.type, dtype, dtype != torch.float32):
             new = _continue(network, ids, max_tokens, temperature)
         # Decoded with the prompt, because some tokenizers drop the space at the start of a text.
@@ -99,7 +110,7 @@ def _continue(model: Any, ids: list[int], max_tokens: int, temperature: float) -
         raise InputError(f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it.")
     stops = model.generation_config.eos_token_id
     stops = stops if isinstance(stops, list) else [stops]
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling = {"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}
     new: list[int] = []
     window = ids
     while len(new) < max_tokens:

@@ -69,5 +69,6 @@ def _require_finite(metrics: dict[str, float], step: int) -> None:
         if not math.isfinite(value):
             raise DivergedError(
                 f"Stopped at step {step}: {name} is {value}. Nothing from this step was saved, and earlier "
-                "checkpoints are untouched. A lower optim.lr, a longer warm-up or a wider train.precision may help."
+                "checkpoints are untouched. To go on from one, try a wider train.precision, or a lower optim.lr "
+                "with train.accept_changes=optim.lr."
             )

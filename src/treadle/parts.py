@@ -13,11 +13,10 @@ from treadle.data.corpus import cache_of
 from treadle.data.rows import Windows
 from treadle.errors import InputError
 from treadle.export.folder import ModelWriter, Notes
-from treadle.files import content_hash, digest
 from treadle.model.assembly import make_scorer, make_trainee
 from treadle.model.scorer import NextToken, has_router
 from treadle.model.sizing import Footprint
-from treadle.model.weights import build_empty, hidden_matrices, load_pretrained, weight_files
+from treadle.model.weights import base_fingerprint, build_empty, hidden_matrices, load_pretrained
 from treadle.optim import optimizer_factory
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
@@ -40,7 +39,7 @@ def fingerprints(job: Job) -> dict[str, str]:
     """The contents of a run's inputs, by the key that names each."""
     prints = job.corpus.fingerprints()
     if path := job.recipe.model.path:
-        prints["model.path"] = digest([content_hash(file, cache_of(job.recipe.data)) for file in weight_files(path)])
+        prints["model.path"] = base_fingerprint(path, cache_of(job.recipe.data))
     return prints
 
 

@@ -28,11 +28,21 @@ def stored_recipe(checkpoint: Checkpoint) -> Recipe:
 def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     """Keep the values that the first launch derived, and refuse what would bend the curve."""
     before, now = _flat(stored_recipe(checkpoint)), _flat(recipe)
-    derived = ("data.seq_len", "data.pack", "train.global_batch", "train.precision", "tokenizer.vocab_size")
+    derived = (
+        "data.seq_len",
+        "data.pack",
+        "train.global_batch",
+        "train.precision",
+        "tokenizer.vocab_size",
+        "tokenizer.date",
+    )
+    accepted = set(recipe.train.accept_changes) - {"optim.name"}  # another optimizer has no use for the stored state
     changes = {key: before[key] for key in derived if now[key] in (None, "auto")}
     if now["data.seq_len"] == checkpoint.state["requested"]["data.seq_len"]:
         changes["data.seq_len"] = before["data.seq_len"]
-    if recipe.optim.warmup_steps is None:
+    if "optim.warmup_ratio" in accepted:
+        accepted.add("optim.warmup_steps")
+    elif recipe.optim.warmup_steps is None:
         if recipe.optim.warmup_ratio != (ratio := checkpoint.state["requested"]["optim.warmup_ratio"]):
             raise _refusal([f"optim.warmup_ratio was {ratio} and is now {recipe.optim.warmup_ratio}"], checkpoint)
         if ratio is not None:
@@ -41,13 +51,15 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
             changes["optim.warmup_steps"] = 0
     recipe = recipe.replace(changes)
     now = _flat(recipe)
-    differences = [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
+    differences = {
+        key: f"{key} was {before.get(key)} and is now {now.get(key)}"
         for key in sorted(before.keys() | now.keys())
         if key.startswith(CURVE_SECTIONS) and key not in COMPARED_OTHERWISE and before.get(key) != now.get(key)
-    ]
-    if differences:
-        raise _refusal(differences, checkpoint)
+    }
+    if refused := [text for key, text in differences.items() if key not in accepted]:
+        raise _refusal(refused, checkpoint)
+    for text in differences.values():
+        log.warning("%s.", text)
     if before["train.precision"] != now["train.precision"]:
         log.warning("train.precision changes from %s to %s.", before["train.precision"], now["train.precision"])
     return recipe
@@ -73,6 +85,10 @@ def check_length(recipe: Recipe, steps: int, checkpoint: Checkpoint) -> None:
                 learning_rate(recipe.optim, before, min(next_step, before)),
             ),
         )
+        if next_step > before and (missed := before * (recipe.train.global_batch or 0) - checkpoint.state["rows"]):
+            log.warning(
+                "Step %d was a short one: the %d rows that would have filled it are passed over.", before, missed
+            )
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
@@ -84,5 +100,6 @@ def _flat(recipe: Recipe) -> dict[str, Any]:
 def _refusal(differences: list[str], checkpoint: Checkpoint) -> InputError:
     return InputError(
         f"Can't resume from {checkpoint.path}: {'; '.join(differences)}.\n"
-        "Undo the change to go on, add --restart to move the old run aside and begin again, or set another output."
+        "Undo the change to go on, add --restart to move the old run aside and begin again, or set another output. "
+        "To go on with a changed rate or schedule, name its key in train.accept_changes."
     )

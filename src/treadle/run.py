@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from treadle import resume, run_folder
-from treadle.checkpoint import Checkpoint, CheckpointWriter, newest_checkpoint, open_checkpoint
+from treadle.checkpoint import Checkpoint, CheckpointWriter, list_checkpoints, newest_checkpoint, open_checkpoint
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
 from treadle.errors import DivergedError, InputError
@@ -72,6 +72,8 @@ def train(recipe: Recipe, *, restart: bool = False) -> Outcome:
         # Nothing in the output has changed up to here, so a refused run leaves no trace.
         ranks.lead(partial(_open_output, output, parts.recipe, restart))
         rank_log.start(output)
+        if not ranks.lead((output / "best").exists):  # as after `train.resume` into a new output
+            progress.best_loss = None
         stack.enter_context(stopper.catching(signal.SIGTERM, signal.SIGINT))
         pause = _run(job, parts, scorers, progress, run_state | {"recipe": parts.recipe.to_dict()}, stopper, ranks)
         _conclude(output, progress, pause)
@@ -102,7 +104,7 @@ def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
     """The job, and what its checkpoints must hold to be matched with a later launch."""
     requested = {"data.seq_len": recipe.data.seq_len, "optim.warmup_ratio": recipe.optim.warmup_ratio}
     job = settle(resume.inherit(recipe, checkpoint), checkpoint.path) if checkpoint else settle(recipe)
-    state = {"steps": job.steps, "fingerprints": fingerprints(job), "requested": requested}
+    state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": fingerprints(job), "requested": requested}
     if checkpoint:
         resume.check_inputs(fingerprints(job), checkpoint)
         resume.check_length(job.recipe, job.steps, checkpoint)
@@ -130,9 +132,12 @@ def _scorers(job: Job, parts: Parts, ranks: Ranks) -> dict[str, Callable[[], Sco
 
 def _open_output(output: Path, recipe: Recipe, restart: bool) -> None:
     with writing(output):
-        if restart:
+        stored = output / "recipe.yaml"
+        # With no checkpoint to compare with, a `best/` is this run's only if the recipe is the same to the letter.
+        orphaned = (output / "best").exists() and not list_checkpoints(output / "checkpoints")
+        if restart or (orphaned and not (stored.exists() and stored.read_text("utf-8") == recipe.to_yaml())):
             run_folder.set_aside(output)
-        write_text(output / "recipe.yaml", recipe.to_yaml())
+        write_text(stored, recipe.to_yaml())
 
 
 def _run(
@@ -175,7 +180,7 @@ def _run(
                     checkpoints.save(progress, wait=True)
                     return pause
         except DivergedError:
-            writer.settle(wait=True)  # the one in flight is from before, and good
+            writer.settle(wait=True, prune=False)  # its weights gave this loss, so the one before must stay too
             raise
         checkpoints.save(progress, wait=True)
         validate.record("test", progress.step)

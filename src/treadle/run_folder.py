@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import recover
+from treadle.files import RUN_LOCK, recover
 
 log = logging.getLogger(__name__)
 
-LOCK = ".treadle.lock"  # also marks the folder as a run's
 PRODUCTS = ("checkpoints", "best", "final", "metrics.jsonl", "tensorboard")
 HARMLESS = {"lost+found", ".DS_Store"}
 
@@ -32,7 +31,7 @@ def claim(folder: Path) -> Iterator[None]:
                 f"The output folder {folder} holds files that are not treadle's ({', '.join(strangers[:3])}). "
                 "Set output to a new or empty folder."
             )
-        lock = (folder / LOCK).open("a+")
+        lock = (folder / RUN_LOCK).open("a+")
     except OSError as error:
         raise InputError(f"Can't use {folder} as the output folder: {error.strerror}. Set output elsewhere.") from None
     with lock:
@@ -42,7 +41,7 @@ def claim(folder: Path) -> Iterator[None]:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 raise InputError(f"Can't lock {folder}: {error.strerror}. Use a file system with flock.") from None
             raise InputError(
-                f"The output folder {folder} is in use by another run ({(folder / LOCK).read_text()}). "
+                f"The output folder {folder} is in use by another run ({(folder / RUN_LOCK).read_text()}). "
                 "Wait for it, stop it, or set another output."
             ) from None
         lock.truncate(0)
@@ -53,15 +52,15 @@ def claim(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if {path.name for path in folder.iterdir()} - HARMLESS == {LOCK}:  # refused before it began
-                (folder / LOCK).unlink()
+            if {path.name for path in folder.iterdir()} - HARMLESS == {RUN_LOCK}:  # refused before it began
+                (folder / RUN_LOCK).unlink()
                 if created:
                     folder.rmdir()
 
 
 def is_run(folder: Path) -> bool:
     # `cp run/* copy/` leaves the hidden lock behind.
-    return (folder / LOCK).exists() or all((folder / name).exists() for name in ("recipe.yaml", "train-rank0.log"))
+    return (folder / RUN_LOCK).exists() or all((folder / name).exists() for name in ("recipe.yaml", "train-rank0.log"))
 
 
 def protect_inputs(folder: Path, inputs: Iterable[str | Path], restart: bool) -> None:
@@ -75,12 +74,12 @@ def protect_inputs(folder: Path, inputs: Iterable[str | Path], restart: bool) ->
 
 def set_aside(folder: Path) -> None:
     """Move all but the lock to the first free `<folder>.old-N`."""
-    contents = [path for path in folder.iterdir() if path.name not in {LOCK, *HARMLESS}]
+    contents = [path for path in folder.iterdir() if path.name not in {RUN_LOCK, *HARMLESS}]
     if contents:
         names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         aside.mkdir()
-        (aside / LOCK).touch()
+        (aside / RUN_LOCK).touch()
         # Checkpoints go last: after a kill half way, the old run can still be resumed.
         for path in sorted(contents, key=lambda path: path.name == "checkpoints"):
             path.rename(aside / path.name)

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
-from treadle.checkpoint import MANIFEST, Checkpoint, newest_checkpoint, open_checkpoint
+from treadle.checkpoint import Checkpoint, is_checkpoint, newest_checkpoint, open_checkpoint
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError, first_line
 from treadle.export.folder import BUFFERS, Notes, adapter_key
 from treadle.model.config import stored_config
-from treadle.model.weights import build_empty, initialize, load_pretrained, modules_outside
+from treadle.model.weights import build_empty, cast, initialize, load_pretrained, modules_outside
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
 from treadle.run_folder import is_run
@@ -53,8 +53,8 @@ class Saved:
             tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
         return cls(path, base, checkpoint, config, tokenizer, notes, trust)
 
-    def load(self) -> Any:
-        """A plain transformers model in fp32, with any adapter merged."""
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """A plain transformers model, with any adapter merged in fp32."""
         if self.checkpoint and self.base is None:
             model = build_empty(self.config, self.trust_remote_code)
             initialize(model, list(modules_outside(model, [])), 0, 0)  # for the buffers that are not stored
@@ -67,8 +67,12 @@ class Saved:
         if self.base is not None:
             model = self._merged(model)
         if _file(self.path, "generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(self.path)
-        return model.eval().requires_grad_(False)
+            try:
+                model.generation_config = GenerationConfig.from_pretrained(self.path)
+            except (OSError, ValueError) as error:
+                raise InputError(f"{self.path}/generation_config.json can't be used: {first_line(error)}") from None
+        cast(list(model.requires_grad_(False).modules()), dtype)
+        return model.eval().to(device)
 
     def _merged(self, model: Any) -> Any:
         from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
@@ -76,8 +80,6 @@ class Saved:
         if not self.checkpoint and not _file(self.path, "adapter_model.safetensors"):
             raise InputError(f"{self.path} has no adapter_model.safetensors. treadle never unpickles weights.")
         config = PeftConfig.from_pretrained(self.path)
-        if "lm_head" in config.target_modules:  # merging into a tied head would change the embeddings too
-            model.get_output_embeddings().weight = torch.nn.Parameter(model.get_output_embeddings().weight.clone())
         try:
             if self.checkpoint:
                 adapted = get_peft_model(model, config)
@@ -86,12 +88,16 @@ class Saved:
                 adapted = PeftModel.from_pretrained(model, self.path)
         except Exception as error:  # a truncated file, or another base than it was trained on
             raise InputError(f"Can't put the adapter {self.path} on {self.base}: {first_line(error)}") from None
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        if any(hasattr(end, "base_layer") for end in ends):  # merging into one would change its tied twin too
+            head = getattr(ends[1], "base_layer", ends[1])
+            head.weight = torch.nn.Parameter(head.weight.clone())
         return adapted.merge_and_unload()
 
 
 def _resolve(path: str) -> tuple[str, Checkpoint | None]:
     folder = Path(path).expanduser()
-    if (folder / MANIFEST).exists():
+    if is_checkpoint(folder):
         return str(folder), open_checkpoint(folder, Ranks())
     if not is_run(folder):
         return str(folder) if folder.exists() else path, None

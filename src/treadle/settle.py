@@ -1,5 +1,6 @@
 """Settling what a recipe leaves open, from its model's configuration and its data. No weights are loaded."""
 
+import datetime
 import logging
 import math
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint import is_checkpoint
 from treadle.data.corpus import Corpus, trained_tokenizer
 from treadle.data.order import Blend
 from treadle.data.rows import Examples, Windows
@@ -55,6 +57,10 @@ class Job:
             row,
             ", ".join(epochs),
         )
+        if (self.recipe.optim.warmup_steps or 0) > self.steps:
+            log.warning("optim.warmup_steps is longer than the run, which will never reach optim.lr.")
+        if not self.recipe.data.pack and any(isinstance(rows, Windows) for rows in self.sources):
+            log.warning("data.pack=false applies to examples; running text is still cut into windows.")
         if self.steps < FEW_STEPS:
             log.warning("Only %d steps: the model will change little. Raise train.epochs or train.steps.", self.steps)
 
@@ -98,13 +104,15 @@ def settle(recipe: Recipe, stored_tokenizer: Path | None = None) -> Job:
         config = stored_config(str(model.path), model.config, model.trust_remote_code)
         tokenizer = _tokenizer(recipe, stored_tokenizer)
     seq_len = row_length(recipe, config)
-    corpus = Corpus(recipe.data, tokenizer, seq_len, config.get_text_config().vocab_size)
+    if "strftime_now" in str(tokenizer.chat_template) and not recipe.tokenizer.date:
+        recipe = recipe.replace({"tokenizer.date": datetime.date.today()})
+    corpus = Corpus(recipe.data, tokenizer, seq_len, config.get_text_config().vocab_size, recipe.tokenizer.date)
 
     train = recipe.train
     epochs = Fraction(str(train.epochs or 1))
     pack = recipe.data.pack is not False
     sources = corpus.training_rows(pack)
-    has_examples = any(isinstance(rows, Examples) for rows in sources)
+    has_examples = all(isinstance(rows, Examples) for rows in sources)
     # Passes are packed either way, so one example to a row costs no speed.
     if (
         recipe.data.pack == "auto"
@@ -163,7 +171,7 @@ def _trainable_folder(path: str) -> str:
         if not folder.is_dir():
             raise InputError(f"model.path: the run {path} has no final/ yet. Finish it, or use its best/.")
         log.info("Starting from %s", folder)
-    if (folder / "manifest.json").exists():
+    if is_checkpoint(folder):
         raise InputError(f"model.path: {path} is a checkpoint. To go on from it, use train.resume.")
     if (folder / "adapter_config.json").exists():
         raise InputError(f"model.path: {folder} is a LoRA adapter. To train it further, raise its run's train.steps.")

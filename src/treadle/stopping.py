@@ -1,21 +1,44 @@
-"""Reasons to pause a run: a step, a time limit or a signal."""
+"""How a launch ends, and the reasons to pause: a step, a time limit or a signal."""
 
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.ranks import Ranks
 from treadle.recipe.schema import Train
 
+if TYPE_CHECKING:  # the launcher imports no torch
+    from treadle.ranks import Ranks
+
 EXIT_CODES = {signal.SIGUSR1: 0, signal.SIGTERM: 143, signal.SIGINT: 130}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    step: int
+    finished: bool  # false if the run paused, and the same call would resume it
+    exit_code: int = 0
 
 
 class Pause(NamedTuple):
     reason: str
     exit_code: int
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None], *signals: signal.Signals) -> Iterator[None]:
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in signals if can_handle}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
 
 
 class Stopper:
@@ -24,8 +47,7 @@ class Stopper:
         self._launched = time.monotonic()
         self._signal = 0
 
-    @contextmanager
-    def catching(self, *signals: signal.Signals) -> Iterator[None]:
+    def catching(self, *signals: signal.Signals) -> AbstractContextManager[None]:
         """Note these signals for the end of the step. A second Ctrl-C interrupts at once."""
 
         def note(number: int, frame: object) -> None:
@@ -33,15 +55,9 @@ class Stopper:
                 raise KeyboardInterrupt
             self._signal = number
 
-        can_catch = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in signals if can_catch}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return handling(note, *signals)
 
-    def pause_after(self, step: int, ranks: Ranks) -> Pause | None:
+    def pause_after(self, step: int, ranks: "Ranks") -> Pause | None:
         """The same answer on every rank, whichever of them got a signal or has the faster clock."""
         if number := ranks.max(self._signal):
             return Pause(signal.Signals(number).name, EXIT_CODES[signal.Signals(number)])

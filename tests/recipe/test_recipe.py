@@ -8,10 +8,10 @@ from treadle import InputError, Recipe
 def test_overrides_are_yaml():
     recipe = Recipe.load(
         "finetune",
-        ["optim.lr=6e-4", "data.split=[90,10,0]", "lora=null", "optim.name=AdamW", "data.train=*.txt", "output=007"],
+        ["optim.lr=6e-4", "data.split=[90,10,0]", "lora=null", "optim.name=AdamW", "data.train=*.txt", "output=1.10"],
     )
     assert (recipe.optim.lr, recipe.data.split, recipe.lora, recipe.optim.name) == (6e-4, (90, 10, 0), None, "adamw")
-    assert (recipe.data.train[0].path, recipe.output) == ("*.txt", "007")
+    assert (recipe.data.train[0].path, recipe.output) == ("*.txt", "1.10")
     assert Recipe.load("pretrain", ["model.config.rms_norm_eps=1e-6"]).model.config == {"rms_norm_eps": 1e-6}
 
 

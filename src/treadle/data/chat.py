@@ -5,6 +5,7 @@ that rewrite earlier turns. So the chat is rendered twice, once with a mark at t
 after the previous mark and the generation prompt, and ends with the first closing token after its own mark.
 """
 
+import datetime
 import os
 import re
 from typing import Any
@@ -26,15 +27,18 @@ _MARK = re.compile(r"zqTURN(\d+)ENDqz")
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+        self._clock = {"strftime_now": date.strftime} if date else {}
         self._tokenizer = tokenizer
         self._openers: dict[str, tuple[str, int]] = {}
         self.closers = self._find_closers()
         self._closer = re.compile("|".join(map(re.escape, self.closers)) or "$^")
 
-    def render(self, chat: Chat) -> tuple[str, list[tuple[int, int]]]:
+    def render(self, chat: Chat, find_replies: bool = True) -> tuple[str, list[tuple[int, int]]]:
         """The chat's text, and the character spans of the replies with their closing tokens."""
         text = self._apply(chat.messages, chat.place)
+        if not find_replies:
+            return text, []
         marked = [_with_mark(message, number) for number, message in enumerate(chat.messages)]
         unmarked, ends = _remove_marks(self._apply(marked, chat.place))
         if unmarked != text:
@@ -71,7 +75,7 @@ class ChatRenderer:
 
     def _apply(self, messages: list[dict], place: str, **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._clock, **options)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{place}: the chat template refused it: {first_line(error)}") from None
 

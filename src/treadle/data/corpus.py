@@ -1,5 +1,6 @@
 """A recipe's data: its sources compiled and split, then laid out in rows."""
 
+import datetime
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -66,21 +67,23 @@ class Part:
 
 
 class Corpus:
-    def __init__(self, data: Data, tokenizer: Any, seq_len: int, vocab_size: int) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Any, seq_len: int, vocab_size: int, date: datetime.date | None = None
+    ) -> None:
         self._data = data
-        encoder = Encoder(tokenizer, data.loss_on, cache_of(data))
+        encoder = Encoder(tokenizer, data.loss_on, cache_of(data), date)
         self.sources: list[Compiled] = []
         self.parts: dict[str, list[Part]] = {split: [] for split in SPLITS}
         for split in SPLITS:
             shares, names = (training_shares(data), SPLITS) if split == "train" else (WHOLE, (split,))
             for source in locate(getattr(data, split)):
-                compiled = _compile(source, encoder.store(source, shares), seq_len, vocab_size)
+                compiled = _compile(source, encoder.store(source, shares), seq_len, vocab_size, data.pack is False)
                 self.sources.append(compiled)
                 points = _bounds(compiled, shares)
                 for number, name in enumerate(names):
                     if shares[number]:
                         self.parts[name].append(Part(compiled, slice(points[number], points[number + 1])))
-        is_chat = any(compiled.usable is not None for compiled in self.sources)
+        is_chat = any(compiled.store.is_target is not None for compiled in self.sources)
         self.stop_tokens: list[str] | None = encoder.chats.closers if is_chat else None
         """The tokens that close a reply; None if there are no chats."""
 
@@ -165,18 +168,21 @@ def _training_text(source: Located, shares: Shares) -> Iterator[str]:
             yield from (part.text for part in passages([text], item.place))
 
 
-def _compile(source: Located, store: TokenStore, seq_len: int, vocab_size: int) -> Compiled:
+def _compile(source: Located, store: TokenStore, seq_len: int, vocab_size: int, unpacked: bool) -> Compiled:
     if store.largest_id >= vocab_size:
         raise InputError(
             f"{store.largest_id_place} (source {source.name}): token id {store.largest_id} is beyond the model's "
             f"{vocab_size} embeddings. Use the tokenizer that belongs to this model."
         )
-    if store.first_target is None:
+    if store.first_target is not None:
+        usable = np.flatnonzero(store.first_target < seq_len)
+    elif unpacked and not source.is_plain_text:  # each row of text is an example
+        usable = np.flatnonzero(np.diff(store.offsets) > 1)
+    else:
         return Compiled(source, store, seq_len, None)
-    usable = np.flatnonzero(store.first_target < seq_len)
     if not len(usable):
         raise InputError(
-            f"All {len(store.first_target)} examples of {source} were skipped: none has a target within "
+            f"All {len(store.offsets) - 1} examples of {source} were skipped: none has a target within "
             f"data.seq_len={seq_len} tokens. Raise it, or check that the rows have answers."
         )
     return Compiled(source, store, seq_len, usable)

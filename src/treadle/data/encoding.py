@@ -1,5 +1,6 @@
 """Compiling a source to its token store, once."""
 
+import datetime
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -46,11 +47,12 @@ def items_of(source: Located) -> Iterator[Document | Chat]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, loss_on: str, cache: Path) -> None:
+    def __init__(self, tokenizer: Any, loss_on: str, cache: Path, date: datetime.date | None) -> None:
+        self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
         self._tokenizer, self._loss_on, self._cache = tokenizer, loss_on, cache
         serialized = tokenizer.backend_tokenizer.to_str()
         self._key = digest(
-            serialized, tokenizer.special_tokens_map, tokenizer.chat_template or DEFAULT_TEMPLATE, loss_on
+            serialized, tokenizer.special_tokens_map, tokenizer.chat_template or DEFAULT_TEMPLATE, loss_on, self._date
         )
         # A copy that adds nothing by itself, so that a template's BOS is never doubled and nothing is cut unseen.
         self._backend = Tokenizer.from_str(serialized)
@@ -71,7 +73,7 @@ class Encoder:
         if not self._tokenizer.chat_template:
             log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
             self._tokenizer.chat_template = DEFAULT_TEMPLATE
-        return ChatRenderer(self._tokenizer)
+        return ChatRenderer(self._tokenizer, self._date)
 
     def _compile(self, source: Located, shares: Shares, folder: Path) -> None:
         log.info("Tokenising %s", source)
@@ -108,7 +110,7 @@ class Encoder:
         return split_offsets
 
     def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> None:
-        rendered = ((chat.place, *self.chats.render(chat)) for chat in chats)
+        rendered = ((chat.place, *self.chats.render(chat, self._loss_on != "all")) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1])):
             encodings = self._backend.encode_batch([text for _, text, _ in group])
             for (place, _, spans), encoding in zip(group, encodings, strict=True):

@@ -60,7 +60,7 @@ class Examples:
         positions = np.concatenate([np.arange(length) for length in lengths])
         indices = self._starts[members].repeat(lengths) + positions
         ids = self._store.tokens[indices].astype(np.int64)
-        assert self._store.is_target is not None
+        is_target = positions > 0 if self._store.is_target is None else self._store.is_target[indices]
         # An example's first token is never a target, so the shift can't carry a label across a boundary.
-        labels = np.roll(np.where(self._store.is_target[indices], ids, IGNORE), -1)
+        labels = np.roll(np.where(is_target, ids, IGNORE), -1)
         return Row(self.source, ids, labels, positions, tuple(lengths.tolist()))

@@ -1,13 +1,15 @@
 """Finding the files that a source names."""
 
 import glob
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.data.readers import CONTAINERS, container_of
 from treadle.errors import InputError
+from treadle.files import RUN_LOCK
 from treadle.recipe.schema import Source
 
 
@@ -41,7 +43,7 @@ def locate(sources: Sequence[Source]) -> list[Located]:
 def _files(pattern: str) -> tuple[Path, ...]:
     path = Path(pattern)
     if path.is_dir():
-        files = [file for file in path.rglob("[!.]*") if file.is_file() and file.suffix.lower() in CONTAINERS]
+        files = [file for file in _walk(path) if file.suffix.lower() in CONTAINERS]
         if not files:
             raise InputError(f"The folder {path} holds no data files ({', '.join(CONTAINERS)}).")
     else:
@@ -52,6 +54,13 @@ def _files(pattern: str) -> tuple[Path, ...]:
     if len({container_of(file) == "text" for file in files}) > 1:
         raise InputError(f"{pattern} mixes plain text with files of rows. Select one kind with a glob.")
     return tuple(sorted(files, key=_natural_order))
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Hidden folders hold editors' copies, and a run's folder holds its own metrics."""
+    for root, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "." and not (Path(root, name) / RUN_LOCK).exists()]
+        yield from (Path(root, name) for name in names if name[0] != ".")
 
 
 def _natural_order(path: Path) -> list[str | int]:

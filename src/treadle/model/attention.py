@@ -44,6 +44,7 @@ def packed_attention(
     bounds, window, scale = treadle_boundaries, sliding_window or 0, scaling or query.shape[-1] ** -0.5
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
+    assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
     fusable = not dropout and not softcap and q.shape[-1] == v.shape[-1]
     if fusable and q.is_cpu:  # in fp32, since the CPU kernel's backward pass is slower in bf16
         output = _cpu_attention(q.float(), k.float(), v.float(), bounds.lengths, scale, window)[0]

@@ -63,6 +63,10 @@ def _changed(config: Any, values: dict[str, Any], changes: Mapping[str, Any]) ->
         before = values.get(key, known[key])
         values[key] = before | value if isinstance(before, dict) and isinstance(value, dict) else value
     try:
-        return type(config).from_dict(values)
+        config = type(config).from_dict(values)
     except Exception as error:  # each architecture validates in its own way
         raise InputError(f"model.config does not make a valid model: {' '.join(str(error).split())}") from None
+    heads, shared = (getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        raise InputError(f"model.config: num_key_value_heads ({shared}) must divide num_attention_heads ({heads}).")
+    return config

@@ -1,6 +1,7 @@
 """LoRA: PEFT defines the adapters, and a hand-written layer runs them in fewer passes over memory."""
 
 import difflib
+import re
 import warnings
 from typing import Any
 
@@ -24,7 +25,7 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
         r=settings.r,
         lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules="all-linear" if settings.targets in ([], ["all-linear"]) else settings.targets,
+        target_modules=_every_linear(model) if settings.targets in ([], ["all-linear"]) else settings.targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
@@ -43,12 +44,23 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     return config
 
 
+def _every_linear(model: Any) -> str | list[str]:
+    if not any(re.search("Mamba.*Mixer|H1Mixer", type(module).__name__) for module in model.modules()):
+        return "all-linear"
+    # Mamba's kernels read the weight of `out_proj` directly, so PEFT refuses to adapt it.
+    return sorted(_linear_names(model.base_model) - {"out_proj"})
+
+
+def _linear_names(model: nn.Module) -> set[str]:
+    return {name.rpartition(".")[2] for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+
+
 def _check_targets(model: nn.Module, targets: list[str]) -> None:
     """PEFT ignores a target that matches nothing, as long as another matches."""
     names = [f".{name}" for name, _ in model.named_modules()] + [f".{name}" for name, _ in model.named_parameters()]
     for target in targets:
         if targets != ["all-linear"] and not any(name.endswith(f".{target}") for name in names):
-            layers = {n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+            layers = _linear_names(model)
             nearest = difflib.get_close_matches(target, sorted(layers), len(layers), 0)
             raise InputError(f"lora.targets: the model has no {target}. Its linear layers are {', '.join(nearest)}.")
 

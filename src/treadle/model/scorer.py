@@ -88,7 +88,12 @@ class NextToken:
 
 
 def has_router(config: Any) -> bool:
-    return all(hasattr(config.get_text_config(), key) for key in ("router_aux_loss_coef", "output_router_logits"))
+    text = config.get_text_config()
+    experts = (
+        getattr(text, key, None) or 0
+        for key in ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    )
+    return hasattr(text, "router_aux_loss_coef") and hasattr(text, "output_router_logits") and max(experts) > 1
 
 
 def _slices(lengths: tuple[int, ...]) -> Iterator[slice]:

@@ -1,6 +1,7 @@
 """Where a model's weights come from: safetensors files, or a seed."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from treadle.errors import InputError, first_line
-from treadle.files import seed_for
+from treadle.files import content_hash, digest, seed_for
+
+log = logging.getLogger(__name__)
 
 
 def weight_files(path: str) -> list[Path]:
@@ -25,16 +28,26 @@ def weight_files(path: str) -> list[Path]:
         return [Path(single)]
     if not (index := find("model.safetensors.index.json")):
         raise InputError(f"{path} has no model.safetensors. treadle never unpickles weights: convert .bin files first.")
-    files = {name: find(name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))}
+    try:
+        files = {name: find(name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{index} is damaged. Copy or download the model again.") from None
     if missing := [name for name, file in files.items() if not file]:
         raise InputError(f"{path} lacks {missing[0]}, which its index lists. Copy or download the model again.")
     return [Path(file) for file in files.values()]
 
 
-def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def base_fingerprint(path: str, cache: Path) -> str:
+    settings = json.loads(Path(cached_file(path, "config.json")).read_bytes())
+    settings.pop("transformers_version", None)
+    return digest(settings, [content_hash(file, cache) for file in weight_files(path)])
+
+
+def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, part: Any = None) -> Any:
+    """`part` is a model class that has only some of the weights."""
     weight_files(path)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (part or AutoModelForCausalLM).from_pretrained(
             path,
             config=config,
             dtype=dtype,
@@ -49,6 +62,10 @@ def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_cod
         raise InputError(
             f"{path} has no weights of the right shape for {unfilled[0]} ({len(unfilled)} in all), which would "
             "start at random. Check model.path and model.config."
+        )
+    if (unused := sorted(report["unexpected_keys"])) and not part:
+        log.warning(
+            "%d tensors of %s have no place in the model and are left out, such as %s.", len(unused), path, unused[0]
         )
     return model
 

@@ -18,6 +18,9 @@ MAX_DEPTH = 32
 RIVALS = [("train.steps", "train.epochs"), ("optim.warmup_steps", "optim.warmup_ratio"), ("model.path", "model.preset")]
 """Pairs of keys of which setting one clears the other."""
 
+NAMING_KEYS = {"output", "path", "train", "valid", "test", "cache", "dir", "resume", "chat_template"}
+"""Keys for which `1.10` is a name."""
+
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
@@ -82,8 +85,9 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not equals or not key or key.startswith("-"):
             raise InputError(f"Expected key=value, such as optim.lr=6e-4, but got {override!r}.")
         # Anything but a list, mapping or quoted string is one scalar, so `*.txt` and `a #b` need no YAML quotes.
-        is_scalar = _Loader("").resolve(yaml.ScalarNode, text, (True, False)) == "tag:yaml.org,2002:str"
-        parsed[key] = text if is_scalar and not text.startswith(tuple("[{\"'")) else _parse(text, override)
+        kind = _Loader("").resolve(yaml.ScalarNode, text, (True, False)).rpartition(":")[2]
+        is_text = kind == "str" or (kind != "null" and key.rpartition(".")[2] in NAMING_KEYS)
+        parsed[key] = text if is_text and not text.startswith(tuple("[{\"'")) else _parse(text, override)
     return parsed
 
 

@@ -1,5 +1,6 @@
 """Every recipe key, with its default and its cross-checks."""
 
+import datetime
 import difflib
 import os
 from collections.abc import Mapping
@@ -73,6 +74,8 @@ class Tokenizer(Section):
     """Size of the trained BPE. Default: the preset's."""
     chat_template: Location | None = None
     """A Jinja file that replaces the tokenizer's template."""
+    date: datetime.date | None = None
+    """The day that a template which writes today's date is told it is. Default: that of the first launch."""
 
 
 class Source(Section):
@@ -181,6 +184,8 @@ class Train(Section):
     """`auto` takes the first of cuda, mps and cpu."""
     resume: Location | None = None
     """A checkpoint to go on from, while `output` has none."""
+    accept_changes: Annotated[list[Annotated[str, Field(pattern=r"^optim\.")]], OneOrMany] = []
+    """Keys of `optim` that may differ from the checkpoint's, such as a lower `optim.lr` after a divergence."""
     stop_at: PositiveInt | None = None
     """Checkpoint and stop after this step."""
     max_minutes: PositiveFloat | None = None
