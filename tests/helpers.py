@@ -71,7 +71,7 @@ ARCHITECTURES = {
 # Forked from a server that has done the slow imports, a real process starts in a moment.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["tests.helpers", "treadle.run", "treadle.model.lora", "transformers.models.llama.modeling_llama"]
+    ["tests.helpers", "treadle.run", "treadle.model.lora", "deepspeed", "transformers.models.llama.modeling_llama"]
 )
 
 

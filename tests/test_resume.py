@@ -235,6 +235,8 @@ def test_a_template_that_writes_the_date_keeps_the_first_launchs(finetune, tmp_p
     dated = {"tokenizer.chat_template": tmp_path / "dated.jinja"}
     finetune(dated | {"tokenizer.date": "1999-01-01", "train.stop_at": 1})
     assert finetune(dated | {"data.cache": tmp_path / "cold"}).finished
+    today = finetune(dated | {"output": tmp_path / "today"}).output
+    assert column(today)[0] != column(tmp_path / "run")[0]
 
 
 def test_another_recipes_best_is_set_aside(finetune, pretrain, tmp_path):

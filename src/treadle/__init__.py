@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.errors import InputError, TreadleError
     from treadle.inference import evaluate, generate
+    from treadle.launch import train
     from treadle.recipe import Recipe
-    from treadle.run import Outcome, train
+    from treadle.stopping import Outcome
 
 __all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "generate", "train"]
 
@@ -15,8 +16,8 @@ _HOMES = {
     "InputError": "errors",
     "TreadleError": "errors",
     "Recipe": "recipe",
-    "Outcome": "run",
-    "train": "run",
+    "Outcome": "stopping",
+    "train": "launch",
     "evaluate": "inference",
     "generate": "inference",
 }

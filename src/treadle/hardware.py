@@ -1,15 +1,17 @@
 """What this machine can do, by capability and never by timing, so that a resumed run chooses the same."""
 
 import ctypes
+import os
 import platform
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError, first_line
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,6 +58,10 @@ def can_compile(device: torch.device) -> bool:
     return device.type == "cpu" and any(map(shutil.which, ("g++", "clang++")))
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
     """One rank's share of the device's memory."""
     if device.type == "cuda":
@@ -64,6 +70,17 @@ def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits) // local_ranks
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TreadleError(
+            f"{first_line(error).partition('. ')[0]}. Try train.micro_batch=1, train.recompute=true, a shorter "
+            "data.seq_len, or parallel.backend=fsdp with more ranks or parallel.offload=true."
+        ) from error
 
 
 def keep_freed_memory(device: torch.device) -> None:

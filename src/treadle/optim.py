@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import AdamW, Optimizer
 
 from treadle.recipe.schema import Optim
@@ -78,10 +79,24 @@ class Muon(Optimizer):
                 matrix.grad.lerp(self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - MUON_MOMENTUM), MUON_MOMENTUM)
                 for matrix in matrices
             ]
-            updates = orthogonalize(torch.stack(directions).to(self.dtype))
+            updates = orthogonalize(torch.stack([_whole(direction.to(self.dtype)) for direction in directions]))
             size = 0.2 * math.sqrt(max(updates.shape[-2:]))
             for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - lr * weight_decay).add_(update, alpha=-lr * size)
+                matrix.mul_(1 - lr * weight_decay).add_(_sharded_like(matrix, update), alpha=-lr * size)
+
+
+def _whole(matrix: Tensor) -> Tensor:
+    """One gather for each matrix. Orthogonalising it in place would take eleven reductions."""
+    if not isinstance(matrix, DTensor):
+        return matrix
+    on_device: Any = matrix.to(matrix.device_mesh.device_type)  # it may be offloaded
+    return on_device.full_tensor()
+
+
+def _sharded_like(matrix: Tensor, whole: Tensor) -> Tensor:
+    if not isinstance(matrix, DTensor):
+        return whole
+    return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None).to(matrix.device)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

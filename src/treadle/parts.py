@@ -1,12 +1,18 @@
 """Fitting a job to this machine: the model on its backend, and the choices that `auto` leaves."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from treadle import hardware
+from treadle.backends.ddp import Ddp
+from treadle.backends.deepspeed import DeepSpeed, import_deepspeed
+from treadle.backends.deepspeed_config import DeepSpeedFile
+from treadle.backends.fsdp import Fsdp
 from treadle.backends.single import Single
 from treadle.data.batches import Batcher
 from treadle.data.corpus import cache_of
@@ -14,9 +20,10 @@ from treadle.data.rows import Windows
 from treadle.errors import InputError
 from treadle.export.folder import ModelWriter, Notes
 from treadle.model.assembly import make_scorer, make_trainee
+from treadle.model.by_block import BlockLoader
 from treadle.model.scorer import NextToken, has_router
 from treadle.model.sizing import Footprint
-from treadle.model.weights import base_fingerprint, build_empty, hidden_matrices, load_pretrained
+from treadle.model.weights import base_fingerprint, build_empty, hidden_matrices, initialize, load_pretrained
 from treadle.optim import optimizer_factory
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
@@ -43,28 +50,50 @@ def fingerprints(job: Job) -> dict[str, str]:
     return prints
 
 
-def build_parts(job: Job, ranks: Ranks) -> Parts:
-    recipe = job.recipe
-    device = hardware.choose_device(recipe.train.device, ranks.local_rank)
+def check_layout(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
+    """Refuse what this machine or this number of ranks can't do, before any data is read."""
+    parallel = recipe.parallel
+    if parallel.backend == "single" and ranks.size > 1:
+        raise InputError(f"The single backend can't use {ranks.size} processes. Choose ddp, fsdp or deepspeed.")
+    if parallel.shard_size and ranks.size % parallel.shard_size:
+        raise InputError(f"parallel.shard_size={parallel.shard_size} must divide the {ranks.size} processes.")
     if recipe.train.compile is True and not hardware.can_compile(device):
         raise InputError("train.compile=true needs a C++ compiler and a CPU or CUDA device. Use train.compile=false.")
+    if parallel.implied_backend == "deepspeed":
+        import_deepspeed(device)
+
+
+def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: DeepSpeedFile) -> Parts:
+    recipe = job.recipe
     precision = hardware.best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision
     dtype = hardware.DTYPES[precision]
-    model, adapter_config = _model(job, dtype)
-    scorer = make_scorer(model, job.seq_len, device, dtype, recipe.model.trust_remote_code)
-    footprint = Footprint.of(model)
-    recipe, micro_tokens = _choose(job, footprint, device, precision, scorer.packed, ranks)
-    train = recipe.train
+    memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
+    recipe = recipe.replace({"train.device": device.type, "train.precision": precision})
+    recipe = recipe.replace(_layout(job, ranks, memory, dtype, deepspeed_file))
+    parallel = recipe.parallel
+    is_sharded = parallel.backend == "fsdp" or parallel.zero_stage == 3
+    shards = (parallel.shard_size or ranks.size) if is_sharded else 1
 
+    model, fill, adapter_config = ranks.together(partial(_model, job, dtype, is_sharded))
+    scorer = make_scorer(model, job.seq_len, device, dtype, recipe.model.trust_remote_code)
+    footprint = Footprint.of(model, shards)
+    recipe = recipe.replace(_switches(job, footprint, device, memory, dtype, scorer.packed, ranks))
+    train = recipe.train
     ragged = not all(isinstance(rows, Windows) for rows in job.sources)
-    trainee = make_trainee(scorer, recipe.seed, bool(train.compile), bool(train.recompute), ragged)
+    trainee = make_trainee(scorer, fill, bool(train.compile), bool(train.recompute), ragged)
     muon_dtype = torch.bfloat16 if precision != "fp32" and hardware.has_bf16(device) else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
-    backend = Single(trainee, optimizers, recipe, device)
-
+    backend: Backend
+    if parallel.backend == "deepspeed":
+        backend = DeepSpeed(
+            trainee, optimizers, recipe, device, partial(deepspeed_file.config, recipe, footprint.hidden)
+        )
+    else:
+        backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](trainee, optimizers, recipe, device)
     hardware.keep_freed_memory(device)  # only now, so that what loading needed has been given back
 
     micro_rows = train.micro_batch if scorer.packed and train.micro_batch != "auto" else None
+    micro_tokens = footprint.micro_tokens(device, memory, dtype, bool(train.recompute)) if scorer.packed else 1
     batcher = Batcher(job.global_batch, micro_rows, micro_tokens, ranks, backend.data_rank, backend.data_size)
     objective = NextToken(job.config)
     _report(recipe, job, footprint, batcher)
@@ -72,46 +101,60 @@ def build_parts(job: Job, ranks: Ranks) -> Parts:
         log.info("The router's aux_loss is logged but not minimised; model.config.output_router_logits=true adds it.")
     stop_tokens = job.corpus.stop_tokens
     notes = Notes(seq_len=job.seq_len, chat=stop_tokens is not None, config=recipe.model.config if recipe.lora else {})
-    return Parts(
-        recipe, backend, objective, batcher, ModelWriter(model, job.tokenizer, adapter_config, stop_tokens or [], notes)
+    writer = ModelWriter(
+        model, job.tokenizer, adapter_config, stop_tokens or [], notes, 4 * footprint.parameters // shards
     )
+    # The backend is stored as it was asked for, since `auto` follows the launch.
+    return Parts(recipe.replace({"parallel.backend": job.recipe.parallel.backend}), backend, objective, batcher, writer)
 
 
-def _model(job: Job, dtype: torch.dtype) -> tuple[Any, Any]:
-    """The transformers model, and PEFT's configuration if it has adapters."""
+def _layout(job: Job, ranks: Ranks, memory: int, dtype: torch.dtype, deepspeed_file: DeepSpeedFile) -> dict[str, Any]:
+    recipe, backend = job.recipe, job.recipe.parallel.implied_backend
+    if backend == "deepspeed":
+        stage = recipe.parallel.zero_stage or (1 if deepspeed_file.path else 3)
+        return {"parallel.backend": backend, "parallel.zero_stage": stage}
+    if backend == "auto" and ranks.size > 1:
+        whole = Footprint.of(build_empty(job.config, recipe.model.trust_remote_code).requires_grad_(not recipe.lora))
+        backend = "ddp" if whole.state_bytes(dtype) < memory / 2 else "fsdp"
+    return {"parallel.backend": "single" if backend == "auto" else backend}
+
+
+def _model(job: Job, dtype: torch.dtype, by_block: bool) -> tuple[Any, Callable | None, Any]:
+    """The transformers model, what gives it weights if it has none yet, and PEFT's configuration for any adapters."""
     recipe = job.recipe
     if not recipe.model.path:
-        return build_empty(job.config), None
-    load_dtype = dtype if recipe.lora else torch.float32
-    model = load_pretrained(recipe.model.path, job.config, load_dtype, recipe.model.trust_remote_code)
+        model = build_empty(job.config)
+        return model, partial(initialize, model, recipe.seed), None
+    source = recipe.model.path, job.config, dtype if recipe.lora else torch.float32, recipe.model.trust_remote_code
+    loader = BlockLoader(*source) if by_block else None
+    model, fill = (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
     if not recipe.lora:
-        return model, None
+        return model, fill, None
     from treadle.model.lora import add_adapters  # PEFT takes seconds to import
 
-    return model, add_adapters(model, recipe.lora, recipe.seed, recipe.model.path)
+    return model, fill, add_adapters(model, recipe.lora, recipe.seed, recipe.model.path)
 
 
-def _choose(
-    job: Job, footprint: Footprint, device: torch.device, precision: str, packed: bool, ranks: Ranks
-) -> tuple[Recipe, int]:
-    """The recipe with its `auto` values chosen, and the tokens in one forward pass."""
-    train, dtype = job.recipe.train, hardware.DTYPES[precision]
-    memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
+def _switches(
+    job: Job, footprint: Footprint, device: torch.device, memory: int, dtype: torch.dtype, packed: bool, ranks: Ranks
+) -> dict[str, Any]:
+    train = job.recipe.train
     recompute, compile = train.recompute, train.compile
     if recompute == "auto":
+        longest = max(rows.longest for rows in job.sources)
         needed = (
-            max(rows.longest for rows in job.sources)
+            longest
             if train.micro_batch == "auto"
-            else train.micro_batch * job.seq_len
+            else train.micro_batch * (job.seq_len if job.recipe.data.pack else longest)
         )
         recompute = footprint.tokens_that_fit(memory, dtype, recompute=False) < needed
     if compile == "auto":
         # By the whole run's length, not what is left, so that a resumed run rounds the same way.
         tokens = job.total_rows * len(job.dataset.row(0).input_ids) // ranks.size
-        compile = packed and hardware.can_compile(device) and footprint.repays_compiling(device, tokens)
-    choices = {"device": device.type, "precision": precision, "recompute": recompute, "compile": compile}
-    recipe = job.recipe.replace({f"train.{key}": value for key, value in choices.items()})
-    return recipe, footprint.micro_tokens(device, memory, dtype, recompute) if packed else 1
+        compile = (
+            packed and all(ranks.gather(hardware.can_compile(device))) and footprint.repays_compiling(device, tokens)
+        )
+    return {"train.recompute": recompute, "train.compile": compile}
 
 
 def _report(recipe: Recipe, job: Job, footprint: Footprint, batcher: Batcher) -> None:
@@ -124,4 +167,7 @@ def _report(recipe: Recipe, job: Job, footprint: Footprint, batcher: Batcher) ->
     else:
         micro = f"up to {batcher.micro_tokens:,} tokens" if batcher.micro_tokens > 1 else "one example"
     switches = (f"{name} {'on' if getattr(train, name) else 'off'}" for name in ("recompute", "compile"))
-    log.info("Running on %s in %s; micro-batch %s; %s", train.device, train.precision, micro, "; ".join(switches))
+    parallel = recipe.parallel
+    backend = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.backend
+    place = train.device if backend == "single" else f"{batcher.ranks.size} {train.device} ranks with {backend}"
+    log.info("Running on %s in %s; micro-batch %s; %s", place, train.precision, micro, "; ".join(switches))

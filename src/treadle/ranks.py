@@ -16,9 +16,9 @@ T = TypeVar("T")
 class Ranks:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
     local_size: int = 1
-    group: dist.ProcessGroup | None = None  # gloo
+    quick: dist.ProcessGroup | None = None  # gloo, with the usual timeout
+    patient: dist.ProcessGroup | None = None  # gloo, for waiting while another rank works
 
     @property
     def leads(self) -> bool:
@@ -37,7 +37,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
+        dist.all_gather_object(values, value, self.patient)
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -54,6 +54,12 @@ class Ranks:
             results.append(outcome)
         return results
 
+    def together(self, work: Callable[[], T]) -> T:
+        """This rank's own result of `work`, once all have finished it, however long that takes."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the others wait for its result."""
         result: Any = self.each(work if self.leads else lambda: None)[0]
@@ -63,5 +69,5 @@ class Ranks:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self.group)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self.quick)
         return tensor.tolist()

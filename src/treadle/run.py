@@ -5,12 +5,12 @@ import math
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
-from treadle import resume, run_folder
+from treadle import cluster, resume, run_folder
+from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.checkpoint import Checkpoint, CheckpointWriter, list_checkpoints, newest_checkpoint, open_checkpoint
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
@@ -18,52 +18,52 @@ from treadle.errors import DivergedError, InputError
 from treadle.evaluation import Score, score
 from treadle.export.folder import Notes
 from treadle.files import write_text, writing
+from treadle.hardware import explaining_out_of_memory
 from treadle.hooks import LogSteps, SaveCheckpoints, Validate
 from treadle.loop import train_steps
 from treadle.metrics import logs
 from treadle.metrics.display import Display
 from treadle.metrics.records import MetricsFile, Sink, TensorBoard
 from treadle.optim import learning_rate
-from treadle.parts import Parts, build_parts, fingerprints
+from treadle.parts import Parts, build_parts, check_layout, fingerprints
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
 from treadle.settle import Job, settle, with_absolute_paths
-from treadle.stopping import Pause, Stopper
+from treadle.stopping import Outcome, Pause, Stopper
 from treadle.types import Hook, Progress
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    output: Path
-    step: int
-    finished: bool  # false if the run paused, and the same call would resume it
-    exit_code: int = 0
-
-
-def train(recipe: Recipe, *, restart: bool = False) -> Outcome:
-    """Train until the run ends or pauses, from its newest checkpoint if any. `restart` moves an old run aside."""
+def run_rank(recipe: Recipe, restart: bool) -> Outcome:
+    """This process's part of a run. Every rank goes through the same steps."""
     stopper = Stopper(recipe.train)
     with ExitStack() as stack:
         stack.enter_context(stopper.catching(signal.SIGUSR1))
-        ranks = Ranks()
+        needs_group = recipe.parallel.implied_backend not in ("auto", "single")
+        ranks, device = stack.enter_context(cluster.joined(recipe.train.device, needs_group))
         stack.enter_context(logs.console(speak=ranks.leads, info_on_stdout=True))
         rank_log = stack.enter_context(logs.rank_log(ranks.rank))
+        stack.enter_context(explaining_out_of_memory())
 
-        recipe = with_absolute_paths(recipe)
+        recipe = ranks.together(partial(with_absolute_paths, recipe))
+        check_layout(recipe, ranks, device)
         output = Path(recipe.output)
         run_folder.protect_inputs(output, _inputs(recipe), restart)
         ranks.lead(lambda: stack.enter_context(run_folder.claim(output)))
+        ranks.each(partial(run_folder.require_visible, output))
         checkpoint = _starting_point(recipe, restart, ranks)
-        job, run_state = _settle(recipe, checkpoint)
+        deepspeed_file = DeepSpeedFile.read(recipe.parallel.deepspeed_config)
+        recipe = deepspeed_file.apply(recipe, ranks.size, resuming=bool(checkpoint))
+        job, run_state = ranks.together(partial(_settle, recipe, checkpoint))
+        _require_same_inputs(run_state["fingerprints"], ranks)
         progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
         if progress.step == job.steps == Notes.read(output / "final").step and not restart:
             log.info("The run is finished: its model is %s. Raise train.steps to extend it.", output / "final")
             return Outcome(output, progress.step, finished=True)
 
         job.report()
-        parts = build_parts(job, ranks)
+        parts = build_parts(job, ranks, device, deepspeed_file)
         if checkpoint:
             parts.backend.restore(checkpoint.read_into, checkpoint.state["counters"])
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
@@ -80,6 +80,13 @@ def train(recipe: Recipe, *, restart: bool = False) -> Outcome:
         return Outcome(output, progress.step, finished=not pause, exit_code=pause.exit_code if pause else 0)
 
 
+def _require_same_inputs(prints: dict[str, str], ranks: Ranks) -> None:
+    gathered = ranks.gather(prints)
+    for rank, theirs in enumerate(gathered):
+        if differing := [key for key in theirs if theirs[key] != gathered[0][key]]:
+            raise InputError(f"{differing[0]} has other contents on rank {rank} than on rank 0. Copy it again.")
+
+
 def _inputs(recipe: Recipe) -> list[str | Path]:
     data = recipe.data
     files = [file for split in (data.train, data.valid, data.test) for source in locate(split) for file in source.files]
@@ -91,7 +98,7 @@ def _starting_point(recipe: Recipe, restart: bool, ranks: Ranks) -> Checkpoint |
     if not restart:
         if checkpoint := newest_checkpoint(output / "checkpoints", ranks):
             return checkpoint
-        if (output / "final").exists():
+        if ranks.lead((output / "final").exists):
             raise InputError(f"{output} holds a finished run with no checkpoint. Add --restart, or set another output.")
     if not recipe.train.resume:
         return None

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,17 @@ def claim(folder: Path) -> Iterator[None]:
                 (folder / RUN_LOCK).unlink()
                 if created:
                     folder.rmdir()
+
+
+def require_visible(folder: Path) -> None:
+    """Called on every rank once the first has claimed the folder. NFS can take a minute to show a new name."""
+    deadline = time.monotonic() + 60
+    while not (folder / RUN_LOCK).exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"{socket.gethostname()} does not see {folder}. Put output on a file system that all nodes share."
+            )
+        time.sleep(1)
 
 
 def is_run(folder: Path) -> bool:

@@ -57,7 +57,7 @@ class Saved:
         """A plain transformers model, with any adapter merged in fp32."""
         if self.checkpoint and self.base is None:
             model = build_empty(self.config, self.trust_remote_code)
-            initialize(model, list(modules_outside(model, [])), 0, 0)  # for the buffers that are not stored
+            initialize(model, 0, list(modules_outside(model, [])))  # for the buffers that are not stored
             buffers = self.checkpoint.path / BUFFERS
             model.load_state_dict(
                 self.checkpoint.weights() | (load_file(buffers) if buffers.exists() else {}), strict=False

@@ -81,6 +81,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "tokenizer.path": recipe.tokenizer.path,
         "tokenizer.chat_template": recipe.tokenizer.chat_template,
         "train.resume": recipe.train.resume,
+        "parallel.deepspeed_config": recipe.parallel.deepspeed_config,
     }
     changes |= {key: str(Path(path).absolute()) for key, path in paths.items() if path and Path(path).exists()}
     return recipe.replace(changes)

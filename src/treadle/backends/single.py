@@ -26,13 +26,15 @@ class Single:
         self._optimizers = optimizers(self._trainable)
         self._counters = Counters()
         self._scaling = recipe.train.precision == "fp16"
-        prime_adam(self._optimizers, 0)
+        for optimizer in self._optimizers:
+            prime_adam(optimizer, 0)
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self._counters.loss_scale if self._scaling else loss).backward()
+        # Times the number of ranks, because DDP and FSDP average over them.
+        (loss * self.data_size * (self._counters.loss_scale if self._scaling else 1)).backward()
 
     def step(self, lr: float) -> Update:
         gradients = []
@@ -50,8 +52,7 @@ class Single:
                 set_lr(optimizer, lr)
                 optimizer.step()
         self._counters.count(overflowed, self._scaling)
-        for parameter in self._trainable.values():
-            parameter.grad = None
+        self._clear_gradients(gradients)
         return Update(norm, overflowed)
 
     def shards(self) -> dict[str, Shard]:
@@ -62,7 +63,8 @@ class Single:
 
     def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, Any]) -> None:
         self._counters = Counters(**counters)
-        prime_adam(self._optimizers, self._counters.updates)
+        for optimizer in self._optimizers:
+            prime_adam(optimizer, self._counters.updates)
         read_into(self.shards())
 
     def whole(self, name: str) -> Tensor:
@@ -73,6 +75,10 @@ class Single:
             trainee.materialize(unit)
             unit.to(self.device)
         return trainee.module
+
+    def _clear_gradients(self, gradients: list[Tensor]) -> None:
+        for parameter in self._trainable.values():
+            parameter.grad = None
 
     def _local(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import AdamW, Optimizer
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -25,14 +28,22 @@ class Counters:
                 self.updates_at_scale = 0
 
 
-def prime_adam(optimizers: Iterable[Optimizer], updates: int) -> None:
+def data_mesh(device: torch.device, shard_size: int | None = None) -> DeviceMesh:
+    """All ranks on the data axis. With `shard_size`, that axis is folded into groups which are replicas."""
+    size = dist.get_world_size()
+    if shard_size in (None, size):
+        return init_device_mesh(device.type, (size,), mesh_dim_names=("data",))
+    assert shard_size
+    return init_device_mesh(device.type, (size // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+
+
+def prime_adam(optimizer: Optimizer, updates: int, parameters: Iterable[Tensor] = ()) -> None:
     """Create Adam's state, which torch leaves to the first step, so that there is always one to save or fill."""
-    for optimizer in optimizers:
-        if isinstance(optimizer, AdamW):
-            for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-                state = optimizer.state[parameter]
-                state["step"] = torch.tensor(float(updates), device=parameter.device)
-                state.update({name: torch.zeros_like(parameter) for name in ADAM_MOMENTS if name not in state})
+    if isinstance(optimizer, AdamW):
+        for parameter in parameters or [parameter for group in optimizer.param_groups for parameter in group["params"]]:
+            state = optimizer.state[parameter]
+            state["step"] = torch.tensor(float(updates), device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in ADAM_MOMENTS if name not in state})
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:

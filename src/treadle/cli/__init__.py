@@ -22,6 +22,8 @@ Overrides = Annotated[
 ]
 ModelName = Annotated[str, typer.Argument(help="A run folder, checkpoint, model or adapter folder, or a hub id.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Move an existing run aside and begin again.")]
+Nproc = Annotated[int | None, typer.Option(help="Start this many ranks on this machine.")]
+BackendName = Annotated[str | None, typer.Option("--backend", help="single, ddp, fsdp or deepspeed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -30,26 +32,31 @@ def train(
     recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `treadle recipes`.")],
     overrides: Overrides = None,
     restart: Restart = False,
+    nproc: Nproc = None,
+    backend: BackendName = None,
 ) -> None:
     """Train from a recipe. The same command again resumes."""
+    from treadle import launch
     from treadle.recipe import Recipe
 
-    loaded = Recipe.load(recipe, overrides)
-    from treadle import run
-
-    raise typer.Exit(run.train(loaded, restart=restart).exit_code)
+    loaded = Recipe.load(recipe, [*(overrides or []), *([f"parallel.backend={backend}"] if backend else [])])
+    raise typer.Exit(launch.train(loaded, restart=restart, nproc=nproc).exit_code)
 
 
 @app.command()
-def pretrain(overrides: Overrides = None, restart: Restart = False) -> None:
+def pretrain(
+    overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
+) -> None:
     """Train a model from scratch: treadle pretrain data.train=plays.txt"""
-    train("pretrain", overrides, restart)
+    train("pretrain", overrides, restart, nproc, backend)
 
 
 @app.command()
-def finetune(overrides: Overrides = None, restart: Restart = False) -> None:
+def finetune(
+    overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
+) -> None:
     """Tune a model, with LoRA by default: treadle finetune model.path=MODEL data.train=chats.jsonl"""
-    train("finetune", overrides, restart)
+    train("finetune", overrides, restart, nproc, backend)
 
 
 @app.command("eval")
@@ -103,9 +110,16 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
         raise InputError(f"There is no bundled recipe {name}. There are: {', '.join(texts)}.")
 
 
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    """Launchers add this flag, even before the command. They also set LOCAL_RANK, which is what counts."""
+    flags = [argument.replace("_", "-").partition("=")[0] == "--local-rank" for argument in arguments]
+    is_value = [False, *(flag and "=" not in argument for flag, argument in zip(flags, arguments, strict=True))]
+    return [argument for argument, *dropped in zip(arguments, flags, is_value, strict=False) if not any(dropped)]
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="treadle")
+        app(_without_local_rank(sys.argv[1:] if arguments is None else arguments), prog_name="treadle")
     except TreadleError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -8,6 +8,7 @@ after the previous mark and the generation prompt, and ends with the first closi
 import datetime
 import os
 import re
+from functools import cache
 from typing import Any
 
 from treadle.data.shapes import Chat
@@ -28,7 +29,7 @@ _MARK = re.compile(r"zqTURN(\d+)ENDqz")
 
 class ChatRenderer:
     def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
-        self._clock = {"strftime_now": date.strftime} if date else {}
+        self._date = date
         self._tokenizer = tokenizer
         self._openers: dict[str, tuple[str, int]] = {}
         self.closers = self._find_closers()
@@ -75,9 +76,18 @@ class ChatRenderer:
 
     def _apply(self, messages: list[dict], place: str, **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._clock, **options)
+            template = _on_date(self._tokenizer.get_chat_template(tools=options.get("tools")), self._date)
+            return self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{place}: the chat template refused it: {first_line(error)}") from None
+
+
+@cache
+def _on_date(template: str, date: datetime.date | None) -> str:
+    """transformers has no way to set a template's clock."""
+    if date is None:
+        return template
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(date.strftime(call[2])), template)
 
 
 def _with_mark(message: dict[str, Any], number: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from treadle.ranks import Ranks
 
 NOTES = "treadle.json"
 BUFFERS = "buffers.safetensors"
-FILE_BYTES = 2 << 30
+FILE_BYTES = 256 << 20, 2 << 30  # the least and the most
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class ModelWriter:
     adapter_config: Any | None
     stop_tokens: list[str]
     notes: Notes
+    shard_bytes: int  # what one rank holds of the weights; a file is gathered in memory, so it is kept near that
 
     def describe(self, folder: Path, step: int) -> None:
         """Everything but the weights."""
@@ -112,7 +113,7 @@ class ModelWriter:
     def _write_model(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:
         files: list[list[str]] = []
         total_bytes = 0
-        for tensors in _merged(self._buffers(), groups):
+        for tensors in _merged(self._buffers(), groups, min(max(self.shard_bytes, FILE_BYTES[0]), FILE_BYTES[1])):
             tensors = {name: t.contiguous() for name, t in revert_weight_conversion(self.model, tensors).items()}
             save_file(tensors, folder / f"{len(files) + 1}.part", {"format": "pt"})
             files.append(list(tensors))
@@ -150,11 +151,13 @@ def adapter_key(name: str) -> str:
     return "base_model.model." + name.replace(".default", "")
 
 
-def _merged(tensors: dict[str, Tensor], groups: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _merged(
+    tensors: dict[str, Tensor], groups: Iterator[dict[str, Tensor]], file_bytes: int
+) -> Iterator[dict[str, Tensor]]:
     """One file's tensors at a time."""
     for group in groups:
         tensors |= group
-        if sum(tensor.nbytes for tensor in tensors.values()) >= FILE_BYTES:
+        if sum(tensor.nbytes for tensor in tensors.values()) >= file_bytes:
             yield tensors
             tensors.clear()
     if tensors:

@@ -1,7 +1,7 @@
 """From a transformers model to what a backend takes: load or init, LoRA, fast path, compile and recompute."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul, self_check
 from treadle.model.scorer import Scorer
-from treadle.model.weights import cast, find_blocks, initialize, modules_outside
+from treadle.model.weights import cast, find_blocks, modules_outside
 from treadle.types import Trainee
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,15 @@ def make_scorer(model: Any, seq_len: int, device: torch.device, dtype: torch.dty
     return scorer
 
 
-def make_trainee(scorer: Scorer, seed: int, compile: bool, recompute: bool, ragged: bool) -> Trainee:
-    """`ragged` says that the number of tokens changes from pass to pass."""
+def make_trainee(
+    scorer: Scorer, fill: Callable[[list[nn.Module]], None] | None, compile: bool, recompute: bool, ragged: bool
+) -> Trainee:
+    """`fill` gives weights to a model that has none yet. `ragged` says that the tokens in a pass vary in number."""
     model = scorer.model
     blocks = find_blocks(model)
-    is_empty = next(model.parameters()).is_meta
+    for block in blocks:
+        if any(isinstance(module, nn.ModuleList) for module in block.modules()):
+            block.forward = partial(_reaching_all_parameters, block, block.forward)
     if compile:
         _compile(scorer, blocks, ragged)
     if recompute:
@@ -43,14 +47,21 @@ def make_trainee(scorer: Scorer, seed: int, compile: bool, recompute: bool, ragg
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def materialize(unit: nn.Module) -> None:
-        number = blocks.index(unit) if unit in blocks else -1
-        modules = list(modules_outside(unit if number >= 0 else model, blocks))
-        if is_empty:
-            initialize(model, modules, seed, number)
+        modules = list(modules_outside(unit if unit in blocks else model, blocks))
+        if fill:
+            fill(modules)
         cast(modules, scorer.compute_dtype)
 
     scorer.train()
     return Trainee(scorer, blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed)
+
+
+def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
+    """An expert that gets no token would get no gradient, and this rank would reduce other tensors than its peers."""
+    # First, so that its backward pass comes last: ZeRO-2 needs gradients to arrive in one order on all ranks.
+    nothing = 0 * sum(parameter.flatten()[0] for parameter in block.parameters() if parameter.requires_grad)
+    output = forward(*arguments, **options)
+    return (output[0] + nothing, *output[1:]) if isinstance(output, tuple) else output + nothing
 
 
 def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:

@@ -19,9 +19,10 @@ class Footprint:
     layers: int
     hidden: int
     layer_activations: int  # values that one block keeps for the backward pass, per token
+    shards: int  # ranks over which the weights and their state are divided
 
     @classmethod
-    def of(cls, model: Any) -> "Footprint":
+    def of(cls, model: Any, shards: int = 1) -> "Footprint":
         config = model.config.get_text_config()
         hidden = model.get_input_embeddings().weight.shape[1]
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -33,6 +34,7 @@ class Footprint:
             layers=getattr(config, "num_hidden_layers", 1),
             hidden=hidden,
             layer_activations=14 * hidden + 4 * (max(inner) if isinstance(inner, list) else inner),
+            shards=shards,
         )
 
     def flops_per_token(self) -> int:
@@ -40,22 +42,18 @@ class Footprint:
 
     def state_bytes(self, dtype: torch.dtype) -> int:
         """Weights, gradients and two moments in fp32 for what trains, and the compute type for the rest."""
-        return 16 * self.trainable + dtype.itemsize * self.parameters
+        return (16 * self.trainable + dtype.itemsize * self.parameters) // self.shards
 
     def token_bytes(self, dtype: torch.dtype, recompute: bool) -> int:
         if recompute:
             return 4 * self.layers * self.hidden + 2 * dtype.itemsize * self.layer_activations
         return (self.layers + 1) * self.layer_activations * dtype.itemsize
 
-    def tokens_that_fit(self, memory: int, dtype: torch.dtype, recompute: bool, shards: int = 1) -> int:
-        return max(0, int(USABLE_MEMORY * memory) - self.state_bytes(dtype) // shards) // self.token_bytes(
-            dtype, recompute
-        )
+    def tokens_that_fit(self, memory: int, dtype: torch.dtype, recompute: bool) -> int:
+        return max(0, int(USABLE_MEMORY * memory) - self.state_bytes(dtype)) // self.token_bytes(dtype, recompute)
 
-    def micro_tokens(
-        self, device: torch.device, memory: int, dtype: torch.dtype, recompute: bool, shards: int = 1
-    ) -> int:
-        tokens = min(MOST_TOKENS[device.type], self.tokens_that_fit(memory, dtype, recompute, shards))
+    def micro_tokens(self, device: torch.device, memory: int, dtype: torch.dtype, recompute: bool) -> int:
+        tokens = min(MOST_TOKENS[device.type], self.tokens_that_fit(memory, dtype, recompute))
         if device.type == "cpu":
             tokens = min(tokens, max(512, CPU_ACTIVATION_BYTES // self.token_bytes(dtype, recompute)))
         return max(1, tokens // 128 * 128)

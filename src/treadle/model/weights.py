@@ -93,11 +93,12 @@ def modules_outside(root: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[nn
     yield root
 
 
-def initialize(model: Any, modules: Sequence[nn.Module], seed: int, unit: int) -> None:
+def initialize(model: Any, seed: int, modules: Sequence[nn.Module]) -> None:
     """Give some modules of an empty model the architecture's own initial values.
 
-    Each unit has its own seed and is drawn on the CPU, so the weights depend on no device or process count.
+    They are drawn on the CPU, from a seed and the name of the last module, so no device or process count shows.
     """
+    unit = next(name for name, module in model.named_modules() if module is modules[-1])
     made: dict[torch.Tensor, Any] = {}  # keeps tied weights tied
     for module in modules:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:

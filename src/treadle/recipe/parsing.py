@@ -1,6 +1,7 @@
 """Recipe files and `key=value` overrides as plain dictionaries."""
 
 import copy
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -66,7 +67,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a file of settings.")
-        content = _parse(path.read_bytes(), str(path))
+        content = _parse(path.read_bytes(), str(path), is_json=path.suffix.lower() == ".json")
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
     if content is None:
@@ -123,9 +124,11 @@ def overridden(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     return result
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
+def _parse(text: str | bytes, origin: str, is_json: bool = False) -> Any:
     try:
-        content = yaml.load(text, _Loader)
+        content = json.loads(text) if is_json else yaml.load(text, _Loader)  # YAML refuses JSON's tabs
+    except json.JSONDecodeError as error:
+        raise InputError(f"{origin}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None

@@ -192,6 +192,41 @@ class Train(Section):
     """Checkpoint and stop this long after the launch."""
 
 
+class Parallel(Section):
+    backend: Annotated[Literal["auto", "single", "ddp", "fsdp", "deepspeed"], AnyCase] = "auto"
+    """`auto` follows the keys below. Without them: single, or on several ranks ddp, or fsdp if ddp would not fit."""
+    offload: bool = False
+    """Keep the optimizer's state, and sharded weights, in host memory. For fsdp and deepspeed."""
+    deepspeed_config: Location | None = None
+    """A DeepSpeed file, in JSON or YAML."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    """DeepSpeed's stage. Default: the file's, or 3 with no file."""
+    shard_size: PositiveInt | None = None
+    """Ranks in each FSDP group; the groups are replicas. Default: all."""
+
+    @property
+    def implied_backend(self) -> str:
+        """The backend that these keys ask for, or `auto` if they leave it open."""
+        if self.backend != "auto":
+            return self.backend
+        if self.deepspeed_config or self.zero_stage:
+            return "deepspeed"
+        return "fsdp" if self.shard_size or self.offload else "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        users = {
+            "offload": "fsdp or deepspeed",
+            "deepspeed_config": "deepspeed",
+            "zero_stage": "deepspeed",
+            "shard_size": "fsdp",
+        }
+        for key, backends in users.items():
+            if getattr(self, key) and self.implied_backend not in backends.split():
+                raise ValueError(f"parallel.{key} is for {backends}, not {self.implied_backend}; remove one of them")
+        return self
+
+
 class Eval(Section):
     every: NonNegativeInt | Auto | None = "auto"
     """Steps between validations; the last step always has one. `auto` makes about five; 0 or null, no others."""
@@ -232,6 +267,7 @@ class Recipe(Section):
     lora: Lora | None = None
     optim: Optim = Optim()
     train: Train = Train()
+    parallel: Parallel = Parallel()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
@@ -288,6 +324,8 @@ class Recipe(Section):
         for pair in RIVALS:
             if all(getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) is not None for key in pair):
                 raise ValueError(f"{pair[0]} and {pair[1]} are both set; keep one")
+        if self.optim.name == "muon" and self.parallel.implied_backend == "deepspeed":
+            raise ValueError("Muon needs whole matrices, which DeepSpeed flattens; use fsdp, or optim.name=adamw")
         if self.lora and self.model.preset:
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
         if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):

@@ -1,0 +1,43 @@
+"""A whole model on every rank, with gradients reduced once a step."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from treadle.backends.single import Single
+from treadle.backends.state import data_mesh
+from treadle.types import Trainee
+
+
+class Ddp(Single):
+    model: DistributedDataParallel
+
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last else self.model.no_sync()
+
+    def _place(self, trainee: Trainee) -> nn.Module:
+        mesh = data_mesh(self.device)
+        self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
+        model = DistributedDataParallel(
+            super()._place(trainee),
+            process_group=mesh.get_group("data"),
+            broadcast_buffers=False,
+            find_unused_parameters=not trainee.uses_all_parameters,
+            gradient_as_bucket_view=True,
+        )
+        if self.device.type == "cpu" and self.data_size > 2:
+            model.register_comm_hook(mesh.get_group("data"), _average_exactly)
+        return model
+
+    def _clear_gradients(self, gradients: list[Tensor]) -> None:
+        torch._foreach_zero_(gradients)  # they are DDP's buckets; new ones would be a second copy
+
+
+def _average_exactly(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """In fp64, where the order of the sum does not show. DDP lays its buckets out anew after a launch's first step,
+    which changes that order, and so would change the bits of a resumed run."""
+    work = dist.all_reduce(bucket.buffer().double(), group=group, async_op=True)
+    return work.get_future().then(lambda done: bucket.buffer().copy_(done.value()[0] / group.size()))

@@ -1,0 +1,162 @@
+"""DeepSpeed's ZeRO stages 1 to 3. Their flat partitions are reached through private attributes, which is why the
+extra bounds DeepSpeed's version."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from treadle.backends.state import ADAM_MOMENTS, Counters, data_mesh, prime_adam, set_lr
+from treadle.errors import InputError
+from treadle.hardware import DTYPES
+from treadle.recipe import Recipe
+from treadle.types import OptimizerFactory, Shard, Trainee, Update
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, alone)
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
+    try:
+        import deepspeed
+    except ImportError:
+        raise InputError("DeepSpeed is not installed. In treadle's folder, run: pip install '.[deepspeed]'") from None
+    # On a CPU, DeepSpeed 0.20 would spend a minute compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    """Its warnings are about settings that treadle chose; its reports, which a user's file may ask for, are prints."""
+    return record.levelno >= logging.ERROR
+
+
+def _with_tracked_input(block: nn.Module, arguments: tuple, options: dict) -> tuple[tuple, dict]:
+    """ZeRO-3 takes a block's backward pass to be over when its positional inputs have their gradients. With none that
+    needs one, as above frozen embeddings, DeepSpeed 0.20 would release the weights before the pass had begun."""
+    hidden, *rest = arguments or (options.pop("hidden_states"),)
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(torch.is_grad_enabled()), *rest), options
+
+
+class DeepSpeed:
+    def __init__(
+        self,
+        trainee: Trainee,
+        optimizers: OptimizerFactory,
+        recipe: Recipe,
+        device: torch.device,
+        configure: Callable[[set[str]], dict],
+    ) -> None:
+        self._library = deepspeed = import_deepspeed(device)
+        zero_fields = deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields
+        config = configure({key for name, field in zero_fields.items() for key in (name, field.alias)})
+        self.device = device
+        mesh = data_mesh(device)
+        self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
+        self._stage, self._scaling = recipe.parallel.zero_stage, recipe.train.precision == "fp16"
+        self._counters = Counters()
+        if self._scaling and not deepspeed.get_accelerator().is_fp16_supported():
+            raise InputError(
+                "DeepSpeed has no fp16 on this device. Use train.precision=bf16, or parallel.backend=fsdp."
+            )
+        deepspeed.init_distributed(dist.get_backend())
+
+        try:
+            deepspeed.DeepSpeedConfig(config)
+        except (ValueError, AssertionError) as error:
+            problem = " ".join(str(error).split()).partition(" [type=")[0]
+            raise InputError(f"DeepSpeed refuses {recipe.parallel.deepspeed_config}: {problem}") from None
+
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in trainee.named_parameters().items()}
+        for unit in (*trainee.blocks, trainee.module):
+            trainee.materialize(unit)
+            for parameter in unit.parameters():
+                parameter.data = parameter.data.to(DTYPES[recipe.train.precision])
+            if self._stage == 3:
+                deepspeed.zero.Init(module=unit, config_dict_or_path=config)
+            for module in unit.modules():
+                module._buffers.update(
+                    {name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)}
+                )
+        if self._stage == 3 and trainee.blocks:  # gathered block by block, as in FSDP, in place of layer by layer
+            deepspeed.utils.set_z3_leaf_modules(trainee.module, list({type(block) for block in trainee.blocks}))
+            for block in trainee.blocks:
+                block.register_forward_pre_hook(_with_tracked_input, with_kwargs=True)
+
+        self._trainable: dict[str, Any] = {n: p for n, p in trainee.named_parameters().items() if p.requires_grad}
+        (self._adam,) = optimizers(self._trainable)
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=trainee.module, optimizer=self._adam, config=config)
+        self.model: nn.Module = self._engine
+        self._prime()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        if self._scaling:  # treadle's scaler decides, so that its state moves between backends
+            self._zero.loss_scaler.cur_scale = self._counters.loss_scale
+        self._engine.backward(loss * self.data_size, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> Update:
+        set_lr(self._adam, lr)
+        self._engine.step()
+        applied = self._engine.was_step_applied()
+        norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
+        self._counters.count(not applied, self._scaling)
+        # DeepSpeed reports a norm that is not finite as a negative one.
+        return Update(torch.tensor(norm if norm >= 0 else math.nan, device=self.device), self._scaling and not applied)
+
+    def shards(self) -> dict[str, Shard]:
+        shards = {}
+        for name, flat, offset, start, length in self._fragments():
+            tensors = {name: flat} | {f"{name}:{key}": self._adam.state[flat][key] for key in ADAM_MOMENTS}
+            for key, tensor in tensors.items():
+                shards[key] = Shard(tensor.detach()[offset : offset + length], start, self._shapes[name])
+        return shards
+
+    def counters(self) -> dict[str, float]:
+        return asdict(self._counters)
+
+    def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, Any]) -> None:
+        self._counters = Counters(**counters)
+        self._prime()
+        read_into(self.shards())
+        # That filled the fp32 masters. The weights that the model runs on are copies.
+        if self._stage == 3:
+            self._zero._partition_all_parameters()
+            for number in range(len(self._zero.fp32_partitioned_groups_flat)):
+                self._zero._reassign_or_swap_out_partitioned_parameters(number)
+            self._zero._post_step(set())
+        else:
+            self._zero.update_lp_params()
+
+    def whole(self, name: str) -> Tensor:
+        return self._library.utils.safe_get_full_fp32_param(self._trainable[name]).detach().cpu()
+
+    def _prime(self) -> None:
+        prime_adam(self._adam, self._counters.updates, self._masters())
+
+    def _masters(self) -> list[Tensor]:
+        if self._stage == 3:
+            return self._zero.fp32_partitioned_groups_flat
+        return [group["params"][0] for group in self._adam.param_groups]
+
+    def _fragments(self) -> Iterator[tuple[str, Tensor, int, int, int]]:
+        """For each parameter with a part here: its flat master, the offset in that and in itself, and the length."""
+        masters = self._masters()
+        for name, parameter in self._trainable.items():
+            if self._stage == 3:
+                number, offset, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]
+                start = min(self.data_rank * padded, parameter.ds_numel)
+                yield name, masters[number], offset, start, min(padded, parameter.ds_numel - start)
+            elif part := parameter._hp_mapping:
+                inside, own = part.hp_fragment_address, part.lp_fragment_address
+                yield name, masters[part.param_group_index], inside.start, own.start, own.numel

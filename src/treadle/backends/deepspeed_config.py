@@ -1,0 +1,174 @@
+"""A user's DeepSpeed file, reconciled with the recipe, and the configuration that DeepSpeed then gets."""
+
+import copy
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.recipe import Recipe
+from treadle.recipe.parsing import RIVALS, leaves, read_mapping
+
+log = logging.getLogger(__name__)
+
+RECIPE_KEYS = {
+    "train_batch_size": "train.global_batch",
+    "train_micro_batch_size_per_gpu": "train.micro_batch",
+    "gradient_clipping": "optim.clip",
+    "zero_optimization.stage": "parallel.zero_stage",
+    "optimizer.params.lr": "optim.lr",
+    "optimizer.params.betas": "optim.betas",
+    "optimizer.params.eps": "optim.eps",
+    "optimizer.params.weight_decay": "optim.weight_decay",
+    "scheduler.params.warmup_max_lr": "optim.lr",
+    "scheduler.params.warmup_num_steps": "optim.warmup_steps",
+    "scheduler.params.total_num_steps": "train.steps",
+}
+SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
+PASSED_ON = ("zero_optimization", "flops_profiler", "comms_logger")
+ALREADY_SO = {
+    "zero_allow_untested_optimizer": True,
+    "zero_force_ds_cpu_optimizer": False,
+    "wall_clock_breakdown": False,
+    "optimizer.params.adam_w_mode": True,
+    "scheduler.params.warmup_min_lr": 0,
+    "scheduler.params.warmup_type": "linear",
+}
+OFFLOADS = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
+
+
+@dataclass
+class DeepSpeedFile:
+    """The values that a file states, by dotted key. "auto" states nothing."""
+
+    path: str = ""
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: str | None) -> "DeepSpeedFile":
+        return cls(path, _flat(read_mapping(Path(path)))) if path else cls()
+
+    def apply(self, recipe: Recipe, world_size: int, resuming: bool) -> Recipe:
+        """The file's values replace defaults, and must agree with what the user set."""
+        rest = dict(self.values)
+        if rest.get("zero_optimization.stage") == 0:
+            log.warning("%s: ZeRO stage 0 runs as stage 1, which gives the same updates.", self.path)
+            rest["zero_optimization.stage"] = 1
+        wishes = [(key, target, rest.pop(key)) for key, target in RECIPE_KEYS.items() if key in rest]
+        wishes += [*self._optimizer(rest), *self._precision(recipe, rest), *self._offload(rest)]
+        wishes += self._accumulation(recipe, rest, world_size, resuming)
+        if ignored := [k for k, v in rest.items() if k.partition(".")[0] not in PASSED_ON and ALREADY_SO.get(k) != v]:
+            log.warning("%s: these keys have no effect: %s.", self.path, ", ".join(ignored))
+
+        current = dict(leaves(recipe.to_dict()))
+        origins = {
+            key: f"{key}={current[key]}" for key in recipe.stated_keys() if current.get(key) not in (None, "auto")
+        }
+        for key, target, value in wishes:
+            try:
+                changed = recipe.replace({target: value})
+            except InputError as error:
+                raise InputError(f"{self.path}, {key}: {error}") from None
+            now = dict(leaves(changed.to_dict()))
+            for affected in next((pair for pair in RIVALS if target in pair), (target,)):
+                if affected in origins and value is not None and now[affected] != current[affected]:
+                    raise InputError(
+                        f"{self.path} has {key}={self.values.get(key, value)}, which contradicts {origins[affected]}. "
+                        'Remove one, or write "auto" in the file.'
+                    )
+            if value is not None or target not in origins:
+                recipe, current, origins[target] = changed, now, origins.get(target, f"its {key}")
+        return recipe
+
+    def config(self, recipe: Recipe, hidden_size: int, zero_keys: set[str]) -> dict[str, Any]:
+        """What DeepSpeed is given. The loop owns batches, accumulation, optimizer and schedule."""
+        parallel, precision = recipe.parallel, recipe.train.precision
+        matrix = max(hidden_size**2, 1 << 20)
+        zero: dict[str, Any] = {"reduce_bucket_size": 4 * matrix, "allgather_bucket_size": 4 * matrix}
+        if parallel.zero_stage == 3:
+            # DeepSpeed's own limits would keep a model of under a billion parameters whole on every rank.
+            zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 12 * matrix}
+            zero |= {"stage3_param_persistence_threshold": 10 * hidden_size, "sub_group_size": 32 * matrix}
+        if parallel.offload and not any(key in self.values for key in OFFLOADS):
+            offloaded = ["offload_optimizer", *(["offload_param"] if parallel.zero_stage == 3 else [])]
+            zero |= {name: {"device": "cpu", "pin_memory": recipe.train.device == "cuda"} for name in offloaded}
+        config: dict[str, Any] = {"zero_optimization": zero}
+        foreign = []
+        for key, value in self.values.items():
+            section, *path = key.split(".")
+            if section == "zero_optimization" and path and path[0] not in zero_keys:
+                foreign.append(key)
+            elif section in PASSED_ON and path:
+                node = config.setdefault(section, {})
+                for name in path[:-1]:
+                    node = node.setdefault(name, {})
+                node[path[-1]] = copy.deepcopy(value)
+        if foreign:
+            log.warning("%s: DeepSpeed does not know %s.", self.path, ", ".join(foreign))
+        zero["stage"] = parallel.zero_stage
+        return config | {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,
+            "gradient_clipping": recipe.optim.clip or 0.0,  # left out, it would be 1
+            "bf16": {"enabled": precision == "bf16"},
+            "fp16": {"enabled": precision == "fp16", "min_loss_scale": 0},
+            "communication_data_type": "fp32",
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def _optimizer(self, rest: dict[str, Any]) -> list[tuple[str, str, Any]]:
+        wishes = []
+        if kind := rest.pop("optimizer.type", None):
+            if str(kind).lower() not in ("adam", "adamw", "fusedadam"):
+                raise InputError(f"{self.path} asks for the {kind} optimizer, but treadle runs AdamW under DeepSpeed.")
+            wishes.append(("optimizer.type", "optim.name", "adamw"))
+        if kind := rest.pop("scheduler.type", None):
+            if str(kind).lower() not in SCHEDULES:
+                raise InputError(f"{self.path} asks for the {kind} scheduler. Remove it, and set optim.schedule.")
+            wishes.append(("scheduler.type", "optim.schedule", SCHEDULES[str(kind).lower()]))
+        return wishes
+
+    def _precision(self, recipe: Recipe, rest: dict[str, Any]) -> list[tuple[str, str, Any]]:
+        switches = {name: rest.pop(f"{name}.enabled", None) for name in ("bf16", "fp16")}
+        if wishes := [(f"{name}.enabled", "train.precision", name) for name, enabled in switches.items() if enabled]:
+            return wishes
+        ruled_out = [name for name, enabled in switches.items() if enabled is False]
+        if recipe.train.precision in ruled_out or len(ruled_out) == 2:
+            key = recipe.train.precision if recipe.train.precision in ruled_out else "bf16"
+            return [(f"{key}.enabled", "train.precision", "fp32")]
+        return []
+
+    def _offload(self, rest: dict[str, Any]) -> list[tuple[str, str, Any]]:
+        devices = {key: str(rest[key]).lower() for key in OFFLOADS if key in rest}
+        if "nvme" in devices.values():
+            raise InputError(f"{self.path} offloads to NVMe, which treadle's checkpoints can't reach. Use cpu.")
+        on_cpu = [key for key, device in devices.items() if device == "cpu"]
+        return [(key, "parallel.offload", bool(on_cpu)) for key in (on_cpu or list(devices))[:1]]
+
+    def _accumulation(self, recipe: Recipe, rest: dict[str, Any], world_size: int, resuming: bool) -> list:
+        key = "gradient_accumulation_steps"
+        if key not in rest:
+            return []
+        passes, micro = rest.pop(key), self.values.get("train_micro_batch_size_per_gpu", recipe.train.micro_batch)
+        if not isinstance(passes, int) or passes < 1:
+            raise InputError(f'{self.path}: {key} must be a positive whole number or "auto", not {passes!r}.')
+        if resuming:  # the global batch keeps its stored value, and accumulation adapts
+            return [] if "train_batch_size" in self.values else [(key, "train.global_batch", None)]
+        if isinstance(micro, int):
+            return [(key, "train.global_batch", micro * passes * world_size)]
+        stated = "train.global_batch" in recipe.stated_keys() and recipe.train.global_batch
+        rows = self.values.get("train_batch_size") or stated or passes * world_size
+        return [(key, "train.global_batch", rows), (key, "train.micro_batch", -(-rows // (passes * world_size)))]
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    values = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            values |= _flat(value, f"{prefix}{key}.")
+        elif value is not None and str(value).lower() != "auto":
+            values[f"{prefix}{key}"] = value
+    return values

@@ -1,0 +1,1 @@
+from tests.backends.jobs import jobs  # noqa: F401

@@ -1,0 +1,235 @@
+"""The first promise: the same run on any backend and number of ranks."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import treadle
+from tests import helpers
+from tests.helpers import assert_same_run, column
+from treadle.files import digest
+
+LAYOUTS = {
+    "ddp": {"parallel.backend": "ddp"},
+    "fsdp": {"parallel.backend": "fsdp"},
+    "fsdp-offload": {"parallel.offload": True},
+    **{f"zero{stage}": {"parallel.zero_stage": stage} for stage in (1, 2, 3)},
+    **{f"zero{stage}-offload": {"parallel.zero_stage": stage, "parallel.offload": True} for stage in (1, 2, 3)},
+    "hybrid": {"parallel.shard_size": 2},
+    "hybrid-offload": {"parallel.shard_size": 2, "parallel.offload": True},
+}
+EVERY_LAYOUT = [(name, size) for name in LAYOUTS for size in ([4] if "hybrid" in name else [2, 3])]
+# Five rows divide by no number of ranks here, and one at a time gives the ranks unequal numbers of passes.
+TWENTY_STEPS = {
+    "train.steps": 20,
+    "train.global_batch": 5,
+    "train.micro_batch": 1,
+    "optim.weight_decay": 0.1,
+    "optim.lr": 1e-3,
+    "eval.every": 10,
+}
+FULL = {"lora": None}
+
+
+@pytest.fixture
+def compare(jobs, inputs):
+    """Runs a recipe on a layout, and holds it against one process."""
+
+    def run(name, overrides, changes, layout, size, tolerance=1e-4):
+        alone = helpers.recipe(name, overrides, changes | {"output": "-", "train.micro_batch": "auto"})
+        expected = treadle.train(alone.replace({"output": str(inputs / digest(alone.to_dict()))})).output
+        output = jobs[size].train(helpers.recipe(name, overrides, changes | LAYOUTS[layout])).output
+        assert_same_run(output, expected, tolerance)
+        return output, expected
+
+    return run
+
+
+def plain_logits(folder):
+    if (folder / "adapter_config.json").exists():
+        base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+    else:
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+    return model(input_ids=torch.arange(3, 40)[None]).logits
+
+
+def assert_same_model(output, expected):
+    assert helpers.weights(output / "final").keys() == helpers.weights(expected / "final").keys()
+    torch.testing.assert_close(plain_logits(output / "final"), plain_logits(expected / "final"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("model", ["llama", "qwen3"], ids=["tied", "untied"])
+@pytest.mark.parametrize(("layout", "size"), EVERY_LAYOUT)
+def test_twenty_steps(layout, size, model, lora, compare, finetuning, tiny_model):
+    changes = TWENTY_STEPS | {"model.path": tiny_model(model)} | ({} if lora else FULL)
+    assert_same_model(*compare("finetune", finetuning, changes, layout, size))
+
+
+@pytest.mark.parametrize(
+    ("layout", "size"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3), ("fsdp-offload", 2), ("hybrid", 4)]
+)
+def test_muon_from_scratch(layout, size, compare, pretraining):
+    assert_same_model(*compare("pretrain", pretraining, TWENTY_STEPS, layout, size))
+
+
+@pytest.mark.parametrize(("layout", "size"), [("zero3", 3), ("fsdp", 1), ("zero2", 1)])
+def test_from_scratch_without_clipping(layout, size, compare, pretraining):
+    compare("pretrain", pretraining, {"optim.name": "adamw", "optim.clip": None, "train.steps": 5}, layout, size)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize(
+    ("model", "lora"),
+    [("gpt2", True), ("gpt_neox", False), ("mixtral", False), ("mixtral", True), ("qwen3_5_text", False)],
+)
+def test_other_architectures_with_recompute(model, lora, layout, compare, finetuning, tiny_model):
+    changes = {"model.path": tiny_model(model), "train.steps": 3, "train.recompute": True} | ({} if lora else FULL)
+    assert_same_model(*compare("finetune", finetuning, changes, layout, 2))
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2", "zero2-offload", "zero3"])
+def test_half_precision_trains_and_resumes(layout, precision, lora, jobs, compare, finetuning):
+    changes = {"train.precision": precision, "train.steps": 4, "optim.lr": 1e-3} | ({"lora.alpha": 4} if lora else FULL)
+    first_half = helpers.recipe("finetune", finetuning, changes | LAYOUTS[layout] | {"train.stop_at": 2})
+    try:
+        jobs[2].train(first_half)
+    except treadle.InputError as error:
+        assert "DeepSpeed has no fp16" in str(error) and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    else:
+        compare("finetune", finetuning, changes, layout, 2, tolerance=0.05)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_fewer_rows_than_ranks(rows, layout, compare, finetuning, pairs, tmp_path):
+    valid = helpers.write_jsonl(tmp_path / "valid.jsonl", pairs[:rows])
+    changes = {
+        "data.valid": valid,
+        "data.pack": False,
+        "train.global_batch": rows,
+        "train.steps": 2,
+        "eval.at_start": True,
+    }
+    compare("finetune", finetuning, changes, layout, 2)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_one_run_through_every_backend(lora, jobs, finetune, finetuning, tmp_path):
+    changes = TWENTY_STEPS | ({} if lora else FULL)
+    expected = finetune(changes | {"output": tmp_path / "whole"}).output
+    finetune(changes | {"train.stop_at": 2})
+    tour = [
+        ("fsdp", 2),
+        ("zero3", 2),
+        ("ddp", 3),
+        ("zero2", 2),
+        ("hybrid", 4),
+        ("zero1-offload", 3),
+        ("zero3-offload", 3),
+    ]
+    for number, (layout, size) in enumerate(tour, 2):
+        leg = changes | LAYOUTS[layout] | {"train.stop_at": 2 * number}
+        assert jobs[size].train(helpers.recipe("finetune", finetuning, leg)).step == 2 * number
+    output = finetune(changes).output
+    assert_same_run(output, expected, 1e-4)
+    assert_same_model(output, expected)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2", "zero3"])
+def test_resuming_on_one_topology_is_exact(layout, jobs, finetuning, tmp_path):
+    changes = FULL | LAYOUTS[layout] | {"model.config.attention_dropout": 0.1, "checkpoint.every": 2}
+    for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 3}, {}):
+        jobs[3].train(helpers.recipe("finetune", finetuning, changes | leg))
+    helpers.assert_identical_runs(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero2", "zero3"])
+def test_divergence_stops_every_rank(layout, jobs, finetuning):
+    with pytest.raises(treadle.TreadleError, match="Stopped at step"):
+        jobs[2].train(helpers.recipe("finetune", finetuning, FULL | LAYOUTS[layout] | {"optim.lr": 1e20}))
+
+
+def test_ranks_agree_to_pass_over_a_truncated_checkpoint(jobs, finetune, finetuning, tmp_path):
+    recipe = helpers.recipe("finetune", finetuning, LAYOUTS["fsdp"] | {"checkpoint.every": 2, "train.stop_at": 4})
+    output = jobs[2].train(recipe).output
+    (output / "checkpoints/step-00000004/rank-00001.safetensors").write_bytes(b"cut")
+    jobs[2].train(recipe.replace({"train.stop_at": None}))
+    log = (output / "train-rank1.log").read_text()
+    assert "step-00000004 is damaged" in log and "Resuming after step 2" in log
+    assert column(output) == pytest.approx(column(finetune({"output": tmp_path / "whole"}).output), abs=1e-4)
+    assert treadle.evaluate(output / "checkpoints/step-00000006", finetuning["data.train"]).loss == pytest.approx(
+        treadle.evaluate(output, finetuning["data.train"]).loss
+    )
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+def test_compiled_blocks(layout, compare, jobs, pretraining, tmp_path):
+    changes = {"optim.name": "adamw", "train.steps": 3, "train.global_batch": 10, "train.micro_batch": 5}
+    expected = treadle.train(helpers.recipe("pretrain", pretraining, changes | {"output": tmp_path / "eager"})).output
+    compiled = changes | LAYOUTS[layout] | {"train.compile": True, "train.recompute": True}
+    assert_same_run(jobs[2].train(helpers.recipe("pretrain", pretraining, compiled)).output, expected, 1e-4)
+
+
+def test_a_large_model_is_saved_in_several_files(finetune, tiny_model, tmp_path, monkeypatch):
+    changes = FULL | {"model.path": tiny_model("mixtral"), "train.steps": 1}
+    expected = finetune(changes).output
+    monkeypatch.setattr("treadle.export.folder.FILE_BYTES", (1, 1))
+    output = finetune(changes | {"output": tmp_path / "several"}).output
+    assert len(list(output.glob("final/model-*.safetensors"))) > 2
+    assert_same_model(output, expected)
+
+
+def count_gradient_reductions(recipe):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        treadle.train(recipe)
+    return sum(event.name == "gloo:all_reduce" and sum(event.input_shapes[0]) > 1000 for event in profile.events())
+
+
+def test_ddp_reduces_once_a_step(jobs, finetuning):
+    recipe = helpers.recipe("finetune", finetuning, {"train.steps": 3, "train.global_batch": 8, "train.micro_batch": 1})
+    assert jobs[2].call(count_gradient_reductions, recipe) == [3, 3]
+
+
+def train_with_a_list_of_experts(recipe):
+    """Remote code often keeps experts in a list, and skips those with no token. Here a pass uses one of two."""
+    from transformers.models.llama import modeling_llama
+
+    dense = modeling_llama.LlamaMLP
+
+    class Experts(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.experts = torch.nn.ModuleList([dense(config), dense(config)])
+
+        def forward(self, x):
+            return self.experts[int(x[0, 0, 0] > 0)](x)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modeling_llama, "LlamaMLP", Experts)
+        return treadle.train(recipe).output
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2", "zero3"])
+def test_ranks_that_use_different_experts(layout, jobs, pretraining, tmp_path):
+    changes = {
+        "optim.name": "adamw",
+        "train.steps": 4,
+        "train.global_batch": 2,
+        "train.micro_batch": 1,
+        "data.split": [1, 0, 0],
+    }
+    expected = train_with_a_list_of_experts(
+        helpers.recipe("pretrain", pretraining, changes | {"output": tmp_path / "alone"})
+    )
+    output = jobs[2].call(
+        train_with_a_list_of_experts, helpers.recipe("pretrain", pretraining, changes | LAYOUTS[layout])
+    )[0]
+    assert_same_run(output, expected, 1e-4)
