@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from treadle.hardware import keep_freed_memory
+from treadle.hardware import tune_allocator
 
 
 class EpochClock(TrainerCallback):
@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--packing", action="store_true")
     args = parser.parse_args()
-    keep_freed_memory(torch.device("cpu"))  # treadle's allocator setting, so that it is not what is compared
+    tune_allocator(torch.device("cpu"))  # treadle's allocator setting, so that it is not what is compared
 
     with Path(args.data).open(encoding="utf-8") as lines:
         pairs = [

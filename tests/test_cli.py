@@ -188,16 +188,6 @@ def test_a_run_never_replaces_its_own_base(finetune):
         finetune({"model.path": output}, restart=True)
 
 
-def test_an_id_beyond_the_embedding_names_source_row_and_id(finetune, tmp_path):
-    tokenizer = helpers.make_tokenizer()
-    model = helpers.save_tiny_model("llama", tmp_path / "model")
-    tokenizer.add_tokens(["<extra>"])
-    tokenizer.save_pretrained(model)
-    rows = [{"question": "a", "answer": answer} for answer in ("red", "<extra>", "wool")]
-    with pytest.raises(treadle.InputError, match=rf"line 2 \(source odd\): token id {len(tokenizer) - 1} is beyond"):
-        finetune({"model.path": model, "data.train": helpers.write_jsonl(tmp_path / "odd.jsonl", rows)})
-
-
 def test_pickled_weights_and_remote_code_are_not_run(cli, tiny_model, text, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")

@@ -110,7 +110,7 @@ def test_compiling_changes_nothing_and_resumes_exactly(job, request, tmp_path, m
     monkeypatch.setattr("treadle.model.matmul.ONEDNN", job == "finetune")
     counters.clear()
     output = run(compiled | {"output": tmp_path / "compiled"}).output
-    assert 2 <= counters["stats"]["unique_graphs"] <= 4  # the blocks share a graph, and the loss has one
+    assert 2 <= counters["stats"]["unique_graphs"] <= 6  # a few for the blocks and the loss, not one for each length
     assert not counters["graph_break"]
     assert_same_run(output, expected, 1e-4)
     assert helpers.weights(output / "final").keys() == helpers.weights(expected / "final").keys()

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.errors import InputError, TreadleError
     from treadle.inference import evaluate, generate
+    from treadle.inspection import inspect, tokenize
     from treadle.launch import train
     from treadle.recipe import Recipe
     from treadle.stopping import Outcome
 
-__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "generate", "train"]
+__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "generate", "inspect", "tokenize", "train"]
 
 _HOMES = {
     "InputError": "errors",
@@ -20,6 +21,8 @@ _HOMES = {
     "train": "launch",
     "evaluate": "inference",
     "generate": "inference",
+    "inspect": "inspection",
+    "tokenize": "inspection",
 }
 
 

@@ -35,14 +35,20 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def identity(path: Path) -> tuple:
+    """What changes whenever the file's contents do."""
+    stat = path.stat()
+    return path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 def content_hash(path: Path, cache: Path) -> str:
     """A file's SHA-256, remembered by its path, size and change times."""
-    stat = path.stat()
-    memo = cache / "hashes" / digest(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    memo = cache / "hashes" / digest(identity(path))
     if not memo.exists():
+        checksum = sha256(path)
         with writing(memo.parent):
             memo.parent.mkdir(parents=True, exist_ok=True)
-            write_text(memo, sha256(path))
+            write_text(memo, checksum)
     return memo.read_text()
 
 

@@ -83,10 +83,14 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def keep_freed_memory(device: torch.device) -> None:
-    """Stop glibc from returning activations to the kernel, which would fault them in again at every step."""
+def tune_allocator(device: torch.device, frugal: bool = False) -> None:
+    """On a CPU, stop glibc from returning activations to the kernel, which would fault them in again at every step.
+
+    `frugal` returns every large block at once. Sharding gathers and frees whole layers, and the holes that they leave
+    in a heap would cost more than sharding saves.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # from malloc.h
+        settings = {mmap_max: 1 << 16, mmap_threshold: 1 << 18} if frugal else {mmap_max: 0, trim_threshold: -1}
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(name, value)

@@ -14,6 +14,7 @@ from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
 from treadle.errors import InputError, TreadleError, first_line
 from treadle.evaluation import Score, score
+from treadle.inputs import row_length
 from treadle.metrics import logs
 from treadle.model.assembly import make_scorer
 from treadle.model.config import context_length
@@ -23,13 +24,21 @@ from treadle.ranks import Ranks
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.saved import Saved
-from treadle.settle import row_length
 
 log = logging.getLogger(__name__)
 
 LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
 RUNNING_KEYS = ("train.device", "train.precision")
-SCORING_KEYS = ("data.seq_len", "data.loss_on", "data.cache", "train.micro_batch")
+SCORING_KEYS = (
+    "data.seq_len",
+    "data.loss_on",
+    "data.cache",
+    "data.pack",
+    "data.reset_position_ids",
+    "data.reset_attention_mask",
+    "data.eod_mask_loss",
+    "train.micro_batch",
+)
 ROWS_AT_ONCE = 256
 
 Location = str | os.PathLike[str]
@@ -38,18 +47,18 @@ Location = str | os.PathLike[str]
 def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overrides | None = None) -> Score:
     """Score a model on the whole of a source. `model` is a run, checkpoint, model or adapter folder, or a hub id."""
     with logs.console():
-        recipe = _settings(overrides, "eval", SCORING_KEYS).replace({"data.valid": [data]})
-        locate(recipe.data.valid)
+        recipe = _settings(overrides, "eval", SCORING_KEYS).replace({"data.valid": data})
+        locate(recipe.data.valid, "valid")
         saved = Saved.find(model, recipe)
         if not recipe.data.seq_len and saved.notes.seq_len:
             recipe = recipe.replace({"data.seq_len": saved.notes.seq_len})
         seq_len = row_length(recipe, saved.config)
-        corpus = Corpus(recipe.data, saved.tokenizer, seq_len, saved.config.get_text_config().vocab_size)
+        corpus = Corpus(recipe.data, saved.tokenizer, seq_len, saved.vocab_size)
         corpus.report()
         sources = corpus.held_out("valid", pack=True)
 
         device, dtype = _device_and_dtype(recipe)
-        hardware.keep_freed_memory(device)
+        hardware.tune_allocator(device)
         scorer = make_scorer(saved.load(device, dtype), seq_len, device, dtype, recipe.model.trust_remote_code)
         micro_batch, memory = recipe.train.micro_batch, hardware.memory_bytes(device)
         micro_tokens = Footprint.of(scorer.model).micro_tokens(device, memory, dtype, recompute=True)
@@ -90,7 +99,7 @@ def generate(
                 raise InputError(f"The chat template failed: {first_line(error)} --raw does without it.") from None
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         ids = tokenizer.encode(prompt, add_special_tokens=not is_chat) or [start]
-        if max(ids) >= saved.config.get_text_config().vocab_size:
+        if max(ids) >= saved.vocab_size:
             raise InputError(f"The prompt has token id {max(ids)}, beyond the embeddings. Check tokenizer.path.")
         device, dtype = _device_and_dtype(recipe)
         network = saved.load(device, dtype)

@@ -23,7 +23,14 @@ from treadle.model.assembly import make_scorer, make_trainee
 from treadle.model.by_block import BlockLoader
 from treadle.model.scorer import NextToken, has_router
 from treadle.model.sizing import Footprint
-from treadle.model.weights import base_fingerprint, build_empty, hidden_matrices, initialize, load_pretrained
+from treadle.model.weights import (
+    base_fingerprint,
+    build_empty,
+    embedding_parameters,
+    hidden_matrices,
+    initialize,
+    load_pretrained,
+)
 from treadle.optim import optimizer_factory
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
@@ -74,12 +81,13 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
     is_sharded = parallel.backend == "fsdp" or parallel.zero_stage == 3
     shards = (parallel.shard_size or ranks.size) if is_sharded else 1
 
+    hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
     model, fill, adapter_config = ranks.together(partial(_model, job, dtype, is_sharded))
     scorer = make_scorer(model, job.seq_len, device, dtype, recipe.model.trust_remote_code)
     footprint = Footprint.of(model, shards)
     recipe = recipe.replace(_switches(job, footprint, device, memory, dtype, scorer.packed, ranks))
     train = recipe.train
-    ragged = not all(isinstance(rows, Windows) for rows in job.sources)
+    ragged = recipe.data.reset_attention_mask or not all(isinstance(rows, Windows) for rows in job.sources)
     trainee = make_trainee(scorer, fill, bool(train.compile), bool(train.recompute), ragged)
     muon_dtype = torch.bfloat16 if precision != "fp32" and hardware.has_bf16(device) else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
@@ -90,7 +98,7 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
         )
     else:
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](trainee, optimizers, recipe, device)
-    hardware.keep_freed_memory(device)  # only now, so that what loading needed has been given back
+    hardware.tune_allocator(device, frugal=is_sharded)
 
     micro_rows = train.micro_batch if scorer.packed and train.micro_batch != "auto" else None
     micro_tokens = footprint.micro_tokens(device, memory, dtype, bool(train.recompute)) if scorer.packed else 1
@@ -99,11 +107,11 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
     _report(recipe, job, footprint, batcher)
     if has_router(job.config) and not objective.router_weight:
         log.info("The router's aux_loss is logged but not minimised; model.config.output_router_logits=true adds it.")
-    stop_tokens = job.corpus.stop_tokens
-    notes = Notes(seq_len=job.seq_len, chat=stop_tokens is not None, config=recipe.model.config if recipe.lora else {})
-    writer = ModelWriter(
-        model, job.tokenizer, adapter_config, stop_tokens or [], notes, 4 * footprint.parameters // shards
-    )
+    template = job.corpus.template
+    stop_tokens = [*template.closers, *template.call_closers] if template else []
+    base_changes: dict = {"config": recipe.model.config, "vocab_size": job.grown_vocab_size} if recipe.lora else {}
+    notes = Notes(seq_len=job.seq_len, chat=job.corpus.has_chats, **base_changes)
+    writer = ModelWriter(model, job.tokenizer, adapter_config, stop_tokens, notes, 4 * footprint.parameters // shards)
     # The backend is stored as it was asked for, since `auto` follows the launch.
     return Parts(recipe.replace({"parallel.backend": job.recipe.parallel.backend}), backend, objective, batcher, writer)
 
@@ -125,14 +133,25 @@ def _model(job: Job, dtype: torch.dtype, by_block: bool) -> tuple[Any, Callable 
     if not recipe.model.path:
         model = build_empty(job.config)
         return model, partial(initialize, model, recipe.seed), None
-    source = recipe.model.path, job.config, dtype if recipe.lora else torch.float32, recipe.model.trust_remote_code
+    source = (
+        recipe.model.path,
+        job.config,
+        dtype if recipe.lora else torch.float32,
+        recipe.model.trust_remote_code,
+        job.grown_vocab_size,
+    )
     loader = BlockLoader(*source) if by_block else None
     model, fill = (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
     if not recipe.lora:
         return model, fill, None
     from treadle.model.lora import add_adapters  # PEFT takes seconds to import
 
-    return model, fill, add_adapters(model, recipe.lora, recipe.seed, recipe.model.path)
+    adapter_config = add_adapters(model, recipe.lora, recipe.seed, recipe.model.path)
+    if job.grown_vocab_size:
+        log.info("The tokenizer has new tokens, so the embeddings and head train too, and are saved with the adapter.")
+        for parameter in embedding_parameters(model):
+            parameter.requires_grad = True
+    return model, fill, adapter_config
 
 
 def _switches(

@@ -12,6 +12,7 @@ from pathlib import Path
 from treadle import cluster, resume, run_folder
 from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.checkpoint import Checkpoint, CheckpointWriter, list_checkpoints, newest_checkpoint, open_checkpoint
+from treadle.data.corpus import SPLITS
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
 from treadle.errors import DivergedError, InputError
@@ -20,6 +21,7 @@ from treadle.export.folder import Notes
 from treadle.files import write_text, writing
 from treadle.hardware import explaining_out_of_memory
 from treadle.hooks import LogSteps, SaveCheckpoints, Validate
+from treadle.inputs import prepare, with_absolute_paths
 from treadle.loop import train_steps
 from treadle.metrics import logs
 from treadle.metrics.display import Display
@@ -28,7 +30,7 @@ from treadle.optim import learning_rate
 from treadle.parts import Parts, build_parts, check_layout, fingerprints
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
-from treadle.settle import Job, settle, with_absolute_paths
+from treadle.settle import Job, settle
 from treadle.stopping import Outcome, Pause, Stopper
 from treadle.types import Hook, Progress
 
@@ -88,8 +90,7 @@ def _require_same_inputs(prints: dict[str, str], ranks: Ranks) -> None:
 
 
 def _inputs(recipe: Recipe) -> list[str | Path]:
-    data = recipe.data
-    files = [file for split in (data.train, data.valid, data.test) for source in locate(split) for file in source.files]
+    files = [file for split in SPLITS for source in locate(getattr(recipe.data, split), split) for file in source.files]
     return [*files, *filter(None, (recipe.model.path, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
 
 
@@ -110,7 +111,7 @@ def _starting_point(recipe: Recipe, restart: bool, ranks: Ranks) -> Checkpoint |
 def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
     """The job, and what its checkpoints must hold to be matched with a later launch."""
     requested = {"data.seq_len": recipe.data.seq_len, "optim.warmup_ratio": recipe.optim.warmup_ratio}
-    job = settle(resume.inherit(recipe, checkpoint), checkpoint.path) if checkpoint else settle(recipe)
+    job = settle(prepare(resume.inherit(recipe, checkpoint), checkpoint.path) if checkpoint else prepare(recipe))
     state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": fingerprints(job), "requested": requested}
     if checkpoint:
         resume.check_inputs(fingerprints(job), checkpoint)

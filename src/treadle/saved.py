@@ -53,6 +53,10 @@ class Saved:
             tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
         return cls(path, base, checkpoint, config, tokenizer, notes, trust)
 
+    @property
+    def vocab_size(self) -> int:
+        return self.notes.vocab_size or self.config.get_text_config().vocab_size
+
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         """A plain transformers model, with any adapter merged in fp32."""
         if self.checkpoint and self.base is None:
@@ -63,7 +67,9 @@ class Saved:
                 self.checkpoint.weights() | (load_file(buffers) if buffers.exists() else {}), strict=False
             )
         else:
-            model = load_pretrained(self.base or self.path, self.config, torch.float32, self.trust_remote_code)
+            model = load_pretrained(
+                self.base or self.path, self.config, torch.float32, self.trust_remote_code, self.notes.vocab_size
+            )
         if self.base is not None:
             model = self._merged(model)
         if _file(self.path, "generation_config.json"):

@@ -233,3 +233,11 @@ def test_ranks_that_use_different_experts(layout, jobs, pretraining, tmp_path):
         train_with_a_list_of_experts, helpers.recipe("pretrain", pretraining, changes | LAYOUTS[layout])
     )[0]
     assert_same_run(output, expected, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+def test_new_tokens_under_lora(layout, compare, finetuning):
+    output, expected = compare("finetune", finetuning, {"tokenizer.special_tokens": " red thread"}, layout, 2)
+    torch.testing.assert_close(
+        helpers.weights(output / "final"), helpers.weights(expected / "final"), atol=1e-3, rtol=0
+    )

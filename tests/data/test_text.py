@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from tests import helpers
-from treadle.data.corpus import Corpus, trained_tokenizer
+from treadle.data.bpe import trained_tokenizer
+from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import token_bytes
 from treadle.recipe.schema import Data
 

@@ -20,6 +20,7 @@ app = typer.Typer(
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to set, such as optim.lr=6e-4.")
 ]
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a name from `treadle recipes`.")]
 ModelName = Annotated[str, typer.Argument(help="A run folder, checkpoint, model or adapter folder, or a hub id.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Move an existing run aside and begin again.")]
 Nproc = Annotated[int | None, typer.Option(help="Start this many ranks on this machine.")]
@@ -29,7 +30,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `treadle recipes`.")],
+    recipe: RecipeName,
     overrides: Overrides = None,
     restart: Restart = False,
     nproc: Nproc = None,
@@ -59,17 +60,55 @@ def finetune(
     train("finetune", overrides, restart, nproc, backend)
 
 
+@app.command()
+def inspect(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    examples: Annotated[int, typer.Option(help="How many examples to show, in file order.")] = 3,
+    step: Annotated[int | None, typer.Option(help="Show this step's rows, exactly as they are trained on.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a recipe will train on, with the targets marked."""
+    from treadle.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides)
+    from treadle.cli.views import show_inspection
+    from treadle.inspection import inspect_with_tokenizer
+
+    found, tokenizer = inspect_with_tokenizer(loaded, examples, step)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        show_inspection(found, tokenizer)
+
+
+@app.command()
+def tokenize(
+    recipe: RecipeName,
+    out: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    overrides: Overrides = None,
+) -> None:
+    """Write a recipe's training data as Megatron files."""
+    from treadle.recipe import Recipe
+
+    loaded = Recipe.load(recipe, overrides)
+    from treadle import inspection
+
+    inspection.tokenize(loaded, out)
+
+
 @app.command("eval")
 def evaluate(
     model: ModelName,
-    data: Annotated[str, typer.Option(help="The file to score, whole.")],
+    data: Annotated[str, typer.Option(help="The source to score, whole: a path, or {path: ..., columns: ...}.")],
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's loss on a file."""
     from treadle import inference
+    from treadle.recipe.parsing import parse_overrides
 
-    score = inference.evaluate(model, data, overrides)
+    score = inference.evaluate(model, parse_overrides([f"data.valid={data}"])["data.valid"], overrides)
     figures = {name: value for name, value in asdict(score).items() if name != "sources"}
     lines = (f"{name:<14} {round(value, 4):,}" for name, value in figures.items() if value is not None)
     print(json.dumps(figures) if as_json else "\n".join(lines))

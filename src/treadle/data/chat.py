@@ -1,110 +1,165 @@
-"""Rendering a chat with any template, and finding the assistant's replies in the result.
+"""Finding each turn in a rendered chat, for any template.
 
 Searching for a reply's text would also find it in the question, and rendering growing prefixes fails with templates
-that rewrite earlier turns. So the chat is rendered twice, once with a mark at the end of each message. A reply starts
+that rewrite earlier turns. So the chat is rendered twice, once with a mark at the end of each turn. A reply starts
 after the previous mark and the generation prompt, and ends with the first closing token after its own mark.
 """
 
-import datetime
 import os
 import re
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from treadle.data.shapes import Chat
-from treadle.errors import InputError, first_line
+from treadle.data.template import Template
+from treadle.data.turns import Turn
+from treadle.errors import InputError
 
-DEFAULT_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}"
-    "{% endfor %}"
-    "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
-)
-"""For base models. It uses no new tokens, so LoRA can learn it."""
+_MARK = re.compile(r"zq(END|WHY)(\d+)qz")
+_HIDDEN = re.compile(r"(?:(?:<think>\s*)?</think>\s*)?zqHIDDEN(\d+)qz")  # with any empty block before it
+_INLINE_REASONING = re.compile(r".*</think>\s*", re.DOTALL)
 
-_MARK = re.compile(r"zqTURN(\d+)ENDqz")
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[tuple[int, int, bool]]  # characters from, to, and whether they are trained on
+    left_out: int  # turns and pieces of reasoning that the template does not write
+
+
+@dataclass(frozen=True)
+class _Layout:
+    text: str
+    marked: Chat
+    ends: dict[int, int]  # by turn, for those whose content was written
+    reasoned: set[int]  # the turns whose reasoning was written
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
-        self._date = date
-        self._tokenizer = tokenizer
+    def __init__(self, template: Template) -> None:
+        self.template = template
         self._openers: dict[str, tuple[str, int]] = {}
-        self.closers = self._find_closers()
-        self._closer = re.compile("|".join(map(re.escape, self.closers)) or "$^")
 
-    def render(self, chat: Chat, find_replies: bool = True) -> tuple[str, list[tuple[int, int]]]:
-        """The chat's text, and the character spans of the replies with their closing tokens."""
-        text = self._apply(chat.messages, chat.place)
-        if not find_replies:
-            return text, []
-        marked = [_with_mark(message, number) for number, message in enumerate(chat.messages)]
-        unmarked, ends = _remove_marks(self._apply(marked, chat.place))
-        if unmarked != text:
-            raise InputError(f"{chat.place}: can't find the replies in this chat template. Use data.loss_on=all.")
-        spans = []
-        for number, message in enumerate(chat.messages):
-            if message["role"] == "assistant" and number - 1 in ends and number in ends:
-                start = ends[number - 1] + self._opener_length(marked[:number], text, ends[number - 1], chat.place)
-                closer = self._closer.search(text, ends[number], ends.get(number + 1, len(text)))
-                spans.append((start, closer.end() if closer else ends[number]))
-        return text, spans
+    def render(self, chat: Chat, needs_spans: bool = True) -> Rendered:
+        hidden: dict[int, str] = {}
+        layout = self._layout(chat, hidden)
+        if layout and (hidden := self._stripped_reasoning(chat, layout)):
+            layout = self._layout(chat, hidden)
+        if layout is None:
+            if needs_spans:
+                raise InputError(f"{chat.place}: the chat template alters what turns say. Use data.loss_on=all.")
+            return Rendered(self.template.apply(chat), [], 0)
+        if chat.tools and self.template.apply(replace(chat, turns=chat.turns[:2])) == self.template.apply(
+            Chat(chat.place, chat.turns[:2], [])
+        ):
+            raise _no_tools(chat)
+        spans, left_out, anchor = [], 0, (-1, 0)
+        for number, turn in enumerate(chat.turns):
+            is_written = number in layout.ends
+            left_out += (bool(turn.content.strip()) and not is_written) + (
+                bool(turn.reasoning) and number not in layout.reasoned | hidden.keys()
+            )
+            if turn.role == "assistant" and (is_written or turn.calls or number in layout.reasoned):
+                spans.append((*self._reply(layout, number, turn, anchor), turn.trained is not False))
+            elif is_written and turn.trained is not None:
+                end = layout.ends[number]
+                spans.append((end - len(turn.content.strip()), end, turn.trained))
+            if is_written:
+                anchor = number, layout.ends[number]
+        return Rendered(layout.text, spans, left_out)
 
-    def _opener_length(self, history: list[dict], text: str, position: int, place: str) -> int:
-        """How much of `text` from `position` the template writes itself when it asks for a reply."""
-        role = history[-1]["role"]
-        opener, matched_before = self._openers.get(role, ("", 1))
-        if _shared_length(opener, text, position) < matched_before:
-            opener = _MARK.split(self._apply(history, place, add_generation_prompt=True))[-1]
-            self._openers[role] = opener, _shared_length(opener, text, position)
-        return _shared_length(opener, text, position)
+    def _layout(self, chat: Chat, hidden: dict[int, str]) -> _Layout | None:
+        """`hidden` holds reasoning that goes through the template under a placeholder, and is put back after."""
 
-    def _find_closers(self) -> list[str]:
-        """The first added token after a reply, in the middle of a chat and at its end."""
-        roles = ["user", "assistant", "user", "assistant"]
-        probe = [_with_mark({"role": role, "content": "x"}, number) for number, role in enumerate(roles)]
-        text, ends = _remove_marks(self._apply(probe, "A plain chat"))
-        tokens = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
-        closers = []
-        for number in sorted({1, 3} & ends.keys()):
-            tail = text[ends[number] : ends.get(number + 1)]
-            if found := [token for token in tokens if token in tail]:
-                closers.append(min(found, key=lambda token: (tail.index(token), -len(token))))
-        return list(dict.fromkeys(closers))
+        def apply(turns: list[Turn]) -> str:
+            text = self.template.apply(replace(chat, turns=turns))
+            return _HIDDEN.sub(lambda found: hidden[int(found[1])], text) if hidden else text
 
-    def _apply(self, messages: list[dict], place: str, **options: Any) -> str:
-        try:
-            template = _on_date(self._tokenizer.get_chat_template(tools=options.get("tools")), self._date)
-            return self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"{place}: the chat template refused it: {first_line(error)}") from None
+        turns = [_hiding(turn, number) if number in hidden else turn for number, turn in enumerate(chat.turns)]
+        text = apply(turns)
+        # A template may look at how a question ends, as for /nothink. A mark in its middle then does as well.
+        for in_middle in (False, True):
+            marked = [_with_marks(turn, number, in_middle) for number, turn in enumerate(turns)]
+            pieces = _MARK.split(apply(marked))
+            if "".join(pieces[::3]) == text:
+                marks: dict[str, dict[int, int]] = {"END": {}, "WHY": {}}
+                position = 0
+                for before, kind, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+                    position += len(before)
+                    marks[kind][int(number)] = position
+                return _Layout(text, replace(chat, turns=marked), marks["END"], set(marks["WHY"]))
+        return None
+
+    def _stripped_reasoning(self, chat: Chat, layout: _Layout) -> dict[int, str]:
+        """Templates strip reasoning to save context at inference. In training it is the lesson."""
+        stripped = {}
+        for number, turn in enumerate(chat.turns):
+            if turn.role == "assistant" and turn.trained is not False and number not in layout.reasoned:
+                if inline := _inline_reasoning(turn):
+                    stripped[number] = inline if "<think>" in inline else f"<think>\n{inline}"
+                elif turn.reasoning and not self.template.has_own_reasoning_format:
+                    stripped[number] = f"<think>\n{turn.reasoning.strip()}\n</think>\n\n"
+        return stripped
+
+    def _reply(self, layout: _Layout, number: int, turn: Turn, anchor: tuple[int, int]) -> tuple[int, int]:
+        text, own_end = layout.text, layout.ends.get(number)
+        limit = next(
+            (layout.ends[n] for n in range(number + 1, len(layout.marked.turns)) if n in layout.ends), len(text)
+        )
+        start = anchor[1] + self._opener_length(layout, number, anchor) if number else 0
+        if own_end and not (number and self.template.prompts_for_reply) and number not in layout.reasoned:
+            start = max(start, own_end - len(turn.content.strip()))
+        end = start
+        for call in turn.calls:
+            end = text.find(call.name, end, limit) + 1
+            if not end:
+                raise _no_tools(layout.marked)
+        end = max(end, own_end or 0)
+        closers = self.template.call_closers if turn.calls else self.template.closers
+        if found := [(at, at + len(closer)) for closer in closers if (at := text.find(closer, end, limit)) >= 0]:
+            return start, min(found)[1]
+        return start, len(text.rstrip()) if limit == len(text) and (turn.calls or not own_end) else end
+
+    def _opener_length(self, layout: _Layout, number: int, anchor: tuple[int, int]) -> int:
+        """How much of the text after the last mark the template writes itself when it asks for a reply."""
+        history = layout.marked.turns[:number]
+
+        def shared(opener: str) -> int:
+            return len(os.path.commonprefix([opener, layout.text[anchor[1] : anchor[1] + len(opener)]]))  # noqa: RUF071
+
+        # Remembered by role, or a chat would be rendered once for each of its turns.
+        is_typical = anchor[0] == number - 1 and history[-1].content.endswith("qz")
+        opener, matched_before = self._openers.get(history[-1].role, ("", 1)) if is_typical else ("", 1)
+        if shared(opener) < matched_before:
+            opener = _MARK.split(self.template.apply(replace(layout.marked, turns=history), ask_for_reply=True))[-1]
+            if is_typical:
+                self._openers[history[-1].role] = opener, shared(opener)
+        return shared(opener)
 
 
-@cache
-def _on_date(template: str, date: datetime.date | None) -> str:
-    """transformers has no way to set a template's clock."""
-    if date is None:
-        return template
-    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(date.strftime(call[2])), template)
+def _no_tools(chat: Chat) -> InputError:
+    return InputError(
+        f"{chat.place}: the chat template leaves out its tools or tool calls. "
+        "Set tokenizer.chat_template to one that writes them."
+    )
 
 
-def _with_mark(message: dict[str, Any], number: int) -> dict[str, Any]:
-    # Before any trailing space, which the template may trim.
-    content = message["content"]
-    end = len(content.rstrip())
-    return message | {"content": f"{content[:end]}zqTURN{number}ENDqz{content[end:]}"}
+def _inline_reasoning(turn: Turn) -> str:
+    found = _INLINE_REASONING.match(turn.content) if turn.role == "assistant" and "</think>" in turn.content else None
+    return found[0] if found and re.sub(r"</?think>|\s", "", found[0]) else ""
 
 
-def _remove_marks(marked: str) -> tuple[str, dict[int, int]]:
-    pieces = _MARK.split(marked)
-    ends, position = {}, 0
-    for text, number in zip(pieces[::2], pieces[1::2], strict=False):
-        position += len(text)
-        ends[int(number)] = position
-    return "".join(pieces[::2]), ends
+def _hiding(turn: Turn, number: int) -> Turn:
+    return replace(turn, content=f"zqHIDDEN{number}qz{turn.content[len(_inline_reasoning(turn)) :]}", reasoning="")
 
 
-def _shared_length(opener: str, text: str, position: int) -> int:
-    return len(os.path.commonprefix([opener, text[position : position + len(opener)]]))  # noqa: RUF071
+def _with_marks(turn: Turn, number: int, in_middle: bool) -> Turn:
+    def marked(text: str, kind: str) -> str:
+        """Before any trailing space, which the template may trim, and never in empty text, which it may test for."""
+        end = len(text.rstrip())
+        at = end // 2 if in_middle and turn.role != "assistant" else end
+        return f"{text[:at]}zq{kind}{number}qz{text[at:]}" if end else text
+
+    inline = _inline_reasoning(turn)
+    thought, tag, space = inline.rpartition("</think>")
+    content = marked(thought, "WHY") + tag + space + marked(turn.content[len(inline) :], "END")
+    return replace(turn, content=content, reasoning=marked(turn.reasoning, "WHY"))

@@ -2,26 +2,23 @@
 
 import datetime
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle.data.encoding import Encoder, content_key, items_of
+from treadle.data.encoding import Encoder
 from treadle.data.order import Blend, Epochs
 from treadle.data.packing import best_fit, in_order
-from treadle.data.passages import passages, split_passages
-from treadle.data.rows import Examples, Windows
-from treadle.data.shapes import Document
+from treadle.data.rows import DocumentEnds, Examples, Windows
 from treadle.data.sources import Located, locate
 from treadle.data.splits import WHOLE, Shares, split_points
-from treadle.data.store import FORMAT_VERSION, TokenStore
-from treadle.data.tokenizer import load_tokenizer, train_bpe
+from treadle.data.store import TokenStore
 from treadle.errors import InputError
-from treadle.files import build_once, default_cache, digest, seed_for
+from treadle.files import default_cache, digest, seed_for
 from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -37,6 +34,8 @@ class Compiled:
     store: TokenStore
     seq_len: int
     usable: np.ndarray | None  # the examples with a target within `seq_len`; None for a stream
+    ends: DocumentEnds
+    vocab_size: int
 
     @property
     def documents(self) -> int:
@@ -44,7 +43,7 @@ class Compiled:
 
     @property
     def skipped(self) -> int:
-        return 0 if self.usable is None else self.documents - len(self.usable)
+        return self.store.empty + (0 if self.usable is None else self.documents - len(self.usable))
 
     @property
     def truncated(self) -> int:
@@ -61,7 +60,9 @@ class Part:
     def rows(self, training: bool, pack: bool, shuffle: bool = False) -> Windows | Examples:
         whole = self.compiled
         if whole.usable is None:
-            return Windows(whole.source.name, whole.store.tokens[self.span], whole.seq_len, ring=training)
+            return Windows(
+                whole.source.name, whole.store.tokens[self.span], whole.seq_len, training, whole.ends, whole.vocab_size
+            )
         packer = (best_fit if shuffle else in_order) if pack else None
         return Examples(whole.source.name, whole.store, whole.usable[self.span], whole.seq_len, packer)
 
@@ -72,24 +73,43 @@ class Corpus:
     ) -> None:
         self._data = data
         encoder = Encoder(tokenizer, data.loss_on, cache_of(data), date)
-        self.sources: list[Compiled] = []
-        self.parts: dict[str, list[Part]] = {split: [] for split in SPLITS}
-        for split in SPLITS:
-            shares, names = (training_shares(data), SPLITS) if split == "train" else (WHOLE, (split,))
-            for source in locate(getattr(data, split)):
-                compiled = _compile(source, encoder.store(source, shares), seq_len, vocab_size, data.pack is False)
-                self.sources.append(compiled)
-                points = _bounds(compiled, shares)
-                for number, name in enumerate(names):
-                    if shares[number]:
-                        self.parts[name].append(Part(compiled, slice(points[number], points[number + 1])))
-        is_chat = any(compiled.store.is_target is not None for compiled in self.sources)
-        self.stop_tokens: list[str] | None = encoder.chats.closers if is_chat else None
-        """The tokens that close a reply; None if there are no chats."""
+        self.ends = DocumentEnds(
+            encoder.end_of_document, data.reset_position_ids, data.reset_attention_mask, data.eod_mask_loss
+        )
+        if self.ends.matter and self.ends.token is None:
+            raise InputError("The end-of-document options need a tokenizer with an <EOD> or EOS token.")
+        self._by_split: dict[str, list[Compiled]] = {split: [] for split in SPLITS}
+        for split, compiled in self._by_split.items():
+            for source in locate(getattr(data, split), split):
+                store = encoder.store(source, training_shares(data) if split == "train" else WHOLE)
+                _require_ids_below(vocab_size, source, store)
+                compiled.append(
+                    Compiled(source, store, seq_len, _usable(source, store, seq_len, data), self.ends, vocab_size)
+                )
+        self.sources = [source for sources in self._by_split.values() for source in sources]
+        shapes = {source.store.shape for source in self.sources}
+        self.template = encoder.template if shapes - {"text", "megatron", "tokens"} else None
+        # Token ids do not say whether they spell chats.
+        self.has_chats = True if self.template else None if shapes - {"text"} else False
+
+    @cached_property
+    def parts(self) -> dict[str, list[Part]]:
+        parts = {
+            split: [] if split == "train" else [Part(whole, slice(None)) for whole in self._by_split[split]]
+            for split in SPLITS
+        }
+        shares = training_shares(self._data)
+        for whole in self._by_split["train"]:
+            points = _bounds(whole, shares)
+            for number, split in enumerate(SPLITS):
+                if shares[number]:
+                    parts[split].append(Part(whole, slice(points[number], points[number + 1])))
+        return parts
 
     def fingerprints(self) -> dict[str, str]:
         return {
-            f"data.{split}": digest([part.compiled.store.fingerprint for part in self.parts[split]]) for split in SPLITS
+            f"data.{split}": digest([whole.store.fingerprint for whole in sources])
+            for split, sources in self._by_split.items()
         }
 
     def training_rows(self, pack: bool) -> list[Windows | Examples]:
@@ -119,20 +139,32 @@ class Corpus:
             sources[rows.source] = Epochs(rows, None)
         return sources
 
-    def report(self) -> None:
+    def report(self, counts: bool = True) -> None:
+        """Say what was read, and all that will not be trained on."""
         for whole in self.sources:
-            log.log(
-                logging.WARNING if whole.truncated or whole.skipped else logging.INFO,
-                "Data: %s (%s): %s %s, %s tokens; %d truncated, %d skipped%s",
-                whole.source.name,
-                whole.store.shape,
-                f"{whole.documents:,}",
-                "document" + "s" * (whole.documents != 1) if whole.usable is None else "examples",
-                f"{len(whole.store.tokens):,}",
-                whole.truncated,
-                whole.skipped,
-                f" for having no target within data.seq_len={whole.seq_len}" if whole.skipped else "",
+            name, store = whole.source.name, whole.store
+            unit = "document" if whole.usable is None else "example"
+            reason = " (no target within data.seq_len)" if whole.skipped else ""
+            if counts:
+                log.log(
+                    logging.WARNING if whole.truncated or whole.skipped else logging.INFO,
+                    f"Data: %s ({store.shape}): {whole.documents:,} {unit}{'s' * (whole.documents != 1)}, "
+                    f"{len(store.tokens):,} tokens; {whole.truncated:,} truncated, {whole.skipped:,} skipped{reason}",
+                    name,
+                )
+            if whole.source.note:
+                log.info("%s: using %s.", name, whole.source.note)
+            if store.unused_fields:
+                log.info("%s: these fields are not used: %s.", name, ", ".join(store.unused_fields))
+            if store.left_out:
+                log.warning("%s: the chat template leaves out %d turns or pieces of reasoning.", name, store.left_out)
+        if self.template and not self.template.closes_last_reply:
+            log.warning(
+                "The chat template writes nothing after a chat's last reply, so the model will not learn to stop "
+                "there. Set tokenizer.chat_template to one that closes it."
             )
+        if self.ends.matter and all(whole.usable is not None for whole in self.sources):
+            log.warning("The end-of-document options have no effect: examples are always kept apart.")
 
 
 def cache_of(data: Data) -> Path:
@@ -145,47 +177,27 @@ def training_shares(data: Data) -> Shares:
     return (data.split[0] + (data.split[1] - valid) + (data.split[2] - test), valid, test) if valid or test else WHOLE
 
 
-def trained_tokenizer(data: Data, vocab_size: int, seed: int) -> Any:
-    """A BPE for the training split, from the cache if it was trained before."""
-    sources, shares, cache = locate(data.train), training_shares(data), cache_of(data)
-
-    def build(folder: Path) -> None:
-        log.info("Training a tokenizer of %s tokens", f"{vocab_size:,}")
-        texts = (text for source in sources for text in _training_text(source, shares))
-        train_bpe(texts, vocab_size, seed).save_pretrained(folder)
-
-    key = digest(FORMAT_VERSION, [content_key(source, cache) for source in sources], shares, vocab_size, seed)
-    return load_tokenizer(build_once(cache / "tokenizers" / key, build))
-
-
-def _training_text(source: Located, shares: Shares) -> Iterator[str]:
-    if source.is_plain_text:
-        yield from (part.text for part in takewhile(lambda part: part.split == 0, split_passages(source, shares)))
-        return
-    count = split_points(sum(1 for _ in items_of(source)), shares, f"Rows in {source}")[1]
-    for item in islice(items_of(source), count):
-        for text in [item.text] if isinstance(item, Document) else [turn["content"] for turn in item.messages]:
-            yield from (part.text for part in passages([text], item.place))
-
-
-def _compile(source: Located, store: TokenStore, seq_len: int, vocab_size: int, unpacked: bool) -> Compiled:
+def _require_ids_below(vocab_size: int, source: Located, store: TokenStore) -> None:
     if store.largest_id >= vocab_size:
         raise InputError(
             f"{store.largest_id_place} (source {source.name}): token id {store.largest_id} is beyond the model's "
             f"{vocab_size} embeddings. Use the tokenizer that belongs to this model."
         )
+
+
+def _usable(source: Located, store: TokenStore, seq_len: int, data: Data) -> np.ndarray | None:
     if store.first_target is not None:
         usable = np.flatnonzero(store.first_target < seq_len)
-    elif unpacked and not source.is_plain_text:  # each row of text is an example
+    elif data.pack is False and source.container not in ("text", "megatron"):  # each row of text is an example
         usable = np.flatnonzero(np.diff(store.offsets) > 1)
     else:
-        return Compiled(source, store, seq_len, None)
+        return None
     if not len(usable):
         raise InputError(
             f"All {len(store.offsets) - 1} examples of {source} were skipped: none has a target within "
             f"data.seq_len={seq_len} tokens. Raise it, or check that the rows have answers."
         )
-    return Compiled(source, store, seq_len, usable)
+    return usable
 
 
 def _bounds(compiled: Compiled, shares: Shares) -> list[int]:

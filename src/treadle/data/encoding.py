@@ -9,87 +9,84 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from tokenizers import Tokenizer
+import tokenizers
 
-from treadle.data.chat import DEFAULT_TEMPLATE, ChatRenderer
+from treadle.data.chat import ChatRenderer
+from treadle.data.megatron import read_megatron
 from treadle.data.passages import Passage, passages, split_passages
-from treadle.data.readers import container_of, records
-from treadle.data.shapes import Chat, Document, interpret
+from treadle.data.readers import suffix_of
+from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
 from treadle.data.splits import Shares
 from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore
+from treadle.data.template import DEFAULT_TEMPLATE, Template
 from treadle.errors import InputError
 from treadle.files import build_once, content_hash, digest
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-GROUP_CHARS = 1 << 20  # tokenised at once, on all cores
+GROUP_CHARS = 2 << 20  # tokenised at once, on all cores
 
 
 def content_key(source: Located, cache: Path) -> list:
     try:
-        return [(container_of(file), content_hash(file, cache)) for file in source.files]
+        return [source.columns, *((suffix_of(file), content_hash(file, cache)) for file in source.files)]
     except OSError as error:
         raise InputError(f"Can't read {error.filename}: {error.strerror}.") from None
 
 
-def items_of(source: Located) -> Iterator[Document | Chat]:
-    """The rows of a source that is not plain text. They are all documents or all examples."""
-    first = None
-    for item in map(interpret, chain.from_iterable(map(records, source.files))):
-        first = first or item
-        if isinstance(item, Document) != isinstance(first, Document):
-            raise InputError(f"{item.place}: a {item.shape} row among {first.shape} rows. Make it another source.")
-        yield item
-    if first is None:
-        raise InputError(f"{source} is empty. Point to a file with rows in it.")
-
-
 class Encoder:
     def __init__(self, tokenizer: Any, loss_on: str, cache: Path, date: datetime.date | None) -> None:
+        self._tokenizer, self._loss_on_all, self._cache = tokenizer, loss_on == "all", cache
         self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
-        self._tokenizer, self._loss_on, self._cache = tokenizer, loss_on, cache
-        serialized = tokenizer.backend_tokenizer.to_str()
-        self._key = digest(
-            serialized, tokenizer.special_tokens_map, tokenizer.chat_template or DEFAULT_TEMPLATE, loss_on, self._date
-        )
+        serialized, template = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template or DEFAULT_TEMPLATE
+        self._key = digest(serialized, tokenizer.special_tokens_map, template, loss_on, self._date)
+        self.end_of_document: int | None = tokenizer.get_added_vocab().get("<EOD>", tokenizer.eos_token_id)
         # A copy that adds nothing by itself, so that a template's BOS is never doubled and nothing is cut unseen.
-        self._backend = Tokenizer.from_str(serialized)
+        self._backend = tokenizers.Tokenizer.from_str(serialized)
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._start = [tokenizer.bos_token_id] if self._backend.encode("a").ids[0] == tokenizer.bos_token_id else []
-        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._start = [tokenizer.bos_token_id] if self._backend.encode("a").ids[:1] == [tokenizer.bos_token_id] else []
         self._backend.post_processor = None
+        self._id_limit = max(self._backend.get_vocab().values()) + 1
 
     def store(self, source: Located, shares: Shares) -> TokenStore:
-        key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), source.is_plain_text and shares)
+        if source.container == "megatron":
+            return read_megatron(source.files[0], source.files[1], self._cache)
+        key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), source.container == "text" and shares)
         folder = self._cache / "stores" / key
         return TokenStore.open(build_once(folder, lambda draft: self._compile(source, shares, draft)))
 
     @cached_property
-    def chats(self) -> ChatRenderer:
+    def template(self) -> Template:
         """Using this gives a tokenizer with no template the default one."""
         if not self._tokenizer.chat_template:
             log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
             self._tokenizer.chat_template = DEFAULT_TEMPLATE
-        return ChatRenderer(self._tokenizer, self._date)
+        return Template(self._tokenizer, self._date)
 
     def _compile(self, source: Located, shares: Shares, folder: Path) -> None:
         log.info("Tokenising %s", source)
-        with StoreWriter(folder, max(self._backend.get_vocab().values()) + 1) as writer:
-            if source.is_plain_text:
-                return writer.finish("text", self._write_stream(split_passages(source, shares), writer))
-            items: Any = items_of(source)
-            first = next(items)
-            items = chain([first], items)
+        with StoreWriter(folder) as writer:
+            if source.container == "text":
+                writer.start(self._id_limit)
+                return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
+            items = Items(source)
+            rows: Any = iter(items)
+            first = next(rows)
+            rows = chain([first], rows)
+            writer.start(1 << 31 if isinstance(first, Tokens) else self._id_limit)
+            counts = {}
             if isinstance(first, Document):
-                self._write_stream((part for item in items for part in passages([item.text], item.place)), writer)
+                counts["empty"] = self._write_documents(rows, writer)
+            elif isinstance(first, Chat):
+                counts["left_out"] = self._write_chats(rows, writer)
             else:
-                self._write_chats(items, writer)
+                self._write_tokens(rows, writer)
             if not writer.length:
                 raise InputError(f"Every row of {source} is empty. Point to a file with text in it.")
-            writer.finish(first.shape)
+            writer.finish(items.shape, unused_fields=sorted(items.unused_fields), **counts)
 
     def _write_stream(self, stream: Iterable[Passage], writer: StoreWriter) -> list[int]:
         """Returns the token offsets between which the three splits lie."""
@@ -100,25 +97,57 @@ class Encoder:
             for passage, encoding in zip(group, encodings, strict=True):
                 ids = encoding.ids
                 if not passage.context:
-                    ids = self._start + ids
+                    ids[:0] = self._start
                 elif ids[: len(before := self._backend.encode(passage.context).ids)] == before:
                     del ids[: len(before)]
                 else:  # the cut fell inside a token
                     ids = self._backend.encode(passage.text).ids
-                writer.append(ids + self._end if passage.ends_document else ids, passage.place, passage.ends_document)
+                if passage.ends_document and self.end_of_document is not None:
+                    ids.append(self.end_of_document)
+                writer.append(ids, passage.place, passage.ends_document)
                 split_offsets[passage.split + 1 :] = [writer.length] * (3 - passage.split)
         return split_offsets
 
-    def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> None:
-        rendered = ((chat.place, *self.chats.render(chat, self._loss_on != "all")) for chat in chats)
-        for group in _groups(rendered, lambda entry: len(entry[1])):
-            encodings = self._backend.encode_batch([text for _, text, _ in group])
-            for (place, _, spans), encoding in zip(group, encodings, strict=True):
+    def _write_documents(self, documents: Iterable[Document], writer: StoreWriter) -> int:
+        """Returns how many were empty."""
+        empty = 0
+
+        def stream() -> Iterator[Passage]:
+            nonlocal empty
+            for document in documents:
+                empty += not document.text
+                yield from passages([document.text], document.place)
+
+        self._write_stream(stream(), writer)
+        return empty
+
+    def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> int:
+        """Returns how many turns and pieces of reasoning the template left out."""
+        renderer, left_out = ChatRenderer(self.template), 0
+        rendered = ((chat.place, renderer.render(chat, needs_spans=not self._loss_on_all)) for chat in chats)
+        for group in _groups(rendered, lambda entry: len(entry[1].text)):
+            encodings = self._backend.encode_batch([chat.text for _, chat in group])
+            for (place, chat), encoding in zip(group, encodings, strict=True):
                 starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-                is_target = np.full(len(encoding), self._loss_on == "all")
-                for start, stop in spans:
-                    is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = True
+                is_target = np.full(len(encoding), self._loss_on_all)
+                for start, stop, trained in chat.spans:
+                    is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = trained
                 writer.append_example(encoding.ids, is_target, place)
+                left_out += chat.left_out
+        return left_out
+
+    def _write_tokens(self, rows: Iterable[Tokens], writer: StoreWriter) -> None:
+        tokenizer = self._tokenizer
+        pad, bos, eos = tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id
+        for row in rows:
+            kept = slice(None)
+            if row.may_be_padded and len(
+                real := np.flatnonzero((row.ids != pad) | (row.is_target is not None and row.is_target))
+            ):
+                # A pad token that is also the BOS or EOS stands once for that, unless labels say otherwise.
+                kept = slice(max(0, real[0] - (pad == bos)), real[-1] + 1 + (pad == eos and row.is_target is None))
+            is_target = np.ones(len(row.ids), bool) if row.is_target is None or self._loss_on_all else row.is_target
+            writer.append_example(row.ids[kept], is_target[kept], row.place)
 
 
 def _groups(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

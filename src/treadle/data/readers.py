@@ -1,16 +1,34 @@
 """Containers: a file as text, or as rows of fields."""
 
+import codecs
+import csv
+import io
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO, cast
+from typing import Any, NamedTuple, TextIO
 
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
 
-CONTAINERS = {".txt": "text", ".text": "text", ".md": "text", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+CONTAINERS = {
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".csv", ".tsv"], "table"),
+    ".json": "json",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".idx": "megatron",
+}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 MAX_ROW_CHARS = 256 << 20
 BLOCK_CHARS = 1 << 20
+MAX_TITLE_LINES = 100
+
+Recognises = Callable[[Collection[str]], bool]
+"""Whether fields of these names make an example."""
 
 
 class Record(NamedTuple):
@@ -18,8 +36,13 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the container, under any that tells a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
 def container_of(path: Path) -> str:
-    suffix = path.suffix.lower() or ".txt"
+    suffix = suffix_of(path) or ".txt"
     if suffix not in CONTAINERS:
         raise InputError(f"{path}: can't read {suffix} files. treadle reads {', '.join(CONTAINERS)}.")
     return CONTAINERS[suffix]
@@ -31,38 +54,176 @@ def text_blocks(path: Path) -> Iterator[str]:
             yield block
 
 
-def records(path: Path) -> Iterator[Record]:
+def records(path: Path, recognises: Recognises) -> Iterator[Record]:
+    container = container_of(path)
+    if container in ("parquet", "arrow"):
+        yield from _columnar(path, container)
+        return
     with _open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS), ""), 1):
-            place = f"{path}, line {number}"
-            if len(line) == MAX_ROW_CHARS:
-                raise InputError(f"{place}: the row is over {MAX_ROW_CHARS >> 20} Mi characters. Divide it.")
-            if not line.isspace():
-                yield Record(place, _json_object(line, place))
-
-
-def _json_object(text: str, place: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{place}: broken JSON at character {error.pos + 1} ({error.msg}). Each line must be one whole object."
-        ) from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{place}: the JSON nests hundreds deep or holds an enormous number. Fix the row.") from None
-    if not isinstance(fields, dict):
-        raise InputError(f'{place}: expected an object such as {{"text": ...}}, but found {text.strip()[:40]}')
-    return fields
+        if container == "table":
+            yield from _table(path, file, recognises)
+            return
+        for place, value in _json_lines(path, file) if container == "jsonl" else _json_rows(path, file, recognises):
+            if not isinstance(value, dict):
+                raise InputError(f'{place}: expected an object such as {{"text": ...}}, but found {value!r:.40}')
+            yield Record(place, value)
 
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            try:
-                yield file
-            except UnicodeDecodeError as error:
-                position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
-                raise InputError(f"{path} is not UTF-8 text, at byte {position}. Save it as UTF-8.") from None
+        with io.TextIOWrapper(_open_bytes(path), encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, at byte {_first_bad_byte(path)}. Save it as UTF-8.") from None
     except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+        raise InputError(f"Can't read {path}: {error.strerror or error}.") from None
+
+
+def _open_bytes(path: Path) -> Any:
+    if compression := COMPRESSIONS.get(path.suffix.lower()):
+        import pyarrow
+
+        return pyarrow.input_stream(path, compression)
+    return path.open("rb")
+
+
+def _first_bad_byte(path: Path) -> int:
+    """The decoder's own error counts from the start of its buffer."""
+    decoder, position = codecs.getincrementaldecoder("utf-8")(), 0
+    with _open_bytes(path) as file:
+        try:
+            while block := file.read(BLOCK_CHARS):
+                position += len(block)
+                decoder.decode(block)
+        except UnicodeDecodeError as error:
+            position -= len(error.object) - error.start
+    return position
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS), ""), 1):
+        if len(line) == MAX_ROW_CHARS:
+            raise InputError(f"{path}, line {number}: it is over {MAX_ROW_CHARS >> 20} Mi characters. Divide it.")
+        yield line
+
+
+def _broken_json(place: str, error: Exception, remedy: str) -> InputError:
+    if isinstance(error, json.JSONDecodeError):
+        return InputError(f"{place}: broken JSON ({error.msg}), at {error.doc[error.pos :][:30]!r}. {remedy}")
+    return InputError(f"{place}: the JSON nests hundreds deep or holds an enormous number. Fix the row.")
+
+
+def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(strict=False)
+    for number, line in enumerate(_lines(path, file), 1):
+        if not line.isspace():
+            try:
+                yield f"{path}, line {number}", decoder.decode(line)
+            except (RecursionError, ValueError) as error:
+                remedy = "Each line must be one whole object; a file of another layout should be named .json."
+                raise _broken_json(f"{path}, line {number}", error, remedy) from None
+
+
+def _json_rows(path: Path, file: TextIO, recognises: Recognises) -> Iterator[tuple[str, Any]]:
+    """A list of rows, rows one after another, or an object that holds one list of rows."""
+    numbers = count(1)
+    for value in _json_values(path, file):
+        rows = [value]
+        if isinstance(value, dict) and not recognises(value):
+            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+            rows = lists[0] if len(lists) == 1 and recognises(lists[0][0]) else rows
+        yield from ((f"{path}, row {next(numbers)}", row) for row in rows)
+
+
+def _json_values(path: Path, file: TextIO) -> Iterator[Any]:
+    """One value at a time, since `json.load` would need several times the file's size in memory."""
+    decoder, between = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
+    text, position, number, in_list = "", 0, 1, False
+    while True:
+        position = between.match(text, position).end()  # type: ignore[union-attr]
+        if text.startswith("]" if in_list else "[", position):
+            position, in_list = position + 1, not in_list
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (RecursionError, ValueError) as error:
+            text, position = text[position:], 0
+            more = file.read(max(BLOCK_CHARS, len(text))) if len(text) < MAX_ROW_CHARS else ""
+            if not more and (text or in_list):
+                remedy = f"Is the file cut short, or a row over {MAX_ROW_CHARS >> 20} Mi characters?"
+                raise _broken_json(f"{path}, row {number}", error, remedy) from None
+            if not more:
+                return
+            text += more
+        else:
+            number += 1
+            yield value
+
+
+def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]:
+    """The header is the first line that names known fields, and whatever divides it is the separator."""
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = _lines(path, file)
+    top = list(islice(lines, MAX_TITLE_LINES))
+    separators = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
+    readings = [
+        (number, separator, next(csv.reader([line], delimiter=separator), []))
+        for number, line in enumerate(top)
+        for separator in separators
+        if line.strip(f" \n{separators}")
+    ]
+    if not readings:
+        return
+    # With no known header, the first line serves, so that the first row's error lists the columns.
+    skipped = next((number for number, _, cells in readings if recognises(cells)), readings[0][0])
+    _, separator, header = max((r for r in readings if r[0] == skipped), key=lambda r: (recognises(r[2]), len(r[2])))
+    names = [name.strip().lower() for name in header if name.strip()]
+    if len(set(names)) < len(names):
+        raise InputError(f"{path}, line {skipped + 1}: two columns have the same name. Rename one.")
+    reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=separator, strict=True)
+    while True:
+        place = f"{path}, line {skipped + reader.line_num + 2}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(f"{place}: {error}. A cell with a quote must be quoted, with its own doubled.") from None
+        if cells is None:
+            return
+        if "".join(cells[len(header) :]).strip():
+            raise InputError(f"{place}: {len(cells)} cells under {len(header)} names. Quote cells with {separator!r}.")
+        # A header of one name does not show its separator, so a spreadsheet's empty row may be any of them.
+        if "".join(cells).strip().strip(separators if len(header) == 1 else ""):
+            yield Record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()})
+
+
+def _columnar(path: Path, container: str) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    numbers = count(1)
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            if container == "parquet":
+                batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+            elif file.read_at(6, 0) == b"ARROW1":
+                reader = pyarrow.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                file.seek(0)
+                batches = pyarrow.ipc.open_stream(file)
+            for batch in batches:
+                for start in range(0, len(batch), 256):
+                    for row in batch.slice(start, 256).to_pylist():
+                        yield Record(f"{path}, row {next(numbers)}", _without_nulls(row))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}, row {next(numbers)}: not readable as {container}: {first_line(error)}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the fields of all rows, so one tool's arguments gain those of the others."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(_without_nulls, value))
+    return value

@@ -1,11 +1,38 @@
 """The two kinds of row: windows of a stream, and packed examples."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from treadle.data.store import TokenStore
+from treadle.errors import InputError
 from treadle.types import IGNORE, Row
+
+
+@dataclass(frozen=True)
+class DocumentEnds:
+    """Megatron's three options for the end-of-document token. Resets act from the token after it."""
+
+    token: int | None = None
+    reset_positions: bool = False
+    reset_attention: bool = False
+    mask_loss: bool = False  # where that token is the input
+
+    @property
+    def matter(self) -> bool:
+        return self.reset_positions or self.reset_attention or self.mask_loss
+
+    def apply(self, row: Row) -> Row:
+        is_end = row.input_ids == self.token
+        bounds = np.concatenate([[0], np.flatnonzero(is_end[:-1]) + 1, [len(is_end)]])
+        lengths = np.diff(bounds)
+        return replace(
+            row,
+            labels=np.where(is_end, IGNORE, row.labels) if self.mask_loss else row.labels,
+            position_ids=row.position_ids - bounds[:-1].repeat(lengths) if self.reset_positions else row.position_ids,
+            lengths=tuple(lengths.tolist()) if self.reset_attention else row.lengths,
+        )
 
 
 class Windows:
@@ -15,7 +42,16 @@ class Windows:
     so no tail is lost. For scoring it ends with one shorter window.
     """
 
-    def __init__(self, source: str, tokens: np.ndarray, seq_len: int, ring: bool) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokens: np.ndarray,
+        seq_len: int,
+        ring: bool,
+        ends: DocumentEnds | None = None,
+        vocab_size: int = 1 << 63,
+    ) -> None:
+        self._ends, self._vocab_size = ends or DocumentEnds(), vocab_size
         self.source, self.tokens, self._seq_len, self._ring = source, tokens, seq_len, ring
         self.longest = seq_len
 
@@ -28,7 +64,14 @@ class Windows:
         window = self.tokens[start : start + self._seq_len + 1].astype(np.int64)
         if self._ring and len(window) <= self._seq_len:
             window = np.concatenate([window, self.tokens[: self._seq_len + 1 - len(window)].astype(np.int64)])
-        return Row(self.source, window[:-1], window[1:], np.arange(len(window) - 1), (len(window) - 1,))
+        # A very large Megatron file is only sampled before training.
+        if len(bad := window[(window < 0) | (window >= self._vocab_size)]):
+            raise InputError(
+                f"Source {self.source}, window {slot}: token id {bad[0]} is beyond the model's {self._vocab_size} "
+                "embeddings. Use the tokenizer that belongs to this model."
+            )
+        row = Row(self.source, window[:-1], window[1:], np.arange(len(window) - 1), (len(window) - 1,))
+        return self._ends.apply(row) if self._ends.matter else row
 
 
 class Examples:

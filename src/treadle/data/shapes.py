@@ -1,65 +1,174 @@
 """Shapes: what a row's fields mean, recognised from their names."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
-from treadle.data.readers import Record
-from treadle.errors import InputError
+import numpy as np
 
-ROLES = ("system", "user", "assistant")
+from treadle.data.fields import as_list, as_text, by_name, field_name, unpacked
+from treadle.data.readers import Record, records
+from treadle.data.sources import Located
+from treadle.data.turns import Turn, read_tools, read_turn
+from treadle.errors import InputError
+from treadle.types import IGNORE
+
+_CHAT = ("system", "tools")
+SHAPES = [  # name, the fields that it needs, and those that it may have; the first that fits is taken
+    ("tokens", ("input_ids",), ("labels", "attention_mask", "assistant_masks", "completion_mask")),
+    ("messages", ("messages",), _CHAT),
+    ("sharegpt", ("conversations",), _CHAT),
+    ("sharegpt", ("conversation",), _CHAT),
+    ("alpaca", ("instruction", "output"), ("input", "history", *_CHAT)),
+    ("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT)),
+    ("prompt/completion", ("prompt", "completion"), _CHAT),
+    ("prompt/completion", ("prompt", "response"), _CHAT),
+    ("question/answer", ("question", "answer"), ("context", *_CHAT)),
+    ("text", ("text",), ()),
+]
+NEEDED = {name for _, needed, _ in SHAPES for name in needed}
+KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional}
 
 
 @dataclass(frozen=True)
 class Document:
     place: str
-    shape: str
     text: str
 
 
 @dataclass(frozen=True)
 class Chat:
     place: str
-    shape: str
-    messages: list[dict[str, Any]]
+    turns: list[Turn]
+    tools: list[dict[str, Any]]
 
 
-def interpret(record: Record) -> Document | Chat:
-    place = record.place
-    fields = _by_lower_case(record.fields)
-    if "messages" in fields:
-        if not isinstance(fields["messages"], list) or not fields["messages"]:
-            raise InputError(f"{place}: messages must be a list of turns, each with a role and content.")
-        return Chat(place, "messages", [_message(turn, place) for turn in fields["messages"]])
-    if "question" in fields and "answer" in fields:
-        turns = {"user": fields["question"], "assistant": fields["answer"]}
-        return Chat(place, "question/answer", [{"role": role, "content": _text(turns[role], place)} for role in turns])
-    if "text" in fields:
-        return Document(place, "text", _text(fields["text"], place))
-    raise InputError(
-        f"{place}: the row has {', '.join(fields) or 'no fields'}, but needs messages, question and answer, or text."
-    )
+@dataclass(frozen=True)
+class Tokens:
+    place: str
+    ids: np.ndarray
+    is_target: np.ndarray | None  # None if the row does not say
+    may_be_padded: bool  # it had no attention mask to show
 
 
-def _by_lower_case(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name.strip().lower(): value for name, value in fields.items() if value is not None}
+class Items:
+    """The rows of a source, which are all of one kind. `shape` and `unused_fields` fill in as they are read."""
+
+    def __init__(self, source: Located) -> None:
+        self._source = source
+        self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
+        if unknown := self._columns.keys() - KNOWN:
+            raise InputError(
+                f"columns of {source}: treadle has no field {min(unknown)}. "
+                f"Map its fields ({', '.join(sorted(KNOWN))}) to yours, as in {{question: problem, answer: solution}}."
+            )
+        # Naming a shape's fields chooses it over any other that the row also fits.
+        self._shapes = [shape for shape in SHAPES if self._columns.keys() <= {*shape[1], *shape[2]}]
+        if not self._shapes:
+            raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
+        self.shape = ""
+        self.unused_fields: set[str] = set()
+
+    def __iter__(self) -> Iterator[Document | Chat | Tokens]:
+        kind = None
+        for record in chain.from_iterable(records(file, self._recognises) for file in self._source.files):
+            if all(value in (None, "") for value in record.fields.values()):  # a blank row
+                continue
+            shape, item = self._interpret(record)
+            kind, self.shape = kind or type(item), self.shape or shape
+            if type(item) is not kind:
+                raise InputError(f"{item.place}: a {shape} row among {self.shape} rows. Is a field missing?")
+            yield item
+        if kind is None:
+            raise InputError(f"{self._source} is empty. Point to a file with rows in it.")
+
+    def _recognises(self, names: Collection[str]) -> bool:
+        return self._shape_of(set(map(field_name, names))) is not None
+
+    def _shape_of(self, names: Collection[str]) -> tuple | None:
+        return next((s for s in self._shapes if all(self._columns.get(name, name) in names for name in s[1])), None)
+
+    def _interpret(self, record: Record) -> tuple[str, Document | Chat | Tokens]:
+        place, present = record.place, by_name(record.fields, record.place)
+        if not (found := self._shape_of(present)):
+            wanted = (" and ".join(self._columns.get(name, name) for name in needed) for _, needed, _ in self._shapes)
+            raise InputError(
+                f"{place}: the row has {', '.join(present)}, but needs one of: {'; '.join(wanted)}. Fill in what is "
+                "missing, or name your fields, as in "
+                "data.train={path: FILE, columns: {question: problem, answer: solution}}."
+            )
+        shape, needed, optional = found
+        columns = {name: self._columns.get(name, name) for name in (*needed, *optional)}
+        fields = {name: present[column] for name, column in columns.items() if column in present}
+        if len(self.unused_fields) < 20:
+            self.unused_fields |= present.keys() - columns.values()
+        if shape == "text":
+            return shape, Document(place, as_text(fields["text"], place))
+        if shape == "tokens":
+            return shape, _tokens(fields, place)
+        turns = _listed_turns(fields[needed[0]], needed[0], place) if len(needed) == 1 else _pair(fields, needed, place)
+        if system := as_text(fields.get("system", ""), place):
+            if turns[0].role != "system":
+                turns.insert(0, Turn("system", system))
+            elif turns[0].content != system:
+                raise InputError(f"{place}: the system field and the first turn give two system prompts. Keep one.")
+        return shape, Chat(place, turns, read_tools(fields.get("tools"), place))
 
 
-def _message(turn: Any, place: str) -> dict[str, Any]:
-    fields = _by_lower_case(turn) if isinstance(turn, dict) else {}
-    if "role" not in fields or "content" not in fields:
-        raise InputError(f"{place}: each turn needs a role and content, but one is {turn!r:.60}")
-    role = str(fields["role"]).strip().lower()
-    if role not in ROLES:
-        raise InputError(f"{place}: unknown role {fields['role']!r}. Use one of {', '.join(ROLES)}.")
-    return {"role": role, "content": _text(fields["content"], place)}
+def _listed_turns(value: Any, name: str, place: str) -> list[Turn]:
+    if not (turns := [read_turn(turn, place) for turn in as_list(value, name, place)]):
+        raise InputError(f"{place}: {name} has no turns. Remove the row.")
+    return turns
 
 
-def _text(value: Any, place: str) -> str:
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{place}: expected text, but found {value!r:.60}")
-    text = str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place}: the text holds half of a surrogate pair, such as a cut emoji. Fix it.") from None
-    return text
+def _pair(fields: dict[str, Any], names: tuple[str, str], place: str) -> list[Turn]:
+    turns = []
+    for pair in as_list(fields.get("history"), "history", place):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"{place}: history must hold [question, answer] pairs, but has {pair!r:.60}")
+        turns += [Turn("user", as_text(pair[0], place)), Turn("assistant", as_text(pair[1], place))]
+    prompt, reply = (fields[name] for name in names)
+    if _holds_turns(prompt):  # replies within a prompt are context
+        turns += [replace(turn, trained=turn.trained or False) for turn in _listed_turns(prompt, names[0], place)]
+    else:
+        parts = (as_text(fields.get(name, ""), place) for name in (names[0], "input", "context"))
+        turns.append(Turn("user", "\n\n".join(filter(None, parts))))
+    if _holds_turns(reply):
+        return turns + _listed_turns(reply, names[1], place)
+    return [*turns, Turn("assistant", as_text(reply, place))]
+
+
+def _holds_turns(value: Any) -> bool:
+    if isinstance(value, str) and "role" in value[:200].lower():
+        value = unpacked(value)
+        return isinstance(value, list) and all(isinstance(t, dict) and "role" in map(field_name, t) for t in value)
+    return isinstance(value, list)
+
+
+def _tokens(fields: dict[str, Any], place: str) -> Tokens:
+    arrays = {name: _integers(value, name, place) for name, value in fields.items() if value != ""}
+    ids = arrays.get("input_ids", np.zeros(0, np.int64))
+    for name, array in arrays.items():
+        if len(array) != len(ids):
+            raise InputError(f"{place}: {name} has {len(array)} values for {len(ids)} input_ids. They must match.")
+    real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else np.ones(len(ids), bool)
+    if len(bad := ids[real & ((ids < 0) | (ids >= 2**31))]):
+        raise InputError(f"{place}: input_ids holds {bad[0]}, which is no token id.")
+    masks = [arrays[name] != 0 for name in ("assistant_masks", "completion_mask") if name in arrays]
+    if "labels" in arrays:
+        masks.append(arrays["labels"] != IGNORE)
+        if (arrays["labels"] != ids)[real & masks[-1]].any():
+            raise InputError(f"{place}: labels differ from input_ids. They must be unshifted, with -100 to mask.")
+    is_target = np.logical_and.reduce(masks)[real] if masks else None
+    return Tokens(place, ids[real], is_target, may_be_padded="attention_mask" not in arrays)
+
+
+def _integers(value: Any, name: str, place: str) -> np.ndarray:
+    values = as_list(value, name, place)
+    with suppress(ValueError):
+        array = np.array(values)
+        if array.ndim == 1 and (array.dtype.kind in "iub" or not values):
+            return array.astype(np.int64)
+    raise InputError(f"{place}: {name} must be a flat list of whole numbers, but is {values!r:.60}")

@@ -1,59 +1,150 @@
 """Finding the files that a source names."""
 
 import glob
+import json
+import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from treadle.data.readers import CONTAINERS, container_of
-from treadle.errors import InputError
+from treadle.data.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of
+from treadle.errors import InputError, first_line
 from treadle.files import RUN_LOCK
 from treadle.recipe.schema import Source
+
+log = logging.getLogger(__name__)
+
+SPLIT_NAMES = {
+    "train": ["train"],
+    "valid": ["validation", "valid", "val", "dev", "eval", "test"],
+    "test": ["test"],
+}
+NOT_DATA = {"readme", "license", "dataset_info", "dataset_infos"}
 
 
 @dataclass(frozen=True)
 class Located:
     name: str
-    weight: float | None
     files: tuple[Path, ...]
+    columns: dict[str, str]
+    note: str = ""  # which split of a data set was taken
 
     @property
-    def is_plain_text(self) -> bool:
-        return container_of(self.files[0]) == "text"
+    def container(self) -> str:
+        return container_of(self.files[0])
 
     def __str__(self) -> str:
         more = len(self.files) - 1
         return str(self.files[0]) + (f" (and {more} more)" if more else "")
 
 
-def locate(sources: Sequence[Source]) -> list[Located]:
+def locate(sources: Sequence[Source], role: str) -> list[Located]:
+    """`role` is train, valid or test, and chooses among the splits of a data set that has them."""
     located: dict[str, Located] = {}
     for source in sources:
         if source.name in located:
             raise InputError(f"Two sources are named {source.name}. Give each its own name.")
-        stem = source.name or Path(source.path).stem or source.path
+        path = Path(source.path)
+        stem = source.name or (path.with_suffix("") if path.suffix in COMPRESSIONS else path).stem or source.path
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(sources) + 1))
         name = next(name for name in names if name not in located)
-        located[name] = Located(name, source.weight, _files(source.path))
+        files, note = _files(source, role)
+        located[name] = found = Located(name, tuple(files), source.columns, note)
+        if source.columns and found.container in ("text", "megatron"):
+            raise InputError(f"{source.path} has no columns. Remove `columns` from this source.")
     return list(located.values())
 
 
-def _files(pattern: str) -> tuple[Path, ...]:
+def is_hub_id(path: str) -> bool:
+    """`owner/name`, unless that could as well be a mistyped local path."""
+    owner = Path(path).parent
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
+        and not owner.exists()
+        and suffix_of(Path(path)) not in CONTAINERS
+    )
+
+
+def _files(source: Source, role: str) -> tuple[list[Path], str]:
+    path = Path(source.path)
+    if is_hub_id(source.path):
+        splits = _hub_splits(source.path, source.subset)
+    elif source.subset:
+        raise InputError(f"{path} is not a hub data set. Remove `subset` from this source.")
+    elif (path / "dataset_dict.json").is_file():
+        splits = {name: _saved_dataset(path / name) for name in _listing(path / "dataset_dict.json", "splits")}
+    elif source.split:
+        raise InputError(f"{path} has no named splits. Remove `split` from this source; shares go in data.split.")
+    else:
+        return _saved_dataset(path) if (path / "state.json").is_file() else _plain_files(source.path), ""
+    name = _split(source, role, splits)
+    return splits[name], f"its {name} split, of {', '.join(splits)}" if len(splits) > 1 else ""
+
+
+def _split(source: Source, role: str, splits: Collection[str]) -> str:
+    for name in [source.split] if source.split else [*SPLIT_NAMES[role], *(splits if len(splits) == 1 else [])]:
+        if name in splits:
+            return name
+    raise InputError(
+        f"{source.path} has no {source.split or role} split. "
+        f"Choose one of {', '.join(splits)}, as in {{path: {source.path}, split: {next(iter(splits), 'NAME')}}}."
+    )
+
+
+@cache
+def _hub_splits(name: str, subset: str | None) -> dict[str, list[Path]]:
+    """`datasets` downloads and converts; the Arrow files in its cache are then read like any others."""
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, subset)
+    except Exception as error:  # not found, no network, a subset is needed, and more
+        raise InputError(
+            f"{name} is no file here, and loading it as a hub data set failed: {first_line(error)}"
+        ) from None
+    return {str(split): [Path(file["filename"]) for file in rows.cache_files] for split, rows in dataset.items()}
+
+
+def _saved_dataset(folder: Path) -> list[Path]:
+    files = [folder / entry["filename"] for entry in _listing(folder / "state.json", "_data_files")]
+    if not files:
+        raise InputError(f"The data set {folder} is empty.")
+    return files
+
+
+def _listing(file: Path, key: str) -> list:
+    try:
+        return json.loads(file.read_bytes())[key]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is not as `save_to_disk` writes it. Save the data set again.") from None
+
+
+def _plain_files(pattern: str) -> list[Path]:
     path = Path(pattern)
+    if Path(f"{pattern}.idx").exists() or Path(f"{pattern}.bin").exists():
+        return [Path(f"{pattern}.idx"), Path(f"{pattern}.bin")]
     if path.is_dir():
-        files = [file for file in _walk(path) if file.suffix.lower() in CONTAINERS]
+        files = [file for file in _walk(path) if suffix_of(file) in CONTAINERS and file.stem.lower() not in NOT_DATA]
         if not files:
             raise InputError(f"The folder {path} holds no data files ({', '.join(CONTAINERS)}).")
     else:
         matches = [path] if path.exists() else map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-        files = [file for file in matches if file.is_file()]
+        files = sorted(
+            {file.with_suffix(".idx") if file.suffix == ".bin" else file for file in matches if file.is_file()}
+        )
         if not files:
             raise InputError(f"{pattern}: no such file. Relative paths start from {Path.cwd()}.")
-    if len({container_of(file) == "text" for file in files}) > 1:
+    containers = set(map(container_of, files))
+    if "megatron" in containers:
+        if len(files) > 1:
+            raise InputError(f"{pattern} holds Megatron files among others. List each prefix as a source of its own.")
+        return [files[0], files[0].with_suffix(".bin")]
+    if "text" in containers and len(containers) > 1:
         raise InputError(f"{pattern} mixes plain text with files of rows. Select one kind with a glob.")
-    return tuple(sorted(files, key=_natural_order))
+    return sorted(files, key=_natural_order)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

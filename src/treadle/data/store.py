@@ -1,6 +1,7 @@
 """The token store: a source's ids and target masks, memory-mapped."""
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,15 @@ class TokenStore:
     shape: str  # as the reader recognised it
     fingerprint: str  # of the ids and masks, wherever they came from
     tokens: np.ndarray
-    offsets: np.ndarray  # [documents + 1], into `tokens`
+    offsets: Any  # [documents + 1] into `tokens`: an array, or something that is indexed like one
     largest_id: int
     largest_id_place: str
     is_target: np.ndarray | None = None  # like `tokens`; a stream has none
     first_target: np.ndarray | None = None  # [documents], within each
     split_offsets: list[int] | None = None  # where text that was split by character divides
+    empty: int = 0  # rows of text that held none
+    left_out: int = 0  # turns and pieces of reasoning that the chat template did not write
+    unused_fields: Sequence[str] = ()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -44,18 +48,20 @@ class TokenStore:
 class StoreWriter(ExitStack):
     """Appends to a store's files, so memory does not grow with the source."""
 
-    def __init__(self, folder: Path, vocabulary_size: int) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
         self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4"}
-        self._dtypes["tokens"] = "<u2" if vocabulary_size <= 1 << 16 else "<u4"
         self._files: dict[str, Any] = {}
         self._largest = (-1, "")
         self.length = 0
         self._write("offsets", [0])
 
-    def append(self, ids: list[int], place: str, ends_document: bool) -> None:
-        if ids:
+    def start(self, vocabulary_size: int) -> None:
+        self._dtypes["tokens"] = "<u2" if vocabulary_size <= 1 << 16 else "<u4"
+
+    def append(self, ids: list[int] | np.ndarray, place: str, ends_document: bool) -> None:
+        if len(ids):
             largest = int(self._write("tokens", ids).max())
             if largest > self._largest[0]:
                 self._largest = largest, place
@@ -63,13 +69,13 @@ class StoreWriter(ExitStack):
         if ends_document:
             self._write("offsets", [self.length])
 
-    def append_example(self, ids: list[int], is_target: np.ndarray, place: str) -> None:
+    def append_example(self, ids: list[int] | np.ndarray, is_target: np.ndarray, place: str) -> None:
         self.append(ids, place, ends_document=True)
         is_target[:1] = False  # nothing comes before it to predict it from
         self._write("is_target", is_target)
         self._write("first_target", [is_target.argmax() if is_target.any() else NO_TARGET])
 
-    def finish(self, shape: str, split_offsets: list[int] | None = None) -> None:
+    def finish(self, shape: str, **more_facts: Any) -> None:
         arrays = {
             name: (self._dtypes[name], f.tell() // np.dtype(self._dtypes[name]).itemsize)
             for name, f in self._files.items()
@@ -77,10 +83,12 @@ class StoreWriter(ExitStack):
         self.close()
         facts = {
             "shape": shape,
-            "fingerprint": digest([sha256(self._folder / f"{name}.bin") for name in sorted(arrays)], split_offsets),
+            "fingerprint": digest(
+                [sha256(self._folder / f"{name}.bin") for name in sorted(arrays)], more_facts.get("split_offsets")
+            ),
             "largest_id": self._largest[0],
             "largest_id_place": self._largest[1],
-            "split_offsets": split_offsets,
+            **more_facts,
         }
         meta = {"format_version": FORMAT_VERSION, "arrays": arrays, "facts": facts}
         (self._folder / "store.json").write_text(json.dumps(meta))

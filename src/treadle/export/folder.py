@@ -32,6 +32,7 @@ class Notes:
     seq_len: int | None = None
     chat: bool | None = None  # false if it was trained on plain text alone
     config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
+    vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
@@ -139,7 +140,7 @@ class ModelWriter:
     def _generation_config(self) -> Any:
         config = copy.deepcopy(getattr(self.model, "generation_config", None)) or GenerationConfig()
         known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        ids = [*self.tokenizer.convert_tokens_to_ids(self.stop_tokens), self.tokenizer.eos_token_id, *known]
+        ids = [*map(self.tokenizer.get_added_vocab().get, self.stop_tokens), self.tokenizer.eos_token_id, *known]
         stops = [index for index in dict.fromkeys(ids) if index is not None]
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         config._from_model_config = False

@@ -1,5 +1,6 @@
 """Loading a pretrained model one block at a time, so that no rank ever holds it whole."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,8 +18,13 @@ class BlockLoader:
     of transformers' renaming and converting, such as the stacking of experts, and it reads only what is asked for.
     """
 
-    def __init__(self, path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    def __init__(
+        self, path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None
+    ) -> None:
         self._arguments = path, config, dtype, trust_remote_code
+        self._vocab_size = vocab_size
+        config = copy.deepcopy(config)
+        config.get_text_config().vocab_size = vocab_size or config.get_text_config().vocab_size
         self.model = model = build_empty(config, trust_remote_code)
         self._class = type(model)
         self._names = {module: name for name, module in model.named_modules()}  # before LoRA renames them
@@ -54,4 +60,4 @@ class BlockLoader:
                 model.all_tied_weights_keys = {}
 
         part = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
-        return load_pretrained(*self._arguments, part=part)
+        return load_pretrained(*self._arguments, self._vocab_size if keeps_ends else None, part)

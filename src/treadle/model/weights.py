@@ -43,8 +43,10 @@ def base_fingerprint(path: str, cache: Path) -> str:
     return digest(settings, [content_hash(file, cache) for file in weight_files(path)])
 
 
-def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, part: Any = None) -> Any:
-    """`part` is a model class that has only some of the weights."""
+def load_pretrained(
+    path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None = None, part: Any = None
+) -> Any:
+    """`vocab_size` grows the embeddings. `part` is a model class that has only some of the weights."""
     weight_files(path)
     try:
         model, report = (part or AutoModelForCausalLM).from_pretrained(
@@ -67,7 +69,22 @@ def load_pretrained(path: str, config: Any, dtype: torch.dtype, trust_remote_cod
         log.warning(
             "%d tensors of %s have no place in the model and are left out, such as %s.", len(unused), path, unused[0]
         )
+    if vocab_size:
+        _grow_embeddings(model, vocab_size)
     return model
+
+
+def _grow_embeddings(model: Any, vocab_size: int) -> None:
+    """New rows start at the mean of the old, so a new token starts as an unremarkable one, with nothing drawn."""
+    known = len(model.get_input_embeddings().weight)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        for parameter in embedding_parameters(model):
+            parameter[known:] = parameter[:known].mean(0, dtype=torch.float32)
+
+
+def embedding_parameters(model: Any) -> list[nn.Parameter]:
+    return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
 
 
 def build_empty(config: Any, trust_remote_code: bool = False) -> Any:

@@ -74,17 +74,25 @@ class Tokenizer(Section):
     """Size of the trained BPE. Default: the preset's."""
     chat_template: Location | None = None
     """A Jinja file that replaces the tokenizer's template."""
+    special_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
+    """Tokens to add. The embeddings grow to hold them, and train even under LoRA."""
     date: datetime.date | None = None
     """The day that a template which writes today's date is told it is. Default: that of the first launch."""
 
 
 class Source(Section):
     path: Location
-    """A file, folder or glob."""
+    """A file, folder, glob, Megatron prefix or hub data set id."""
     weight: PositiveFloat | None = None
     """This source's share of rows. With no weights, shares follow size."""
     name: str | None = None
     """What logs and metrics call it. Default: the file's name."""
+    columns: dict[str, str] = {}
+    """From treadle's field names to the file's, as in `{question: problem, answer: solution}`."""
+    split: str | None = None
+    """Which named split of a data set. Default: the one that suits `train`, `valid` or `test`."""
+    subset: str | None = None
+    """The configuration of a hub data set."""
 
     @model_validator(mode="before")
     @classmethod
@@ -109,6 +117,12 @@ class Data(Section):
     """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
     shuffle: bool = True
     """A new order of rows in each epoch; false keeps file order."""
+    reset_position_ids: bool = False
+    """In a stream, count positions from 0 again after each end-of-document token."""
+    reset_attention_mask: bool = False
+    """In a stream, keep documents from attending to each other."""
+    eod_mask_loss: bool = False
+    """In a stream, do not predict what follows an end-of-document token."""
     cache: Location | None = None
     """Where token stores are kept. Default: `~/.cache/treadle`."""
 

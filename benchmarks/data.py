@@ -1,0 +1,138 @@
+"""The cost of data: compiling text, starting again, seeking in a huge Megatron corpus, and packing."""
+
+import argparse
+import json
+import random
+import struct
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from measure import DATA, machine, print_table, run_python
+
+import treadle
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQUENCES, SEQUENCE_TOKENS = 100_000_000, 1000
+
+
+def write_text(path, megabytes):
+    """Lines of Shakespeare and WikiText, drawn at random."""
+    lines = [line for name in ("tinyshakespeare.txt", "wikitext2-valid.txt") for line in (DATA / name).open("rb")]
+    draw = random.Random(0)
+    with path.open("wb") as file:
+        while file.tell() < megabytes * 10**6:
+            file.write(b"".join(draw.choices(lines, k=2000)))
+
+
+def write_sparse_corpus(prefix):
+    with Path(f"{prefix}.bin").open("wb") as file:
+        file.truncate(2 * SEQUENCES * SEQUENCE_TOKENS)
+    with Path(f"{prefix}.idx").open("wb") as file:
+        file.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8, SEQUENCES, SEQUENCES + 1))
+        blocks = [range(start, start + 10**6) for start in range(0, SEQUENCES, 10**6)]
+        file.writelines(np.full(len(block), SEQUENCE_TOKENS, "<i4") for block in blocks)
+        file.writelines(np.arange(block.start, block.stop) * 2 * SEQUENCE_TOKENS for block in blocks)
+        file.writelines(np.arange(block.start, block.stop) for block in [*blocks, range(SEQUENCES, SEQUENCES + 1)])
+
+
+def compile_text(text, cache):
+    from treadle.inputs import open_tokenizer, prepare
+
+    opened = []
+    sys.addaudithook(lambda event, details: event == "open" and str(details[0]) == text and opened.append(text))
+    recipe = treadle.Recipe.load("pretrain", {"data.train": text, "data.cache": cache, "tokenizer.vocab_size": 32_000})
+    started = time.perf_counter()
+    open_tokenizer(recipe)
+    trained = time.perf_counter()
+    prepare(recipe)
+    return {"training": trained - started, "compiling": time.perf_counter() - trained, "opened": len(opened)}
+
+
+def tokenizer_alone(text, cache):
+    """Its fastest call, on text that is already in memory, with the ids thrown away."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(next(Path(cache).glob("tokenizers/*/tokenizer.json"))))
+    content = Path(text).read_text()
+    pieces = [content[start : start + 2**14] for start in range(0, len(content), 2**14)]
+    started = time.perf_counter()
+    for start in range(0, len(pieces), 128):
+        tokenizer.encode_batch_fast(pieces[start : start + 128])
+    return time.perf_counter() - started
+
+
+def seek(prefix, cache):
+    from treadle.inspection import inspect
+
+    started = time.perf_counter()
+    changes = {
+        "model.path": MODEL,
+        "data.train": prefix,
+        "data.cache": cache,
+        "train.steps": 10**6,
+        "train.global_batch": 256,
+    }
+    assert len(inspect(treadle.Recipe.load("finetune", changes), step=10**6)["rows"]) == 256
+    return time.perf_counter() - started
+
+
+def packing_fill(cache):
+    from treadle.inputs import prepare
+    from treadle.settle import settle
+
+    changes = {"model.path": MODEL, "data.train": DATA / "gsm8k-train-2000.jsonl", "data.cache": cache}
+    rows = settle(prepare(treadle.Recipe.load("finetune", changes))).dataset
+    return sum(len(rows.row(index).input_ids) for index in range(len(rows))) / (2048 * len(rows))
+
+
+def in_own_process(function, *arguments):
+    """Its result, its peak GiB, and the seconds that the whole process took."""
+    started = time.perf_counter()
+    line, memory = run_python(__file__, "--call", function.__name__, *arguments)
+    return json.loads(line), memory, time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="*", default=[100, 1000])
+    parser.add_argument("--call", nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.call:
+        return print(json.dumps(globals()[args.call[0]](*args.call[1:])))
+
+    print(machine())
+    rows, own_speed = [], None
+    for megabytes in args.megabytes:
+        with tempfile.TemporaryDirectory() as cache:
+            text = Path(cache) / "text.txt"
+            write_text(text, megabytes)
+            first, memory, _ = in_own_process(compile_text, text, cache)
+            again = in_own_process(compile_text, text, cache)[0]
+            own_speed = own_speed or megabytes / in_own_process(tokenizer_alone, text, cache)[0]
+            speed = megabytes / first["compiling"]
+            rows.append(
+                [
+                    megabytes,
+                    f"{first['training']:.0f}",
+                    f"{first['compiling']:.0f}",
+                    f"{speed:.2f}",
+                    f"{speed / own_speed:.0%}",
+                ]
+            )
+            rows[-1] += [f"{memory:.2f}", f"{again['training'] + again['compiling']:.1f} s, {again['opened']} reads"]
+    print_table(["MB", "BPE s", "Compile s", "MB/s", "Of the tokenizer's", "Peak GiB", "Second start"], rows)
+    with tempfile.TemporaryDirectory() as cache:
+        write_sparse_corpus(f"{cache}/corpus")
+        for start in ("first", "second"):
+            seconds, memory, whole = in_own_process(seek, f"{cache}/corpus", cache)
+            print(
+                f"Step 1,000,000 of 100B tokens, {start} start: {seconds:.1f} s ({whole:.1f} s with imports), {memory:.2f} GiB"
+            )
+        print(f"Packing fills {in_own_process(packing_fill, cache)[0]:.1%} of GSM8K's rows.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""`treadle inspect` for a person."""
+
+import re
+from itertools import accumulate, groupby
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+SHOWN_TOKENS = 2048
+
+
+def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    table = Table(*(name.replace("_", " ") for name in found["sources"][0]), box=None, pad_edge=False)
+    for source in found["sources"]:
+        table.add_row(
+            *(Text(f"{value:,}" if isinstance(value, int) else _printable(value)) for value in source.values())
+        )
+    console.print(table)
+    # Without colour, as in a pipe, brackets carry the same information.
+    has_colour = console.color_system is not None and not console.no_color
+    console.print("\nTargets are", Text("green", "green") if has_colour else "between ⟦ and ⟧")
+    for title, ids, is_target in _passages(found):
+        text = Text()
+        for predicted, run in groupby(zip(ids[:SHOWN_TOKENS], is_target, strict=False), lambda pair: pair[1]):
+            piece = _printable(tokenizer.decode([token for token, _ in run]))
+            text.append(f"⟦{piece}⟧" if predicted and not has_colour else piece, "green" if predicted else "dim")
+        shown = f", the first {SHOWN_TOKENS:,} shown" * (len(ids) > SHOWN_TOKENS)
+        console.print(Text(f"\n── {_printable(title)}{shown}", "bold"), text, sep="\n", soft_wrap=True)
+
+
+def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
+    if "rows" not in found:
+        return [
+            (
+                f"{example['source']}, example {number}: {example['length']:,} tokens",
+                example["input_ids"],
+                example["is_target"],
+            )
+            for number, example in enumerate(found["examples"], 1)
+        ]
+    passages = []
+    for number, row in enumerate(found["rows"], 1):
+        is_target = [False, *(label >= 0 for label in row["labels"])]
+        for part, (stop, length) in enumerate(zip(accumulate(row["lengths"]), row["lengths"], strict=True), 1):
+            title = f"row {number} ({row['source']}), part {part} of {len(row['lengths'])}: {length:,} tokens"
+            passages.append((title, row["input_ids"][stop - length : stop], is_target[stop - length : stop]))
+    return passages
+
+
+def _printable(text: str) -> str:
+    """Data must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

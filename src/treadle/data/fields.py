@@ -1,0 +1,58 @@
+"""Values as people store them: names in any letter case, numbers for text, and JSON inside strings."""
+
+import ast
+import json
+from contextlib import suppress
+from typing import Any
+
+from treadle.errors import InputError
+
+
+def field_name(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def by_name(fields: dict[Any, Any], place: str) -> dict[str, Any]:
+    named = {field_name(name): value for name, value in fields.items() if value is not None}
+    if len(named) < sum(value is not None for value in fields.values()):
+        raise InputError(f"{place}: two fields differ only in letter case ({', '.join(map(str, fields))}). Keep one.")
+    return named
+
+
+def as_text(value: Any, place: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float) and value == value:  # NaN is how pandas writes a missing value
+        return str(int(value) if value % 1 == 0 and abs(value) < 1e16 else value)
+    if not isinstance(value, str):
+        raise InputError(f"{place}: expected text, but found {value!r:.60}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{place}: the text holds half of a surrogate pair, such as a cut emoji. Fix it.") from None
+    return value
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a string spells, as JSON or as pandas writes it to CSV; anything else as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def as_list(value: Any, what: str, place: str) -> list:
+    value = unpacked(value)
+    if value in (None, ""):
+        return []
+    if not isinstance(value, list):
+        raise InputError(f"{place}: {what} must be a list, but is {value!r:.60}")
+    return value
+
+
+def as_object(value: Any, what: str, place: str) -> dict:
+    value = unpacked(value)
+    if not isinstance(value, dict):
+        raise InputError(f"{place}: {what} must be an object, but is {value!r:.60}")
+    return value

@@ -1,0 +1,186 @@
+"""Ids and masks for every chat template that trl ships, against transformers and trl's hand-placed marks."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import treadle
+from tests import helpers
+from treadle.data.corpus import Corpus
+from treadle.recipe.schema import Data
+
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+CONTROL_TOKEN = re.compile(r"<\|[^\s<>'\"]+>|<[^\s<>'\"]+\|>|<\uff5c[^\s<>]+\uff5c>|</?[a-z_]+>|\[/?[A-Z_]+\]")
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weigh",
+            "description": "Weighs.",
+            "parameters": {
+                "type": "object",
+                "properties": {"item": {"type": "string", "description": "What."}},
+                "required": ["item"],
+            },
+        },
+    }
+]
+CALL = {"id": "call00001", "type": "function", "function": {"name": "weigh", "arguments": {"item": "wool"}}}
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]
+
+
+CHATS = {
+    "single": {"messages": chat("Say red.", "red.")},
+    "multi": {"messages": chat("Say red.", "red.", "Again, 布!", "Two\nlines", "red.", "Say red.")},
+    "system": {"messages": [{"role": "system", "content": "Be brief."}, *chat("Say red.", "red.")]},
+    "tools": {
+        "tools": TOOLS,
+        "messages": [
+            *chat("Weigh it."),
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+            {"role": "tool", "name": "weigh", "tool_call_id": "call00001", "content": "3 kg"},
+            {"role": "assistant", "content": "Three."},
+        ],
+    },
+}
+
+
+def tokenizer_for(name):
+    """One token for each byte, and for each control token that the template writes."""
+    template = (FOLDER / f"{name}.jinja").read_text()
+    backend = Tokenizer(
+        models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    tokenizer.add_tokens(sorted({*CONTROL_TOKEN.findall(template), "<|user|>", "<|assistant|>"}))
+    return tokenizer
+
+
+def encoded(tokenizer, row, tmp_path):
+    store = (
+        Corpus(Data(train=helpers.write_jsonl(tmp_path / "chat.jsonl", [row])), tokenizer, 10**6, 10**6)
+        .sources[0]
+        .store
+    )
+    return store.tokens.tolist(), store.is_target.tolist()
+
+
+def targets(tokenizer, ids, mask):
+    runs = "".join("x" if flag else " " for flag in mask)
+    return [tokenizer.decode(ids[run.start() : run.end()]) for run in re.finditer("x+", runs)]
+
+
+def reference(tokenizer, row, **options):
+    """transformers' own result, from the first way of writing the chat for which the template writes all of it."""
+
+    def as_parts(message):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+    def with_calls(message, arguments, content):
+        call = CALL | {"function": {"name": "weigh", "arguments": arguments}}
+        return message | {"content": content, "tool_calls": [call]} if "tool_calls" in message else message
+
+    ways = [row["messages"], list(map(as_parts, row["messages"]))]
+    ways += [
+        [with_calls(m, arguments, content) for m in ways[0]]
+        for arguments in ({"item": "wool"}, '{"item": "wool"}')
+        for content in ("", None)
+    ]
+    for messages in ways:
+        try:
+            result = tokenizer.apply_chat_template(messages, row.get("tools"), **options)
+        except Exception:
+            continue
+        text = tokenizer.decode(result["input_ids"])
+        wanted = ["wool", "Weighs."] if "tools" in row else [row["messages"][-1]["content"]]
+        if all(part in text for part in wanted) and "{'item'" not in text:
+            return result
+    return None
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_ids_and_masks(name, tmp_path):
+    tokenizer = tokenizer_for(name)
+    has_marks = bool(re.search(r"{%-?\s*generation\s*-?%}", tokenizer.chat_template))
+    for kind, row in CHATS.items():
+        expected = reference(tokenizer, row, return_assistant_tokens_mask=has_marks)
+        if expected is None:  # the template refuses such a chat, or drops its tools
+            assert kind in ("system", "tools")
+            with pytest.raises(treadle.InputError, match="line 1: the chat template"):
+                encoded(tokenizer, row, tmp_path)
+            continue
+        ids, mask = encoded(tokenizer, row, tmp_path)
+        assert ids == expected["input_ids"], kind
+        ours = targets(tokenizer, ids, mask)
+        if has_marks:
+            assert_same_replies(name, kind, ours, targets(tokenizer, ids, expected["assistant_masks"]))
+        replies = [message["content"] or "wool" for message in row["messages"] if message["role"] == "assistant"]
+        assert re.fullmatch(".*".join(["", *map(re.escape, replies), ""]), "".join(ours), re.DOTALL), (kind, ours)
+        assert not re.search("Again|Be brief|Weigh|3 kg|(?<!</)assistant", "".join(ours)), (kind, ours)
+
+
+def assert_same_replies(name, kind, ours, theirs):
+    def comparable(reply):
+        # These two mark the role header, which is part of the generation prompt. trl's own variants of them do not.
+        if name.startswith(("laguna", "muse_spark")) and not name.endswith("_training"):
+            reply = re.sub(r"^\s*(<assistant>|<\|start\|>assistant)", "", reply)
+        # Where a template prompts with <think> but writes an empty block, some mark all of it and some none.
+        # We train on whatever differs from the prompt.
+        if name.startswith(("deepseekv4", "nemotron", "qwen3_6_v2", "qwen3_8_v2", "laguna")):
+            reply = re.sub(r"^\s*(<think>)?\s*</think>", "", reply)
+        # After a tool's result this one writes a header but prompts with none, so the model has to write it.
+        if name.startswith("diffusion_gemma"):
+            reply = reply.removeprefix("<|turn>model")
+        # Phi writes EOS after the closing token of the last reply. Generation has stopped by then.
+        if name.startswith("phi"):
+            reply = reply.removesuffix("</s>")
+        # Likewise the newline that many write after the closing token.
+        return reply.strip()
+
+    assert list(map(comparable, ours)) == list(map(comparable, theirs)), kind
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_reasoning_is_trained_on_once_in_every_turn(name, tmp_path):
+    tokenizer = tokenizer_for(name)
+    row = {
+        "messages": chat(
+            "One?", "<think>\nFirst idea.\n</think>\n\nOne.", "Two?", "<think>\nSecond idea.\n</think>\n\nTwo."
+        )
+    }
+    ids, mask = encoded(tokenizer, row, tmp_path)
+    ours = targets(tokenizer, ids, mask)
+    assert len(ours) == 2, ours
+    assert re.search(r"(?s)First idea\..*One\.", ours[0]) and re.search(r"(?s)Second idea\..*Two\.", ours[1]), ours
+    text, theirs = (
+        tokenizer.decode(ids),
+        tokenizer.decode(
+            reference(tokenizer, {"messages": [*row["messages"][:3], *chat("", "Two.")[1:]]})["input_ids"]
+        ),
+    )
+    assert text.count("idea") == 2 and "zq" not in text
+    if "First idea" in theirs:  # the template keeps reasoning, so nothing may differ
+        as_written = [
+            message | {"content": [{"type": "text", "text": message["content"]}]} for message in row["messages"]
+        ]
+        assert text in [render(tokenizer, row["messages"]), render(tokenizer, as_written)]
+
+
+def render(tokenizer, messages):
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False)
+    except Exception:
+        return None
