@@ -129,7 +129,8 @@ def main():
         for start in ("first", "second"):
             seconds, memory, whole = in_own_process(seek, f"{cache}/corpus", cache)
             print(
-                f"Step 1,000,000 of 100B tokens, {start} start: {seconds:.1f} s ({whole:.1f} s with imports), {memory:.2f} GiB"
+                f"Step 1,000,000 of 100B tokens, {start} start: "
+                f"{seconds:.1f} s ({whole:.1f} s with imports), {memory:.2f} GiB"
             )
         print(f"Packing fills {in_own_process(packing_fill, cache)[0]:.1%} of GSM8K's rows.")
 

@@ -72,8 +72,10 @@ def test_a_terminal_gets_a_live_bar(pretraining):
     assert "━" in shown.decode() and b"12/12" in shown and b"tokens/s" in shown
 
 
-def test_best_holds_the_lowest_validation_loss(pretrain, text):
-    output = pretrain({"optim.lr": 0.3, "optim.schedule": "constant", "eval.every": 1, "data.valid": text}).output
+def test_best_holds_the_lowest_validation_loss(pretrain, tmp_path):
+    text = tmp_path / "unlike.txt"  # so that training makes its loss worse
+    text.write_text("0123456789" * 20)
+    output = pretrain({"eval.every": 1, "data.valid": text}).output
     losses = column(output, split="valid")
     assert min(losses) < losses[-1]
     assert treadle.evaluate(output / "best", text, ["train.precision=fp32"]).loss == pytest.approx(

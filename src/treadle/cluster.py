@@ -3,6 +3,8 @@
 import os
 import socket
 import subprocess
+import time
+import uuid
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from treadle import hardware
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
 from treadle.ranks import Ranks
 
 PATIENCE = timedelta(days=30)  # for a rank that is tokenising or saving; one that dies closes its sockets at once
@@ -68,6 +70,24 @@ def adopt_slurm(environ: MutableMapping[str, str]) -> None:
             raise InputError("scontrol could not name the job's first node. Export it as MASTER_ADDR.") from None
 
 
+def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun 2.13 keeps its store across restarts, with the addresses of dead ranks in it, and its agents count
+    restarts differently. So rank 0 hands a new prefix to each rank, in answer to a name that the rank has just made."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"treadle/asks/{rank}", name)
+        name = store.get(f"treadle/answer/{name}").decode()
+        store.set(f"treadle/{name}/heard/{rank}", "")
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, size) if rank == 0 else ():
+        while not store.check([f"treadle/{name}/heard/{other}"]):
+            if time.monotonic() > deadline:
+                raise TreadleError(f"Rank {other} did not join the job. See that node's output.")
+            store.set(f"treadle/answer/{store.get(f'treadle/asks/{other}').decode()}", name)
+            time.sleep(0.005)
+    return dist.PrefixStore(name, store)
+
+
 def _initialize(rank: int, size: int, device: torch.device) -> None:
     store: dist.Store
     if size == 1:
@@ -75,12 +95,9 @@ def _initialize(rank: int, size: int, device: torch.device) -> None:
     elif meeting_file := os.environ.get("TREADLE_RENDEZVOUS_FILE"):  # from `--nproc`, which so needs no free port
         store = dist.FileStore(meeting_file, size)
     elif "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        store = next(dist.rendezvous("env://"))[0]
+        store = _fresh_corner(next(dist.rendezvous("env://"))[0], rank, size)
     else:
         raise InputError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. Use torchrun or --nproc.")
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        # On one node, torchrun 2.13 keeps its store across restarts, with the addresses of the dead ranks in it.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if on_gpu else None

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -32,8 +33,8 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
     if nproc is not None and nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
     launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    if launched > 1 and nproc not in (None, launched):
-        raise InputError(f"--nproc is {nproc}, but a launcher has already started {launched} processes. Drop --nproc.")
+    if launched > 1 and nproc and os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0":
+        print(f"Warning: --nproc has no effect under a launcher. The job has {launched} ranks in all.", file=sys.stderr)
     if launched > 1 or nproc in (None, 1):
         from treadle.run import run_rank
 
@@ -49,9 +50,11 @@ def _supervise(recipe: Recipe, restart: bool, nproc: int, meeting_file: Path) ->
     workers: dict[Connection, BaseProcess] = {}
 
     def forward(number: int, frame: object) -> None:
-        for worker in workers.values():
-            if worker.pid and worker.is_alive():
-                os.kill(worker.pid, number)
+        # By the pipe, since `is_alive` asks the fork server, which a signal to the whole group has just killed.
+        for reader, worker in workers.items():
+            if worker.pid and not reader.closed:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)
 
     try:
         for rank in range(nproc):
@@ -64,9 +67,9 @@ def _supervise(recipe: Recipe, restart: bool, nproc: int, meeting_file: Path) ->
         with handling(forward, *EXIT_CODES):  # with no deadline, since saving a large model takes minutes
             return _await(workers)
     finally:
+        forward(signal.SIGKILL, None)
         for worker in workers.values():
             if worker.pid:
-                worker.kill()
                 worker.join()
 
 
@@ -82,6 +85,7 @@ def _await(workers: dict[Connection, BaseProcess]) -> Outcome:
             except EOFError:
                 workers[reader].join()
                 when, result = 0.0, _death(rank, workers[reader].exitcode or 0)
+            reader.close()
             if isinstance(result, BaseException):
                 failures.append((when, result))
             else:

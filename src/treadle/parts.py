@@ -22,7 +22,7 @@ from treadle.export.folder import ModelWriter, Notes
 from treadle.model.assembly import make_scorer, make_trainee
 from treadle.model.by_block import BlockLoader
 from treadle.model.scorer import NextToken, has_router
-from treadle.model.sizing import Footprint
+from treadle.model.sizing import Footprint, Residence
 from treadle.model.weights import (
     base_fingerprint,
     build_empty,
@@ -84,18 +84,18 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
     hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
     model, fill, adapter_config = ranks.together(partial(_model, job, dtype, is_sharded))
     scorer = make_scorer(model, job.seq_len, device, dtype, recipe.model.trust_remote_code)
-    footprint = Footprint.of(model, shards)
+    footprint = Footprint.of(model, Residence.of(parallel, ranks.size, device))
     recipe = recipe.replace(_switches(job, footprint, device, memory, dtype, scorer.packed, ranks))
     train = recipe.train
     ragged = recipe.data.reset_attention_mask or not all(isinstance(rows, Windows) for rows in job.sources)
-    trainee = make_trainee(scorer, fill, bool(train.compile), bool(train.recompute), ragged)
+    # Together, so that a rank with slow storage keeps the others in a wait that does not time out.
+    fill_together = fill and (lambda modules: ranks.together(partial(fill, modules)))
+    trainee = make_trainee(scorer, fill_together, bool(train.compile), bool(train.recompute), ragged)
     muon_dtype = torch.bfloat16 if precision != "fp32" and hardware.has_bf16(device) else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
     backend: Backend
     if parallel.backend == "deepspeed":
-        backend = DeepSpeed(
-            trainee, optimizers, recipe, device, partial(deepspeed_file.config, recipe, footprint.hidden)
-        )
+        backend = DeepSpeed(trainee, optimizers, recipe, device, deepspeed_file.config(recipe, footprint.hidden))
     else:
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](trainee, optimizers, recipe, device)
     hardware.tune_allocator(device, frugal=is_sharded)

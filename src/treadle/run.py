@@ -67,7 +67,8 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
         job.report()
         parts = build_parts(job, ranks, device, deepspeed_file)
         if checkpoint:
-            parts.backend.restore(checkpoint.read_into, checkpoint.state["counters"])
+            read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
+            parts.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
         scorers = _scorers(job, parts, ranks)
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from treadle.data.order import Blend
@@ -82,7 +82,7 @@ def settle(inputs: Inputs) -> Job:
         }
     )
     return Job(
-        **vars(inputs) | {"recipe": recipe},
+        **vars(replace(inputs, recipe=recipe)),
         sources=sources,
         dataset=dataset,
         global_batch=global_batch,

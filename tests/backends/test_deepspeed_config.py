@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import treadle
 from tests import helpers
 from treadle import InputError, Recipe
 from treadle.backends.deepspeed_config import DeepSpeedFile
@@ -14,6 +15,7 @@ AS_TRAINER_USERS_WRITE_IT = {
         "stage": 3,
         "offload_optimizer": {"device": "cpu"},
         "overlap_comm": True,
+        "zero_hpz_partition_size": 2,
         "reduce_bucket_size": "auto",
         "stage3_gather_16bit_weights_on_model_save": True,
     },
@@ -41,9 +43,25 @@ def test_a_users_file_trains_and_resumes_on_more_ranks(jobs, finetune, finetunin
     changes = {"parallel.deepspeed_config": tmp_path / "ds.json", "train.global_batch": None, "train.stop_at": 3}
     output = jobs[2].train(helpers.recipe("finetune", finetuning, changes)).output
     warnings = [line for line in (output / "train-rank0.log").read_text().splitlines() if "ds.json" in line]
-    assert len(warnings) == 1 and warnings[0].endswith("save_only_model, save_steps.")
+    assert len(warnings) == 1 and warnings[0].endswith("zero_hpz_partition_size, save_only_model, save_steps.")
     jobs[3].train(helpers.recipe("finetune", finetuning, changes))
     helpers.assert_same_run(output, expected, 1e-4)
+
+
+def test_round_robin_gradients_does_not_scramble_what_is_saved(jobs, finetune, finetuning, tmp_path):
+    (tmp_path / "ds.yaml").write_text("zero_optimization: {stage: 2, round_robin_gradients: true, cpu_offload: true}")
+    output = (
+        jobs[2]
+        .train(
+            helpers.recipe(
+                "finetune", finetuning, {"parallel.deepspeed_config": tmp_path / "ds.yaml", "train.stop_at": 3}
+            )
+        )
+        .output
+    )
+    assert Recipe.load(output / "recipe.yaml").parallel.offload
+    treadle.train(Recipe.load(output / "recipe.yaml", ["parallel.backend=single"]))
+    helpers.assert_same_run(output, finetune({"output": tmp_path / "whole"}).output, 1e-4)
 
 
 def test_the_file_overrides_bundled_defaults_and_may_agree_with_the_user(tmp_path):
@@ -70,7 +88,7 @@ def test_the_file_overrides_bundled_defaults_and_may_agree_with_the_user(tmp_pat
         ("gradient_clipping: 0.5", "optim.clip=1", "gradient_clipping=0.5, which contradicts optim.clip=1.0"),
         ("zero_optimization: {stage: 2}", "parallel.zero_stage=3", "stage=2, which contradicts parallel.zero_stage=3"),
         ("fp16: {enabled: true}", "train.precision=bf16", "fp16.enabled=True, which contradicts train.precision=bf16"),
-        ("bf16: {enabled: false}", "train.precision=bf16", "bf16.enabled=False, which contradicts train.precision"),
+        ("bf16: {enabled: 'false'}", "train.precision=bf16", "bf16.enabled=False, which contradicts train.precision"),
         ("scheduler: {params: {total_num_steps: 9}}", "train.epochs=2", "contradicts train.epochs=2"),
         (
             "{train_batch_size: 8, train_micro_batch_size_per_gpu: 2, gradient_accumulation_steps: 2}",

@@ -1,7 +1,6 @@
 """Real launchers, and what happens when a rank is signalled, killed or fails."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -68,6 +67,9 @@ def test_a_job_survives_signals_a_killed_rank_and_a_killed_launcher(pretrain, pr
 
     with launched(*command, "--backend", "fsdp") as launcher:
         helpers.wait_for_steps(output, 3, lambda: launcher.poll() is None)
+        # As when the whole process group is signalled, and the fork server is the first to go.
+        ranks = ranks_of(launcher, output)
+        ranks[0].parent().kill()
         launcher.terminate()
         finish(launcher, 143)
     step = column(output, "step")[-1]
@@ -119,34 +121,25 @@ def test_bad_input_exits_2_once(flags, cause, cli, pretraining, tmp_path):
     assert code == 2 and err.count(cause) == 1 and not (tmp_path / "run").exists()
 
 
-def test_two_torchrun_agents_as_two_nodes_share_one_compilation(pretrain, pretraining, tmp_path):
-    expected = pretrain({"output": tmp_path / "whole"}).output
-    node = [*TORCHRUN, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    job = ["-m", "treadle", "pretrain", *arguments(pretraining), f"data.cache={tmp_path / 'cold'}", "--backend", "fsdp"]
+def test_torchrun_restarts_two_nodes_that_lost_a_rank(pretrain, pretraining, tmp_path):
+    expected = pretrain(LONG | {"output": tmp_path / "whole"}).output
+    node = [*TORCHRUN, "--nnodes", 2, "--max-restarts", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    job = [
+        "-m",
+        "treadle",
+        "pretrain",
+        *arguments(pretraining | LONG),
+        f"data.cache={tmp_path / 'cold'}",
+        "--backend",
+        "fsdp",
+    ]
     with launched(*node, "--node-rank", 0, *job) as first, launched(*node, "--node-rank", 1, *job) as second:
-        finish(first), finish(second)
+        helpers.wait_for_steps(tmp_path / "run", 12, lambda: first.poll() is None)
+        second.children()[0].kill()
+        assert "Resuming after step" in finish(first)
+        finish(second)
     assert_same_run(tmp_path / "run", expected, 1e-4)
     assert "".join(log.read_text() for log in (tmp_path / "run").glob("*.log")).count("Tokenising") == 1
-
-
-def test_torchrun_restarts_a_job_that_lost_a_rank(pretrain, pretraining, tmp_path):
-    expected = pretrain(LONG | {"output": tmp_path / "whole"}).output
-    node = [
-        *TORCHRUN,
-        "--nproc-per-node",
-        2,
-        "--max-restarts",
-        1,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    with launched(*node, "-m", "treadle", "pretrain", *arguments(pretraining | LONG)) as launcher:
-        helpers.wait_for_steps(tmp_path / "run", 12, lambda: launcher.poll() is None)
-        ranks_of(launcher, tmp_path / "run")[0].send_signal(signal.SIGKILL)
-        assert "Resuming after step" in finish(launcher)
-    assert_same_run(tmp_path / "run", expected, 1e-4)
 
 
 def test_the_deepspeed_launcher(finetune, finetuning, tmp_path):

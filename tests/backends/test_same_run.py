@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import treadle
 from tests import helpers
@@ -240,4 +240,31 @@ def test_new_tokens_under_lora(layout, compare, finetuning):
     output, expected = compare("finetune", finetuning, {"tokenizer.special_tokens": " red thread"}, layout, 2)
     torch.testing.assert_close(
         helpers.weights(output / "final"), helpers.weights(expected / "final"), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero1", "zero2", "zero3"])
+def test_half_precision_starts_from_exact_weights(layout, jobs, finetuning, tiny_model):
+    changes = FULL | LAYOUTS[layout] | {"train.precision": "bf16", "optim.lr": 0, "train.steps": 1}
+    output = jobs[3].train(helpers.recipe("finetune", finetuning, changes)).output
+    torch.testing.assert_close(helpers.weights(output / "final"), helpers.weights(tiny_model()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
+def test_a_vision_tower_that_gets_no_gradient(layout, lora, compare, finetuning, inputs):
+    text = helpers.tiny_config("qwen3").to_dict() | {"model_type": "gemma3_text", "rope_parameters": None}
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    if not (inputs / "gemma3").exists():
+        config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+        AutoModelForCausalLM.from_config(config).save_pretrained(inputs / "gemma3")
+        helpers.make_tokenizer().save_pretrained(inputs / "gemma3")
+    compare(
+        "finetune", finetuning, {"model.path": inputs / "gemma3", "train.steps": 3} | ({} if lora else FULL), layout, 2
     )

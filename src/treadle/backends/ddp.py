@@ -1,5 +1,6 @@
 """A whole model on every rank, with gradients reduced once a step."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -21,6 +22,7 @@ class Ddp(Single):
     def _place(self, trainee: Trainee) -> nn.Module:
         mesh = data_mesh(self.device)
         self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
+        warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # its successor is not in torch 2.11
         model = DistributedDataParallel(
             super()._place(trainee),
             process_group=mesh.get_group("data"),

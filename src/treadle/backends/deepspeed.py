@@ -53,11 +53,9 @@ class DeepSpeed:
         optimizers: OptimizerFactory,
         recipe: Recipe,
         device: torch.device,
-        configure: Callable[[set[str]], dict],
+        config: dict,
     ) -> None:
         self._library = deepspeed = import_deepspeed(device)
-        zero_fields = deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields
-        config = configure({key for name, field in zero_fields.items() for key in (name, field.alias)})
         self.device = device
         mesh = data_mesh(device)
         self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
@@ -76,10 +74,14 @@ class DeepSpeed:
             raise InputError(f"DeepSpeed refuses {recipe.parallel.deepspeed_config}: {problem}") from None
 
         self._shapes = {name: tuple(parameter.shape) for name, parameter in trainee.named_parameters().items()}
+        dtype = DTYPES[recipe.train.precision]
+        exact: dict[Tensor, tuple[int, Tensor]] = {}  # DeepSpeed would make its fp32 masters from rounded weights
         for unit in (*trainee.blocks, trainee.module):
             trainee.materialize(unit)
             for parameter in unit.parameters():
-                parameter.data = parameter.data.to(DTYPES[recipe.train.precision])
+                if parameter.requires_grad and parameter.dtype != dtype:
+                    exact[parameter] = self._own_part(parameter.detach().reshape(-1))
+                parameter.data = parameter.data.to(dtype)
             if self._stage == 3:
                 deepspeed.zero.Init(module=unit, config_dict_or_path=config)
             for module in unit.modules():
@@ -96,6 +98,9 @@ class DeepSpeed:
         self._engine, self._zero, _, _ = deepspeed.initialize(model=trainee.module, optimizer=self._adam, config=config)
         self.model: nn.Module = self._engine
         self._prime()
+        for name, flat, offset, start, length in self._fragments() if exact else ():
+            first, values = exact.pop(self._trainable[name])
+            flat.data[offset : offset + length] = values[start - first : start - first + length]
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
@@ -140,6 +145,13 @@ class DeepSpeed:
 
     def whole(self, name: str) -> Tensor:
         return self._library.utils.safe_get_full_fp32_param(self._trainable[name]).detach().cpu()
+
+    def _own_part(self, values: Tensor) -> tuple[int, Tensor]:
+        """A start, and values from there that cover this rank's share. Only stage 3's is known in advance."""
+        if self._stage < 3:
+            return 0, values
+        size = math.ceil(len(values) / self.data_size)
+        return self.data_rank * size, values[self.data_rank * size :][:size].clone()
 
     def _prime(self) -> None:
         prime_adam(self._adam, self._counters.updates, self._masters())

@@ -1,7 +1,7 @@
 """A user's DeepSpeed file, reconciled with the recipe, and the configuration that DeepSpeed then gets."""
 
-import copy
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,15 @@ RECIPE_KEYS = {
     "scheduler.params.total_num_steps": "train.steps",
 }
 SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
-PASSED_ON = ("zero_optimization", "flops_profiler", "comms_logger")
+# Only what tunes speed and memory. Others change the numbers (ZeRO++), or the layout that checkpoints are read from:
+# with `round_robin_gradients`, DeepSpeed 0.20 maps parameters to the wrong parts of their fp32 masters.
+PASSED_ON = re.compile(
+    r"zero_optimization\.(overlap_comm|contiguous_gradients|reduce_scatter|allgather_partitions|sub_group_size"
+    r"|(reduce|allgather|stage3_prefetch)_bucket_size|stage3_max_(live_parameters|reuse_distance)"
+    r"|stage3_(param|model)_persistence_threshold|offload_(optimizer|param)\.(device|pin_memory))"
+)
 ALREADY_SO = {
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": True,
     "zero_allow_untested_optimizer": True,
     "zero_force_ds_cpu_optimizer": False,
     "wall_clock_breakdown": False,
@@ -47,7 +54,12 @@ class DeepSpeedFile:
 
     @classmethod
     def read(cls, path: str | None) -> "DeepSpeedFile":
-        return cls(path, _flat(read_mapping(Path(path)))) if path else cls()
+        if not path:
+            return cls()
+        values = _flat(read_mapping(Path(path)))
+        if values.pop("zero_optimization.cpu_offload", False):  # the older spelling
+            values[OFFLOADS[0]] = "cpu"
+        return cls(path, values)
 
     def apply(self, recipe: Recipe, world_size: int, resuming: bool) -> Recipe:
         """The file's values replace defaults, and must agree with what the user set."""
@@ -58,7 +70,7 @@ class DeepSpeedFile:
         wishes = [(key, target, rest.pop(key)) for key, target in RECIPE_KEYS.items() if key in rest]
         wishes += [*self._optimizer(rest), *self._precision(recipe, rest), *self._offload(rest)]
         wishes += self._accumulation(recipe, rest, world_size, resuming)
-        if ignored := [k for k, v in rest.items() if k.partition(".")[0] not in PASSED_ON and ALREADY_SO.get(k) != v]:
+        if ignored := [k for k, v in rest.items() if not PASSED_ON.fullmatch(k) and ALREADY_SO.get(k) != v]:
             log.warning("%s: these keys have no effect: %s.", self.path, ", ".join(ignored))
 
         current = dict(leaves(recipe.to_dict()))
@@ -73,15 +85,16 @@ class DeepSpeedFile:
             now = dict(leaves(changed.to_dict()))
             for affected in next((pair for pair in RIVALS if target in pair), (target,)):
                 if affected in origins and value is not None and now[affected] != current[affected]:
+                    means = f" ({target}={value} on {world_size} ranks)" * (key == "gradient_accumulation_steps")
                     raise InputError(
-                        f"{self.path} has {key}={self.values.get(key, value)}, which contradicts {origins[affected]}. "
-                        'Remove one, or write "auto" in the file.'
+                        f"{self.path} has {key}={self.values.get(key, value)}{means}, which contradicts "
+                        f'{origins[affected]}. Remove one, or write "auto" in the file.'
                     )
             if value is not None or target not in origins:
                 recipe, current, origins[target] = changed, now, origins.get(target, f"its {key}")
         return recipe
 
-    def config(self, recipe: Recipe, hidden_size: int, zero_keys: set[str]) -> dict[str, Any]:
+    def config(self, recipe: Recipe, hidden_size: int) -> dict[str, Any]:
         """What DeepSpeed is given. The loop owns batches, accumulation, optimizer and schedule."""
         parallel, precision = recipe.parallel, recipe.train.precision
         matrix = max(hidden_size**2, 1 << 20)
@@ -93,21 +106,12 @@ class DeepSpeedFile:
         if parallel.offload and not any(key in self.values for key in OFFLOADS):
             offloaded = ["offload_optimizer", *(["offload_param"] if parallel.zero_stage == 3 else [])]
             zero |= {name: {"device": "cpu", "pin_memory": recipe.train.device == "cuda"} for name in offloaded}
-        config: dict[str, Any] = {"zero_optimization": zero}
-        foreign = []
-        for key, value in self.values.items():
-            section, *path = key.split(".")
-            if section == "zero_optimization" and path and path[0] not in zero_keys:
-                foreign.append(key)
-            elif section in PASSED_ON and path:
-                node = config.setdefault(section, {})
-                for name in path[:-1]:
-                    node = node.setdefault(name, {})
-                node[path[-1]] = copy.deepcopy(value)
-        if foreign:
-            log.warning("%s: DeepSpeed does not know %s.", self.path, ", ".join(foreign))
+        for key in filter(PASSED_ON.fullmatch, self.values):
+            _, *sections, name = key.split(".")
+            (zero.setdefault(sections[0], {}) if sections else zero)[name] = self.values[key]
         zero["stage"] = parallel.zero_stage
-        return config | {
+        return {
+            "zero_optimization": zero,
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": recipe.optim.clip or 0.0,  # left out, it would be 1
@@ -136,10 +140,8 @@ class DeepSpeedFile:
         if wishes := [(f"{name}.enabled", "train.precision", name) for name, enabled in switches.items() if enabled]:
             return wishes
         ruled_out = [name for name, enabled in switches.items() if enabled is False]
-        if recipe.train.precision in ruled_out or len(ruled_out) == 2:
-            key = recipe.train.precision if recipe.train.precision in ruled_out else "bf16"
-            return [(f"{key}.enabled", "train.precision", "fp32")]
-        return []
+        asked = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
+        return [(f"{asked}.enabled", "train.precision", "fp32")] if asked in ruled_out else []
 
     def _offload(self, rest: dict[str, Any]) -> list[tuple[str, str, Any]]:
         devices = {key: str(rest[key]).lower() for key in OFFLOADS if key in rest}
@@ -165,10 +167,10 @@ class DeepSpeedFile:
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
             values |= _flat(value, f"{prefix}{key}.")
         elif value is not None and str(value).lower() != "auto":
-            values[f"{prefix}{key}"] = value
+            values[f"{prefix}{key}"] = {"true": True, "false": False}.get(str(value).lower(), value)
     return values

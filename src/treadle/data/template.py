@@ -40,7 +40,7 @@ class Template:
             self._as_parts = True  # as the templates of vision models want
             if "zqANSWER" not in (self._probe(_QUESTION, _ANSWER) or ""):
                 self._as_parts = False
-        self._call_style = (False, "")
+        self._call_style: tuple[bool, str | None] = (False, "")
         self.apply(Chat("A plain question and answer", [_QUESTION, _ANSWER], []))
         # Templates differ in whether arguments are an object or JSON, and whether absent content is "" or None.
         for self._call_style in [(False, ""), (False, None), (True, ""), (True, None), (False, "")]:

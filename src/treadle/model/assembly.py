@@ -53,7 +53,8 @@ def make_trainee(
         cast(modules, scorer.compute_dtype)
 
     scorer.train()
-    return Trainee(scorer, blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed)
+    is_all_text = model.config.get_text_config() is model.config  # a vision tower gets no gradient
+    return Trainee(scorer, blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text)
 
 
 def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:

@@ -5,11 +5,28 @@ from typing import Any
 
 import torch
 
+from treadle.recipe.schema import Parallel
+
 CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger passes are no faster
 MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 USABLE_MEMORY = 0.75
 # About ten minutes on a small CPU, and five on a large GPU.
 FLOPS_THAT_REPAY_COMPILING = {"cpu": 6e13, "cuda": 5e16}
+
+
+@dataclass(frozen=True)
+class Residence:
+    """The share of each kind of state that lies in one rank's device memory."""
+
+    weights: float = 1.0
+    gradients: float = 1.0
+    optimizer: float = 1.0  # with the fp32 masters
+
+    @classmethod
+    def of(cls, parallel: Parallel, ranks: int, device: torch.device) -> "Residence":
+        sharded_kinds = 3 if parallel.backend == "fsdp" else parallel.zero_stage or 0
+        share = 0.0 if parallel.offload and device.type != "cpu" else 1 / (parallel.shard_size or ranks)
+        return cls(*(share if sharded_kinds >= stage else 1.0 for stage in (3, 2, 1)))
 
 
 @dataclass(frozen=True)
@@ -19,10 +36,10 @@ class Footprint:
     layers: int
     hidden: int
     layer_activations: int  # values that one block keeps for the backward pass, per token
-    shards: int  # ranks over which the weights and their state are divided
+    residence: Residence
 
     @classmethod
-    def of(cls, model: Any, shards: int = 1) -> "Footprint":
+    def of(cls, model: Any, residence: Residence | None = None) -> "Footprint":
         config = model.config.get_text_config()
         hidden = model.get_input_embeddings().weight.shape[1]
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -34,7 +51,7 @@ class Footprint:
             layers=getattr(config, "num_hidden_layers", 1),
             hidden=hidden,
             layer_activations=14 * hidden + 4 * (max(inner) if isinstance(inner, list) else inner),
-            shards=shards,
+            residence=residence or Residence(),
         )
 
     def flops_per_token(self) -> int:
@@ -42,7 +59,11 @@ class Footprint:
 
     def state_bytes(self, dtype: torch.dtype) -> int:
         """Weights, gradients and two moments in fp32 for what trains, and the compute type for the rest."""
-        return (16 * self.trainable + dtype.itemsize * self.parameters) // self.shards
+        share = self.residence
+        return int(
+            self.trainable * (12 * share.optimizer + 4 * share.gradients)
+            + self.parameters * dtype.itemsize * share.weights
+        )
 
     def token_bytes(self, dtype: torch.dtype, recompute: bool) -> int:
         if recompute:

@@ -206,6 +206,14 @@ class Train(Section):
     """Checkpoint and stop this long after the launch."""
 
 
+BACKEND_KEYS = {
+    "offload": ("fsdp", "deepspeed"),
+    "deepspeed_config": ("deepspeed",),
+    "zero_stage": ("deepspeed",),
+    "shard_size": ("fsdp",),
+}
+
+
 class Parallel(Section):
     backend: Annotated[Literal["auto", "single", "ddp", "fsdp", "deepspeed"], AnyCase] = "auto"
     """`auto` follows the keys below. Without them: single, or on several ranks ddp, or fsdp if ddp would not fit."""
@@ -229,15 +237,11 @@ class Parallel(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        users = {
-            "offload": "fsdp or deepspeed",
-            "deepspeed_config": "deepspeed",
-            "zero_stage": "deepspeed",
-            "shard_size": "fsdp",
-        }
-        for key, backends in users.items():
-            if getattr(self, key) and self.implied_backend not in backends.split():
-                raise ValueError(f"parallel.{key} is for {backends}, not {self.implied_backend}; remove one of them")
+        for key, backends in BACKEND_KEYS.items():
+            if getattr(self, key) and self.implied_backend not in backends:
+                raise ValueError(
+                    f"parallel.{key} is for {' or '.join(backends)}, not {self.implied_backend}; remove it"
+                )
         return self
 
 
@@ -297,6 +301,10 @@ class Recipe(Section):
             raise InputError(f"{path} is neither a file nor a bundled recipe ({', '.join(bundled)}).")
         written = overridden({}, read_mapping(bundled[str(path)] if is_bundled else Path(path)))
         changes = dict(leaves(parse_overrides(overrides or ())))
+        if (backend := str(changes.get("parallel.backend", "auto")).lower()) != "auto":
+            # Choosing a backend clears what the file says for others, so that a stored recipe can move.
+            others = [key for key, backends in BACKEND_KEYS.items() if backend not in backends]
+            changes = {f"parallel.{key}": Parallel.model_fields[key].default for key in others} | changes
         recipe = cls.from_dict(overridden({"output": f"runs/{Path(path).stem}"} | written, changes))
         if recipe.model.trust_remote_code and "model.trust_remote_code" not in changes:
             raise InputError(
