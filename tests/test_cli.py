@@ -74,7 +74,7 @@ def test_a_terminal_gets_a_live_bar(pretraining):
 
 def test_best_holds_the_lowest_validation_loss(pretrain, tmp_path):
     text = tmp_path / "unlike.txt"  # so that training makes its loss worse
-    text.write_text("0123456789" * 20)
+    text.write_text("the#red#wool#" * 20)
     output = pretrain({"eval.every": 1, "data.valid": text}).output
     losses = column(output, split="valid")
     assert min(losses) < losses[-1]

@@ -16,6 +16,7 @@ from treadle import hardware
 from treadle.errors import InputError, TreadleError
 from treadle.ranks import Ranks
 
+JOINING_SECONDS = 1800
 PATIENCE = timedelta(days=30)  # for a rank that is tokenising or saving; one that dies closes its sockets at once
 
 
@@ -78,7 +79,7 @@ def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
         store.set(f"treadle/asks/{rank}", name)
         name = store.get(f"treadle/answer/{name}").decode()
         store.set(f"treadle/{name}/heard/{rank}", "")
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + JOINING_SECONDS
     for other in range(1, size) if rank == 0 else ():
         while not store.check([f"treadle/{name}/heard/{other}"]):
             if time.monotonic() > deadline:

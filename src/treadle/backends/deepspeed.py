@@ -148,7 +148,7 @@ class DeepSpeed:
 
     def _own_part(self, values: Tensor) -> tuple[int, Tensor]:
         """A start, and values from there that cover this rank's share. Only stage 3's is known in advance."""
-        if self._stage < 3:
+        if self._stage != 3:
             return 0, values
         size = math.ceil(len(values) / self.data_size)
         return self.data_rank * size, values[self.data_rank * size :][:size].clone()
