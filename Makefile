@@ -20,6 +20,8 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/lora.py
+	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/scaling.py
 
 # torch goes first and alone, so that no other package picks a different build of it.
 .venv/installed: pyproject.toml constraints.txt

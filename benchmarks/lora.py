@@ -1,7 +1,7 @@
 """LoRA on GSM8K on the CPU: treadle's defaults beside each setting of TRL's SFTTrainer that could be its best.
 
 Both sides train the same rows for two epochs at 8 examples a step, and the second epoch is timed.
-treadle compiles, as it does by default on the whole file.
+treadle compiles by default on the whole file and not on so few rows, so it runs both ways.
 """
 
 import argparse
@@ -61,12 +61,15 @@ def main():
         [
             [name, f"{tokens:,}", f"{speed:.0f}", f"{memory:.2f}", f"{loss:.3f}"]
             for name, (tokens, speed, memory, loss) in (
-                {"treadle": ours, "treadle, not compiled": eager} | theirs
+                {"treadle, compiled": ours, "treadle, not compiled": eager} | theirs
             ).items()
         ],
     )
     best = max(theirs.values(), key=lambda figures: figures[1])
-    print(f"treadle runs at {ours[1] / best[1]:.2f} times TRL's best speed, in {ours[2] / best[2]:.2f} of its memory.")
+    for name, figures in {"Compiled": ours, "Not compiled": eager}.items():
+        print(
+            f"{name}: {figures[1] / best[1]:.2f} times TRL's best speed, in {figures[2] / best[2]:.2f} of its memory."
+        )
 
 
 if __name__ == "__main__":

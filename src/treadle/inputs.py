@@ -46,7 +46,7 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
             for source in sources
         ]
     paths = {
-        "model.path": recipe.model.path and _trainable_folder(recipe.model.path),
+        "model.path": recipe.model.path and trainable_folder(recipe.model.path),
         "tokenizer.path": recipe.tokenizer.path,
         "tokenizer.chat_template": recipe.tokenizer.chat_template,
         "train.resume": recipe.train.resume,
@@ -123,7 +123,7 @@ def row_length(recipe: Recipe, config: Any) -> int:
     return context
 
 
-def _trainable_folder(path: str) -> str:
+def trainable_folder(path: str) -> str:
     folder = Path(path)
     if is_run(folder):
         folder /= "final"

@@ -17,7 +17,7 @@ from treadle.data.sources import locate
 from treadle.data.splits import WHOLE
 from treadle.errors import InputError
 from treadle.files import writing
-from treadle.inputs import open_tokenizer, prepare, with_absolute_paths
+from treadle.inputs import open_tokenizer, prepare, trainable_folder, with_absolute_paths
 from treadle.metrics import logs
 from treadle.recipe import Recipe
 from treadle.settle import settle
@@ -70,6 +70,7 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
         if not recipe.data.train:
             raise InputError("No data. Add data.train=FILE.")
         sources = locate(recipe.data.train, "train")
+        recipe = recipe.replace({"model.path": recipe.model.path and trainable_folder(recipe.model.path)})
         recipe, tokenizer = open_tokenizer(recipe)
         encoder = Encoder(tokenizer, recipe.data.loss_on, cache_of(recipe.data), recipe.tokenizer.date)
         stores = [encoder.store(source, WHOLE) for source in sources]
@@ -91,6 +92,8 @@ def _summary(source: Compiled) -> dict[str, Any]:
     """Of the whole source, before it is split. Counts are of what is kept."""
     store, count = source.store, source.documents
     tokens, targets = len(store.tokens), len(store.tokens) - 1
+    if source.usable is None and source.ends.mask_loss:
+        targets -= count - 1  # what follows the end of each document
     if source.usable is not None:
         count, starts = len(source.usable), store.offsets[source.usable]
         stops = np.minimum(store.offsets[source.usable + 1], starts + source.seq_len)

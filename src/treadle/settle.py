@@ -55,7 +55,7 @@ def settle(inputs: Inputs) -> Job:
     epochs = Fraction(str(train.epochs or 1))
     pack = recipe.data.pack is not False
     sources = corpus.training_rows(pack)
-    has_examples = all(isinstance(rows, Examples) for rows in sources)
+    has_examples = all(source.usable is not None for source in corpus.sources)
     # Passes are packed either way, so one example to a row costs no speed.
     if (
         recipe.data.pack == "auto"

@@ -350,3 +350,49 @@ def test_tables_and_json_read_back(tmp_path_factory, rows, delimiter, block):
         patch.setattr(readers, "BLOCK_CHARS", block)
         for name in ("any.csv", "any.json"):
             assert [record.fields for record in readers.records(folder / name, lambda names: "answer" in names)] == rows
+
+
+def test_mixed_types_that_datasets_stores_as_json(inspect, expected, tmp_path):
+    mixed = [SHAPES[name](*pair) for name, pair in zip(["messages", "parts", "messages", "parts"], PAIRS, strict=True)]
+    numbers = [{"question": question, "answer": 42 if answer == "42" else answer} for question, answer in PAIRS]
+    for name, rows in {"mixed": mixed, "numbers": numbers}.items():
+        dataset = datasets.Dataset.from_json(
+            str(write_jsonl(tmp_path / f"{name}.jsonl", rows)), cache_dir=str(tmp_path)
+        )
+        dataset.save_to_disk(tmp_path / name)
+        dataset.to_parquet(tmp_path / f"{name}.parquet")
+        assert inspect(tmp_path / name)[1] == inspect(tmp_path / f"{name}.parquet")[1] == expected
+
+
+def test_a_folder_of_splits_keeps_its_test_rows_out(inspect, expected, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, pair in zip(["train-00000", "train-00001", "test", "validation"], PAIRS, strict=True):
+        write_jsonl(tmp_path / f"set/{name}.jsonl", [SHAPES["messages"](*pair)])
+    assert inspect(tmp_path / "set", {"data.valid": tmp_path / "set"})[1] == [*expected[:2], expected[3]]
+
+
+def test_tables_with_spaces_or_with_data_that_looks_like_a_header(inspect, expected, tmp_path):
+    (tmp_path / "spaced.csv").write_text("question, answer\nred, red\n")
+    assert inspect(tmp_path / "spaced.csv")[1] == expected[3:]
+    (tmp_path / "kinds.csv").write_text("id,type,body\n1,code,a\n2,text,b\n3,code,c\n")
+    with pytest.raises(treadle.InputError, match="line 2: the row has id, type, body"):
+        inspect(tmp_path / "kinds.csv")
+
+
+def test_a_mapped_column_is_read_once_and_must_exist(inspect, expected, tmp_path):
+    path = str(write_jsonl(tmp_path / "io.jsonl", [{"input": "red", "output": "red"}]))
+    assert inspect({"path": path, "columns": {"instruction": "input"}})[1] == expected[3:]
+    with pytest.raises(treadle.InputError, match="has sys_prompt"):
+        inspect({"path": path, "columns": {"instruction": "input", "system": "sys_prompt"}})
+
+
+def test_json_in_answers_and_results_stays_as_written(shown):
+    people = '[{"name": "Ann", "role": "weaver"}]'
+    listing = [{"role": "tool", "content": ["a", "b"]}, turns("", "red")[1]]
+    assert shown([{"question": "a", "answer": people}, {"messages": listing}]) == [
+        f"^user a$ ^assistant [{people}$] ",
+        '^tool ["a", "b"]$ ^assistant [red$] ',
+    ]
+    assert shown([SHAPES["conversational prompt"]("a", "red")], {"data.loss_on": "all"}) == [
+        "^[user a$ ^assistant red$ ]"
+    ]

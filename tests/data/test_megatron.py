@@ -196,3 +196,10 @@ def test_damaged_files_exit_2_though_they_were_sound_before(damage, cause, cli, 
     damage(tmp_path / "corpus.idx", tmp_path / "corpus.bin")
     code, _, err = cli(*command)
     assert code == 2 and cause in err
+
+
+def test_a_prefix_does_not_hide_a_folder_of_its_name(recipe, tmp_path):
+    (tmp_path / "web").mkdir()
+    (tmp_path / "web/a.txt").write_text("red")
+    with pytest.raises(treadle.InputError, match="both a path and a Megatron prefix"):
+        treadle.inspect(recipe(build(tmp_path / "web", documents())))

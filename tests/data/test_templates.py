@@ -184,3 +184,24 @@ def render(tokenizer, messages):
         return tokenizer.apply_chat_template(messages, tokenize=False)
     except Exception:
         return None
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_tools_result_is_never_a_target(name, tmp_path):
+    tokenizer = tokenizer_for(name)
+    question, call, result, answer = CHATS["tools"]["messages"]
+    second = CALL | {"function": {"name": "weigh", "arguments": {"item": "silk"}}}
+    for turn in (
+        call | {"content": "I will weigh."},
+        call | {"reasoning_content": "Hm."},
+        call | {"tool_calls": [CALL, second]},
+    ):
+        try:
+            ours = "".join(
+                targets(tokenizer, *encoded(tokenizer, {"messages": [question, turn, result, answer]}, tmp_path))
+            )
+        except treadle.InputError as error:
+            assert "line 1: the chat template" in str(error)
+        else:
+            assert "wool" in ours and "Three." in ours and "3 kg" not in ours, ours
+            assert ("silk" in ours) == (len(turn["tool_calls"]) == 2), ours

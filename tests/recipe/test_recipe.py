@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,3 +77,8 @@ def test_any_override_is_accepted_or_explained(key, text):
         assert isinstance(Recipe.load("finetune", [f"{key}={text}"]), Recipe)
     except InputError as error:
         assert key.split(".")[0] in str(error)
+
+
+def test_the_reference_page_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    assert runpy.run_path(docs / "generate_recipes.py")["page"]() == (docs / "recipes.md").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ after the previous mark and the generation prompt, and ends with the first closi
 
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from treadle.data.template import Template
 from treadle.data.turns import Turn
 from treadle.errors import InputError
 
-_MARK = re.compile(r"zq(END|WHY)(\d+)qz")
+_MARK = re.compile(r"zq(END|WHY|CALL\d+x)(\d+)qz")
+_INNER_MARK = re.compile(r"zq(?:WHY|CALL\d+x)\d+qz")
 _HIDDEN = re.compile(r"(?:(?:<think>\s*)?</think>\s*)?zqHIDDEN(\d+)qz")  # with any empty block before it
 _INLINE_REASONING = re.compile(r".*</think>\s*", re.DOTALL)
 
@@ -32,38 +34,42 @@ class _Layout:
     marked: Chat
     ends: dict[int, int]  # by turn, for those whose content was written
     reasoned: set[int]  # the turns whose reasoning was written
+    calls: dict[tuple[int, int], int]  # where each call's name ends, by turn and by its place in the turn
 
 
 class ChatRenderer:
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._openers: dict[str, tuple[str, int]] = {}
+        self._openers: dict[tuple[str, str], tuple[str, int]] = {}
 
-    def render(self, chat: Chat, needs_spans: bool = True) -> Rendered:
+    def render(self, chat: Chat, loss_on_all: bool = False) -> Rendered:
         hidden: dict[int, str] = {}
         layout = self._layout(chat, hidden)
         if layout and (hidden := self._stripped_reasoning(chat, layout)):
             layout = self._layout(chat, hidden)
         if layout is None:
-            if needs_spans:
+            if not loss_on_all:
                 raise InputError(f"{chat.place}: the chat template alters what turns say. Use data.loss_on=all.")
             return Rendered(self.template.apply(chat), [], 0)
         if chat.tools and self.template.apply(replace(chat, turns=chat.turns[:2])) == self.template.apply(
             Chat(chat.place, chat.turns[:2], [])
         ):
             raise _no_tools(chat)
-        spans, left_out, anchor = [], 0, (-1, 0)
+        spans: list[tuple[int, int, bool]] = []
+        left_out, anchor = 0, (-1, 0)
         for number, turn in enumerate(chat.turns):
             is_written = number in layout.ends
-            left_out += (bool(turn.content.strip()) and not is_written) + (
-                bool(turn.reasoning) and number not in layout.reasoned | hidden.keys()
+            left_out += bool(turn.content.strip()) and not is_written
+            left_out += (
+                bool(turn.reasoning) and number not in layout.reasoned and hidden.get(number, "\0") not in layout.text
             )
             if turn.role == "assistant" and (is_written or turn.calls or number in layout.reasoned):
-                spans.append((*self._reply(layout, number, turn, anchor), turn.trained is not False))
+                trained = loss_on_all or not turn.is_context if turn.trained is None else turn.trained
+                spans += [(start, end, trained) for start, end in self._reply(layout, number, turn, anchor)]
             elif is_written and turn.trained is not None:
                 end = layout.ends[number]
                 spans.append((end - len(turn.content.strip()), end, turn.trained))
-            if is_written:
+            if is_written and layout.ends[number] > anchor[1]:
                 anchor = number, layout.ends[number]
         return Rendered(layout.text, spans, left_out)
 
@@ -81,58 +87,71 @@ class ChatRenderer:
             marked = [_with_marks(turn, number, in_middle) for number, turn in enumerate(turns)]
             pieces = _MARK.split(apply(marked))
             if "".join(pieces[::3]) == text:
-                marks: dict[str, dict[int, int]] = {"END": {}, "WHY": {}}
+                marks: dict[str, dict[int, int]] = defaultdict(dict)
                 position = 0
                 for before, kind, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
                     position += len(before)
-                    marks[kind][int(number)] = position
-                return _Layout(text, replace(chat, turns=marked), marks["END"], set(marks["WHY"]))
+                    marks[kind].setdefault(int(number), position)
+                calls = {
+                    (turn, int(kind[4:-1])): at for kind in marks if kind[0] == "C" for turn, at in marks[kind].items()
+                }
+                return _Layout(text, replace(chat, turns=marked), marks["END"], set(marks["WHY"]), calls)
         return None
 
     def _stripped_reasoning(self, chat: Chat, layout: _Layout) -> dict[int, str]:
         """Templates strip reasoning to save context at inference. In training it is the lesson."""
         stripped = {}
         for number, turn in enumerate(chat.turns):
-            if turn.role == "assistant" and turn.trained is not False and number not in layout.reasoned:
+            if (
+                turn.role == "assistant"
+                and turn.trained is not False
+                and not turn.is_context
+                and number not in layout.reasoned
+            ):
                 if inline := _inline_reasoning(turn):
                     stripped[number] = inline if "<think>" in inline else f"<think>\n{inline}"
                 elif turn.reasoning and not self.template.has_own_reasoning_format:
                     stripped[number] = f"<think>\n{turn.reasoning.strip()}\n</think>\n\n"
         return stripped
 
-    def _reply(self, layout: _Layout, number: int, turn: Turn, anchor: tuple[int, int]) -> tuple[int, int]:
-        text, own_end = layout.text, layout.ends.get(number)
-        limit = next(
-            (layout.ends[n] for n in range(number + 1, len(layout.marked.turns)) if n in layout.ends), len(text)
-        )
-        start = anchor[1] + self._opener_length(layout, number, anchor) if number else 0
-        if own_end and not (number and self.template.prompts_for_reply) and number not in layout.reasoned:
-            start = max(start, own_end - len(turn.content.strip()))
-        end = start
-        for call in turn.calls:
-            end = text.find(call.name, end, limit) + 1
-            if not end:
-                raise _no_tools(layout.marked)
-        end = max(end, own_end or 0)
+    def _reply(self, layout: _Layout, number: int, turn: Turn, anchor: tuple[int, int]) -> list[tuple[int, int]]:
+        text, own_end = layout.text, layout.ends.get(number, 0)
+        later = (layout.ends[other] for other in range(number + 1, len(layout.marked.turns)) if other in layout.ends)
+        limit = next(later, len(text))
+        content_start = own_end - len(turn.content.strip())
+        if any((number, place) not in layout.calls for place in range(len(turn.calls))):
+            raise _no_tools(layout.marked)
+        start = anchor[1] + self._opener_length(layout, number, anchor) if number else max(0, content_start)
+        if own_end and not self.template.prompts_for_reply and number not in layout.reasoned:
+            start = max(start, content_start)
+        # Gemma 4 writes what a turn says after the results of its calls.
+        apart = [(content_start, own_end)] if own_end > limit else []
+        end = max(start, 0 if apart else own_end, layout.calls.get((number, len(turn.calls) - 1), 0))
         closers = self.template.call_closers if turn.calls else self.template.closers
         if found := [(at, at + len(closer)) for closer in closers if (at := text.find(closer, end, limit)) >= 0]:
-            return start, min(found)[1]
-        return start, len(text.rstrip()) if limit == len(text) and (turn.calls or not own_end) else end
+            end = min(found)[1]
+        elif limit == len(text) and (turn.calls or not own_end):
+            end = len(text.rstrip())
+        return [(start, end), *apart]
 
     def _opener_length(self, layout: _Layout, number: int, anchor: tuple[int, int]) -> int:
         """How much of the text after the last mark the template writes itself when it asks for a reply."""
-        history = layout.marked.turns[:number]
+        previous = layout.marked.turns[number - 1]
 
         def shared(opener: str) -> int:
-            return len(os.path.commonprefix([opener, layout.text[anchor[1] : anchor[1] + len(opener)]]))  # noqa: RUF071
+            common = os.path.commonprefix([opener, layout.text[anchor[1] : anchor[1] + len(opener)]])  # noqa: RUF071
+            # <think> and <answer> begin alike, but the reply begins with the whole tag.
+            return len(common if common == opener else re.sub(r"<[^<>]*$", "", common))
 
-        # Remembered by role, or a chat would be rendered once for each of its turns.
-        is_typical = anchor[0] == number - 1 and history[-1].content.endswith("qz")
-        opener, matched_before = self._openers.get(history[-1].role, ("", 1)) if is_typical else ("", 1)
+        # Remembered by what comes before, or a chat would be rendered once for each of its turns.
+        ending = previous.content.rpartition("qz")[2]
+        is_typical = anchor[0] == number - 1 and not ending.strip()
+        opener, matched_before = self._openers.get((previous.role, ending), ("", 1)) if is_typical else ("", 1)
         if shared(opener) < matched_before:
-            opener = _MARK.split(self.template.apply(replace(layout.marked, turns=history), ask_for_reply=True))[-1]
-            if is_typical:
-                self._openers[history[-1].role] = opener, shared(opener)
+            prompt = self.template.apply(replace(layout.marked, turns=layout.marked.turns[:number]), ask_for_reply=True)
+            opener = _INNER_MARK.sub("", prompt).rpartition(f"zqEND{anchor[0]}qz")[2]
+            if is_typical and "zqEND" not in opener:
+                self._openers[previous.role, ending] = opener, shared(opener)
         return shared(opener)
 
 
@@ -162,4 +181,5 @@ def _with_marks(turn: Turn, number: int, in_middle: bool) -> Turn:
     inline = _inline_reasoning(turn)
     thought, tag, space = inline.rpartition("</think>")
     content = marked(thought, "WHY") + tag + space + marked(turn.content[len(inline) :], "END")
-    return replace(turn, content=content, reasoning=marked(turn.reasoning, "WHY"))
+    calls = tuple(replace(call, name=marked(call.name, f"CALL{place}x")) for place, call in enumerate(turn.calls))
+    return replace(turn, content=content, reasoning=marked(turn.reasoning, "WHY"), calls=calls)

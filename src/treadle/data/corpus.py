@@ -153,7 +153,7 @@ class Corpus:
                     name,
                 )
             if whole.source.note:
-                log.info("%s: using %s.", name, whole.source.note)
+                log.info("%s: %s.", name, whole.source.note)
             if store.unused_fields:
                 log.info("%s: these fields are not used: %s.", name, ", ".join(store.unused_fields))
             if store.left_out:

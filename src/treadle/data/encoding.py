@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 
 from treadle.data.chat import ChatRenderer
+from treadle.data.fields import as_text
 from treadle.data.megatron import read_megatron
 from treadle.data.passages import Passage, passages, split_passages
 from treadle.data.readers import suffix_of
@@ -41,7 +42,8 @@ class Encoder:
         self._tokenizer, self._loss_on_all, self._cache = tokenizer, loss_on == "all", cache
         self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
         serialized, template = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template or DEFAULT_TEMPLATE
-        self._key = digest(serialized, tokenizer.special_tokens_map, template, loss_on, self._date)
+        self._key = digest(serialized, tokenizer.special_tokens_map)
+        self._chat_key = digest(template, loss_on, self._date)
         self.end_of_document: int | None = tokenizer.get_added_vocab().get("<EOD>", tokenizer.eos_token_id)
         # A copy that adds nothing by itself, so that a template's BOS is never doubled and nothing is cut unseen.
         self._backend = tokenizers.Tokenizer.from_str(serialized)
@@ -54,7 +56,8 @@ class Encoder:
     def store(self, source: Located, shares: Shares) -> TokenStore:
         if source.container == "megatron":
             return read_megatron(source.files[0], source.files[1], self._cache)
-        key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), source.container == "text" and shares)
+        options = shares if source.container == "text" else self._chat_key
+        key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), options)
         folder = self._cache / "stores" / key
         return TokenStore.open(build_once(folder, lambda draft: self._compile(source, shares, draft)))
 
@@ -124,9 +127,9 @@ class Encoder:
     def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> int:
         """Returns how many turns and pieces of reasoning the template left out."""
         renderer, left_out = ChatRenderer(self.template), 0
-        rendered = ((chat.place, renderer.render(chat, needs_spans=not self._loss_on_all)) for chat in chats)
+        rendered = ((chat.place, renderer.render(chat, self._loss_on_all)) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1].text)):
-            encodings = self._backend.encode_batch([chat.text for _, chat in group])
+            encodings = self._backend.encode_batch([as_text(chat.text, place) for place, chat in group])
             for (place, chat), encoding in zip(group, encodings, strict=True):
                 starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
                 is_target = np.full(len(encoding), self._loss_on_all)
@@ -139,6 +142,7 @@ class Encoder:
     def _write_tokens(self, rows: Iterable[Tokens], writer: StoreWriter) -> None:
         tokenizer = self._tokenizer
         pad, bos, eos = tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id
+        pad = eos if pad is None else pad
         for row in rows:
             kept = slice(None)
             if row.may_be_padded and len(

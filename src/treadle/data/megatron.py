@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import struct
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ import numpy as np
 from treadle.data.store import FORMAT_VERSION, TokenStore
 from treadle.errors import InputError
 from treadle.files import build_once, digest, identity, sync, writing
+
+log = logging.getLogger(__name__)
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
@@ -48,10 +52,14 @@ def read_megatron(idx: Path, bin: Path, cache: Path) -> TokenStore:
         pointers = np.memmap(idx, "<i8", "r", HEADER.size + 4 * count, count)
         needed, size = int(pointers[-1]) + int(lengths[-1]) * dtype.itemsize, bin.stat().st_size
         if needed > size:
-            row = max(0, int(pointers.searchsorted(size, "right")) - 1)
+            row = _sequence_at(pointers, size)
             raise InputError(
                 f"{bin} is truncated in sequence {row}: it has {size:,} bytes, "
                 f"and {idx.name} needs {needed:,}. Copy it again."
+            )
+        if needed < size:
+            log.warning(
+                "%s has %s bytes that %s does not list. Are the two a pair?", bin, f"{size - needed:,}", idx.name
             )
         if needed <= 0:
             raise InputError(f"{bin} is empty. Point to files with tokens in them.")
@@ -99,6 +107,10 @@ def write_megatron(prefix: str, stores: Sequence[TokenStore], vocab_size: int) -
                 draft.unlink(missing_ok=True)
 
 
+def _sequence_at(pointers: Any, byte: int) -> int:
+    return max(0, bisect_right(pointers, byte) - 1)  # numpy's search would copy the index, which is not aligned
+
+
 def _header(idx: Path) -> tuple[np.dtype, int]:
     with idx.open("rb") as file:
         header = file.read(HEADER.size)
@@ -136,7 +148,7 @@ def _check_index(idx: Path, count: int, itemsize: int) -> int:
 
 def _scan(bin: Path, dtype: np.dtype, offsets: _Offsets, index_checksum: int) -> dict[str, Any]:
     def place(position: int) -> str:
-        return f"{bin}, sequence {offsets.pointers.searchsorted(position * dtype.itemsize, 'right') - 1}"
+        return f"{bin}, sequence {_sequence_at(offsets.pointers, position * dtype.itemsize)}"
 
     checksum, largest = hashlib.sha256(), (-1, 0)
     for start, block in _blocks(bin, dtype, offsets.total):

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from treadle.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 CONTAINERS = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
@@ -175,13 +178,22 @@ def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]
     ]
     if not readings:
         return
+
+    def is_header(number: int, separator: str, cells: list[str]) -> bool:
+        """Only titles stand above a header. Otherwise it is a row of data that happens to say `text`."""
+        above = (other for at, divider, other in readings if at < number and divider == separator)
+        return recognises(cells) and all(_filled(title) < max(2, _filled(cells)) for title in above)
+
     # With no known header, the first line serves, so that the first row's error lists the columns.
-    skipped = next((number for number, _, cells in readings if recognises(cells)), readings[0][0])
-    _, separator, header = max((r for r in readings if r[0] == skipped), key=lambda r: (recognises(r[2]), len(r[2])))
+    headers = [reading for reading in readings if is_header(*reading)] or readings
+    skipped, separator, header = min(headers, key=lambda reading: (reading[0], -len(reading[2])))
+    if skipped:
+        log.info("%s: the header is line %d, and what stands above it is passed over.", path, skipped + 1)
+    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in `question, answer`
     names = [name.strip().lower() for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise InputError(f"{path}, line {skipped + 1}: two columns have the same name. Rename one.")
-    reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=separator, strict=True)
+    reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced)
     while True:
         place = f"{path}, line {skipped + reader.line_num + 2}"
         try:
@@ -192,9 +204,15 @@ def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]
             return
         if "".join(cells[len(header) :]).strip():
             raise InputError(f"{place}: {len(cells)} cells under {len(header)} names. Quote cells with {separator!r}.")
+        if separator == "\t" and any(re.search(r"\n.*\t", cell) for cell in cells):
+            log.warning('%s: a quoted cell spans lines and holds tabs. If those are rows, quote its `"` mark.', place)
         # A header of one name does not show its separator, so a spreadsheet's empty row may be any of them.
         if "".join(cells).strip().strip(separators if len(header) == 1 else ""):
             yield Record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()})
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _columnar(path: Path, container: str) -> Iterator[Record]:
@@ -215,15 +233,20 @@ def _columnar(path: Path, container: str) -> Iterator[Record]:
             for batch in batches:
                 for start in range(0, len(batch), 256):
                     for row in batch.slice(start, 256).to_pylist():
-                        yield Record(f"{path}, row {next(numbers)}", _without_nulls(row))
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                        yield Record(f"{path}, row {next(numbers)}", _as_written(row, batch.schema))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}, row {next(numbers)}: not readable as {container}: {first_line(error)}") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every row the fields of all rows, so one tool's arguments gain those of the others."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return list(map(_without_nulls, value))
+def _as_written(value: Any, kind: Any) -> Any:
+    """Undo what Arrow did to a value. It gives every row the fields of all rows, so one tool's arguments gain those
+    of the others as nulls, and `datasets` stores a field of mixed types as JSON text."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {name: _as_written(item, kind.field(name).type) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and value and hasattr(kind, "value_type") and not isinstance(value[0], int):
+        return [_as_written(item, kind.value_type) for item in value]
     return value

@@ -68,6 +68,7 @@ class Items:
         self._shapes = [shape for shape in SHAPES if self._columns.keys() <= {*shape[1], *shape[2]}]
         if not self._shapes:
             raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
+        self._unseen_columns = set(self._columns.values())
         self.shape = ""
         self.unused_fields: set[str] = set()
 
@@ -83,6 +84,8 @@ class Items:
             yield item
         if kind is None:
             raise InputError(f"{self._source} is empty. Point to a file with rows in it.")
+        if self._unseen_columns:
+            raise InputError(f"No row of {self._source} has {min(self._unseen_columns)}. Check its `columns`.")
 
     def _recognises(self, names: Collection[str]) -> bool:
         return self._shape_of(set(map(field_name, names))) is not None
@@ -100,7 +103,9 @@ class Items:
                 "data.train={path: FILE, columns: {question: problem, answer: solution}}."
             )
         shape, needed, optional = found
-        columns = {name: self._columns.get(name, name) for name in (*needed, *optional)}
+        claimed = self._columns.values()
+        columns = {name: name for name in (*needed, *optional) if name not in claimed} | self._columns
+        self._unseen_columns -= present.keys()
         fields = {name: present[column] for name, column in columns.items() if column in present}
         if len(self.unused_fields) < 20:
             self.unused_fields |= present.keys() - columns.values()
@@ -131,19 +136,19 @@ def _pair(fields: dict[str, Any], names: tuple[str, str], place: str) -> list[Tu
         turns += [Turn("user", as_text(pair[0], place)), Turn("assistant", as_text(pair[1], place))]
     prompt, reply = (fields[name] for name in names)
     if _holds_turns(prompt):  # replies within a prompt are context
-        turns += [replace(turn, trained=turn.trained or False) for turn in _listed_turns(prompt, names[0], place)]
+        turns += [replace(turn, is_context=True) for turn in _listed_turns(prompt, names[0], place)]
     else:
         parts = (as_text(fields.get(name, ""), place) for name in (names[0], "input", "context"))
         turns.append(Turn("user", "\n\n".join(filter(None, parts))))
-    if _holds_turns(reply):
+    if isinstance(reply, list) or (_holds_turns(reply) and _holds_turns(prompt)):
         return turns + _listed_turns(reply, names[1], place)
     return [*turns, Turn("assistant", as_text(reply, place))]
 
 
 def _holds_turns(value: Any) -> bool:
-    if isinstance(value, str) and "role" in value[:200].lower():
-        value = unpacked(value)
-        return isinstance(value, list) and all(isinstance(t, dict) and "role" in map(field_name, t) for t in value)
+    """A table holds turns as JSON text, but an answer may be JSON too."""
+    if isinstance(value, str) and "role" in value[:200].lower() and isinstance(turns := unpacked(value), list):
+        return all(isinstance(turn, dict) and {"role", "content"} <= set(map(field_name, turn)) for turn in turns)
     return isinstance(value, list)
 
 
@@ -153,7 +158,11 @@ def _tokens(fields: dict[str, Any], place: str) -> Tokens:
     for name, array in arrays.items():
         if len(array) != len(ids):
             raise InputError(f"{place}: {name} has {len(array)} values for {len(ids)} input_ids. They must match.")
+    if arrays.get("attention_mask", ids[:0]).max(initial=0) > 1:
+        raise InputError(f"{place}: attention_mask numbers several examples. Give each a row; treadle packs them.")
     real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else np.ones(len(ids), bool)
+    if len(inside := np.flatnonzero(real)):  # padding is at the ends; `ids != pad` also masks every EOS within
+        real[inside[0] : inside[-1]] = True
     if len(bad := ids[real & ((ids < 0) | (ids >= 2**31))]):
         raise InputError(f"{place}: input_ids holds {bad[0]}, which is no token id.")
     masks = [arrays[name] != 0 for name in ("assistant_masks", "completion_mask") if name in arrays]

@@ -30,7 +30,7 @@ class Located:
     name: str
     files: tuple[Path, ...]
     columns: dict[str, str]
-    note: str = ""  # which split of a data set was taken
+    note: str = ""  # which files were taken, where there was a choice
 
     @property
     def container(self) -> str:
@@ -70,18 +70,25 @@ def is_hub_id(path: str) -> bool:
 
 def _files(source: Source, role: str) -> tuple[list[Path], str]:
     path = Path(source.path)
+    passed_over = 0
     if is_hub_id(source.path):
         splits = _hub_splits(source.path, source.subset)
     elif source.subset:
         raise InputError(f"{path} is not a hub data set. Remove `subset` from this source.")
     elif (path / "dataset_dict.json").is_file():
         splits = {name: _saved_dataset(path / name) for name in _listing(path / "dataset_dict.json", "splits")}
+    elif path.is_dir() and not (path / "state.json").is_file() and not _is_megatron_prefix(path):
+        splits, passed_over = _folder_splits(path)
     elif source.split:
         raise InputError(f"{path} has no named splits. Remove `split` from this source; shares go in data.split.")
     else:
         return _saved_dataset(path) if (path / "state.json").is_file() else _plain_files(source.path), ""
     name = _split(source, role, splits)
-    return splits[name], f"its {name} split, of {', '.join(splits)}" if len(splits) > 1 else ""
+    notes = [f"using its {name} split, of {', '.join(splits)}"] * (
+        len(splits) > 1 or name not in ("", *SPLIT_NAMES[role])
+    )
+    notes += [f"{passed_over} files in the folder are not read"] * bool(passed_over)
+    return splits[name], "; ".join(notes)
 
 
 def _split(source: Source, role: str, splits: Collection[str]) -> str:
@@ -122,21 +129,49 @@ def _listing(file: Path, key: str) -> list:
         raise InputError(f"{file} is not as `save_to_disk` writes it. Save the data set again.") from None
 
 
+def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
+    """Data files by the split that their names show, or all under "", and how many other files there are."""
+    found = [file for file in _walk(folder) if file.stem.lower() not in NOT_DATA and file.suffix != ".bin"]
+    files = [file for file in found if suffix_of(file) in CONTAINERS]
+    if not files:
+        raise InputError(f"The folder {folder} holds no data files ({', '.join(CONTAINERS)}). For others, use a glob.")
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
+        splits.setdefault(next((word for word in words if word in ("train", *SPLIT_NAMES["valid"])), ""), []).append(
+            file
+        )
+    splits = (
+        {name: splits[name] for name in sorted(splits) if name}
+        if "train" in splits and len(splits.keys() - {""}) > 1
+        else {"": files}
+    )
+    return {name: _one_kind(files, str(folder)) for name, files in splits.items()}, len(found) - sum(
+        map(len, splits.values())
+    )
+
+
+def _is_megatron_prefix(path: Path) -> bool:
+    if not Path(f"{path}.idx").exists() and not Path(f"{path}.bin").exists():
+        return False
+    # Megatron keeps a cache in a folder of the prefix's name.
+    if path.is_file() or (path.is_dir() and any(entry.name != "cache" for entry in path.iterdir())):
+        raise InputError(f"{path} is both a path and a Megatron prefix. Name {path}.idx, or use a glob for the other.")
+    return True
+
+
 def _plain_files(pattern: str) -> list[Path]:
     path = Path(pattern)
-    if Path(f"{pattern}.idx").exists() or Path(f"{pattern}.bin").exists():
-        return [Path(f"{pattern}.idx"), Path(f"{pattern}.bin")]
-    if path.is_dir():
-        files = [file for file in _walk(path) if suffix_of(file) in CONTAINERS and file.stem.lower() not in NOT_DATA]
-        if not files:
-            raise InputError(f"The folder {path} holds no data files ({', '.join(CONTAINERS)}).")
-    else:
-        matches = [path] if path.exists() else map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-        files = sorted(
-            {file.with_suffix(".idx") if file.suffix == ".bin" else file for file in matches if file.is_file()}
-        )
-        if not files:
-            raise InputError(f"{pattern}: no such file. Relative paths start from {Path.cwd()}.")
+    if _is_megatron_prefix(path):
+        return [Path(f"{path}.idx"), Path(f"{path}.bin")]
+    matches = [path] if path.exists() else map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    files = {file.with_suffix(".idx") if file.suffix == ".bin" else file for file in matches if file.is_file()}
+    if not files:
+        raise InputError(f"{pattern}: no such file. Relative paths start from {Path.cwd()}.")
+    return _one_kind(list(files), pattern)
+
+
+def _one_kind(files: list[Path], pattern: str) -> list[Path]:
     containers = set(map(container_of, files))
     if "megatron" in containers:
         if len(files) > 1:
@@ -149,7 +184,7 @@ def _plain_files(pattern: str) -> list[Path]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     """Hidden folders hold editors' copies, and a run's folder holds its own metrics."""
-    for root, folders, names in os.walk(folder):
+    for root, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name[0] != "." and not (Path(root, name) / RUN_LOCK).exists()]
         yield from (Path(root, name) for name in names if name[0] != ".")
 

@@ -14,6 +14,8 @@ ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+TEXT_PARTS = ("text", "input_text", "output_text")
+ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 TRAINING_FIELDS = ("weight", "train", "training", "loss")
 _FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
@@ -33,6 +35,7 @@ class Turn:
     calls: tuple[Call, ...] = ()
     extras: tuple[tuple[str, str], ...] = ()  # `name` and `tool_call_id`, for the template
     trained: bool | None = None  # what the data says, if it says
+    is_context: bool = False  # part of a prompt, so not a reply to learn
 
 
 def read_turn(value: Any, place: str) -> Turn:
@@ -65,7 +68,7 @@ def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
 def _content(content: Any, role: str, place: str) -> tuple[str, str]:
     """The text, and any reasoning among its parts."""
     is_parts = isinstance(content, list) and all(
-        isinstance(p, str) or (isinstance(p, dict) and "type" in p) for p in content
+        isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content
     )
     if role == "tool" and isinstance(content, dict | list) and not is_parts:
         return json.dumps(content, ensure_ascii=False), ""
@@ -77,7 +80,7 @@ def _content(content: Any, role: str, place: str) -> tuple[str, str]:
         kind = field_name(fields.get("type", "text"))
         if kind in ("thinking", "reasoning"):
             reasoning.append(as_text(fields.get(kind, fields.get("text")), place))
-        elif kind in ("text", "input_text", "output_text"):
+        elif kind in TEXT_PARTS:
             text.append(as_text(fields.get("text", fields.get("content")), place))
         else:
             raise InputError(f"{place}: a part of type {kind}, but treadle trains on text. Remove such rows.")
@@ -89,7 +92,9 @@ def _call(value: Any, place: str) -> Call:
     call = by_name(as_object(outer.get("function", outer), "a tool call", place), place)
     if not call.get("name"):
         raise InputError(f"{place}: a tool call has no name: {value!r:.60}")
-    arguments = as_object(call.get("arguments") or call.get("parameters") or {}, "a tool call's arguments", place)
+    if call.keys() - {"name", "id", "type", "index"} and not call.keys() & ARGUMENT_FIELDS:
+        raise InputError(f"{place}: a tool call's arguments must be under `arguments`: {value!r:.60}")
+    arguments = as_object(next(filter(None, map(call.get, ARGUMENT_FIELDS)), {}), "a tool call's arguments", place)
     return Call(as_text(call["name"], place), arguments, as_text(outer["id"], place) if "id" in outer else None)
 
 

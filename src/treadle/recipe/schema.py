@@ -112,7 +112,7 @@ class Data(Section):
     seq_len: Annotated[int, Field(ge=2)] | None = None
     """Tokens in a row. Default: a preset's context; for other models 2,048, or their context if shorter."""
     loss_on: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
-    """Which tokens of a chat are targets."""
+    """Which tokens of an example are targets: `assistant` or `all`."""
     pack: bool | Auto = "auto"
     """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
     shuffle: bool = True
@@ -150,7 +150,7 @@ class Lora(Section):
 
 class Optim(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
-    """Muon updates the hidden matrices, and AdamW the rest at the same rate."""
+    """`adamw`, or `muon`, which updates the hidden matrices and leaves the rest to AdamW at the same rate."""
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
@@ -160,7 +160,7 @@ class Optim(Section):
     warmup_ratio: Fraction | None = None
     """The warm-up as a share of the run."""
     schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
-    """`wsd` holds the peak, then decays linearly."""
+    """`cosine`, `linear`, `constant`, or `wsd`, which holds the peak and then decays linearly."""
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of the run over which `wsd` decays."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -189,7 +189,7 @@ class Train(Section):
     micro_batch: PositiveInt | Auto = "auto"
     """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
-    """Of matmuls. What trains, and the optimizer's state, stay fp32."""
+    """`fp32`, `bf16` or `fp16`, for matmuls; what trains stays fp32. `auto` takes bf16 where the hardware has it."""
     compile: bool | Auto = "auto"
     """Compile each block. `auto` does where the run is long enough to repay it."""
     recompute: bool | Auto = "auto"
@@ -216,7 +216,7 @@ BACKEND_KEYS = {
 
 class Parallel(Section):
     backend: Annotated[Literal["auto", "single", "ddp", "fsdp", "deepspeed"], AnyCase] = "auto"
-    """`auto` follows the keys below. Without them: single, or on several ranks ddp, or fsdp if ddp would not fit."""
+    """`single`, `ddp`, `fsdp` or `deepspeed`. `auto` follows the keys below, the ranks and the model's size."""
     offload: bool = False
     """Keep the optimizer's state, and sharded weights, in host memory. For fsdp and deepspeed."""
     deepspeed_config: Location | None = None
