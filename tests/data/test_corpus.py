@@ -172,3 +172,15 @@ def test_a_larger_tokenizer_is_an_error_naming_source_row_and_id(finetune, tmp_p
     model = helpers.save_tiny_model("llama", tmp_path / "small", vocab_size=280)
     with pytest.raises(treadle.InputError, match=r"chats.jsonl, line \d+ \(source chats\): token id 3\d\d is beyond"):
         finetune({"model.path": model})
+
+
+@helpers.needs_shared
+def test_gsm8k_packs_tightly_and_only_its_answers_are_targets():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    path = helpers.SHARED / "gsm8k-train-2000.jsonl"
+    (packed,) = Corpus(Data(train=path, split=(1, 0, 0)), tokenizer, 2048, len(tokenizer)).training_rows(pack=True)
+    rows = [packed.row(slot) for slot in range(len(packed))]
+    assert sum(len(row.input_ids) for row in rows) >= 0.98 * 2048 * len(rows)
+    targets = "".join(tokenizer.decode(row.labels[row.labels >= 0].tolist()) for row in rows)
+    answers = [json.loads(line)["answer"] for line in path.read_text(encoding="utf-8").splitlines()]
+    assert sorted(targets.split("<|im_end|>")[:-1]) == sorted(answers)
