@@ -42,9 +42,7 @@ def joined(device_name: str, needs_group: bool) -> Iterator[tuple[Ranks, torch.d
     try:
         yield ranks, device
     except BaseException:
-        if size > 1:  # the others may be in a collective, and taking the group down would wait for them
-            raise
-        if ours:
+        if ours and size == 1:  # other ranks may be in a collective, and taking the group down would wait for them
             dist.destroy_process_group()
         raise
     ranks.gather(None)  # nobody leaves while another still needs an answer

@@ -37,7 +37,9 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def best_precision(device: torch.device) -> str:
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
     if has_bf16(device):
         return "bf16"
     return "fp16" if device.type == "cuda" else "fp32"

@@ -146,5 +146,5 @@ def _settings(overrides: Overrides | None, command: str, more_keys: tuple[str, .
 
 
 def _device_and_dtype(recipe: Recipe) -> tuple[torch.device, torch.dtype]:
-    device, precision = hardware.choose_device(recipe.train.device), recipe.train.precision
-    return device, hardware.DTYPES[hardware.best_precision(device) if precision == "auto" else precision]
+    device = hardware.choose_device(recipe.train.device)
+    return device, hardware.DTYPES[hardware.choose_precision(recipe.train.precision, device)]

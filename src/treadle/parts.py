@@ -72,7 +72,7 @@ def check_layout(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
 
 def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: DeepSpeedFile) -> Parts:
     recipe = job.recipe
-    precision = hardware.best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision
+    precision = hardware.choose_precision(recipe.train.precision, device)
     dtype = hardware.DTYPES[precision]
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
     recipe = recipe.replace({"train.device": device.type, "train.precision": precision})

@@ -113,9 +113,10 @@ def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
     """The job, and what its checkpoints must hold to be matched with a later launch."""
     requested = {"data.seq_len": recipe.data.seq_len, "optim.warmup_ratio": recipe.optim.warmup_ratio}
     job = settle(prepare(resume.inherit(recipe, checkpoint), checkpoint.path) if checkpoint else prepare(recipe))
-    state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": fingerprints(job), "requested": requested}
+    prints = fingerprints(job)
+    state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": prints, "requested": requested}
     if checkpoint:
-        resume.check_inputs(fingerprints(job), checkpoint)
+        resume.check_inputs(prints, checkpoint)
         resume.check_length(job.recipe, job.steps, checkpoint)
         state["requested"] = checkpoint.state["requested"]
     return job, state

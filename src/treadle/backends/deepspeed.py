@@ -35,7 +35,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def _is_error(record: logging.LogRecord) -> bool:
-    """Its warnings are about settings that treadle chose; its reports, which a user's file may ask for, are prints."""
+    """DeepSpeed's warnings are about settings that treadle chose."""
     return record.levelno >= logging.ERROR
 
 

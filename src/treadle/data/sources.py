@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -14,8 +13,6 @@ from treadle.data.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_
 from treadle.errors import InputError, first_line
 from treadle.files import RUN_LOCK
 from treadle.recipe.schema import Source
-
-log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {
     "train": ["train"],
