@@ -1,7 +1,9 @@
 PYTHON ?= python3
+CONDA ?= micromamba
+LLAMA_CPP ?= .llama-cpp
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-llama-cpp lint bench
 
 demo: .venv/installed
 	mkdir -p runs
@@ -10,7 +12,14 @@ demo: .venv/installed
 	$(BIN)/treadle generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --seed 0
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Opt-in, as llama.cpp is a download of about 1 GB from conda-forge.
+test-llama-cpp: .venv/installed $(LLAMA_CPP)/bin/llama-perplexity
+	PATH="$(abspath $(LLAMA_CPP))/bin:$$PATH" $(BIN)/pytest -m llama_cpp
+
+$(LLAMA_CPP)/bin/llama-perplexity:
+	$(CONDA) create --yes --prefix $(abspath $(LLAMA_CPP)) --channel conda-forge llama.cpp
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import treadle
 from tests import helpers
+from tests.jobs import jobs  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -104,6 +105,17 @@ def pretrain(pretraining):
 @pytest.fixture
 def finetune(finetuning):
     return lambda changes=(), **options: treadle.train(helpers.recipe("finetune", finetuning, changes), **options)
+
+
+@pytest.fixture
+def ternarizing(finetuning):
+    """Overrides for a quick `ternarize`."""
+    return {key: value for key, value in finetuning.items() if key != "lora.r"}
+
+
+@pytest.fixture
+def ternarize(ternarizing):
+    return lambda changes=(): treadle.train(helpers.recipe("ternarize", ternarizing, changes))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is not here")
 
 QUICK = {"log.every": 1, "log.to": [], "eval.every": 0, "train.precision": "fp32", "train.device": "cpu"}
+TERNARY_TOLERANCE = 0.02  # a difference in the last bit can move a weight or an activation to the next level
 WORDS = ["the", "loom", "weaves", "a", "red", "thread", "and", "wool", "under", "seven", "shuttles", "naïve", "布"]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -34,6 +35,7 @@ _DECODER = {
 }
 ARCHITECTURES = {
     "llama": _DECODER | {"tie_word_embeddings": True},
+    "qwen2": _DECODER,
     "qwen3": _DECODER | {"head_dim": 16},
     "gpt2": {
         "n_embd": 32,
@@ -147,9 +149,9 @@ def curve(output):
     return [{k: v for k, v in line.items() if k not in ("seconds", "tokens_per_s")} for line in metrics(output, None)]
 
 
-def weights(folder):
+def weights(folder, variant=""):
     tensors = {
-        name: tensor for file in Path(folder).glob("*model*.safetensors") for name, tensor in load_file(file).items()
+        name: tensor for file in sorted(Path(folder).glob(f"*model*{variant}*.safetensors".replace("**", "*"))) for name, tensor in load_file(file).items()
     }
     assert tensors
     return tensors

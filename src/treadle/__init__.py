@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle.errors import InputError, TreadleError
+    from treadle.exporting import export_model
     from treadle.inference import evaluate, generate
     from treadle.inspection import inspect, tokenize
     from treadle.launch import train
     from treadle.recipe import Recipe
     from treadle.stopping import Outcome
 
-__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "generate", "inspect", "tokenize", "train"]
+__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "export_model", "generate", "inspect", "tokenize", "train"]
 
 _HOMES = {
     "InputError": "errors",
@@ -21,6 +22,7 @@ _HOMES = {
     "train": "launch",
     "evaluate": "inference",
     "generate": "inference",
+    "export_model": "exporting",
     "inspect": "inspection",
     "tokenize": "inspection",
 }

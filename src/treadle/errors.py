@@ -1,5 +1,8 @@
 """The errors that end a command with a message and no traceback."""
 
+from importlib import import_module
+from typing import Any
+
 
 class TreadleError(Exception):
     """A failure whose message says all that the user needs."""
@@ -15,6 +18,14 @@ class InputError(TreadleError):
 
 class DivergedError(TreadleError):
     """A loss or gradient is no longer a number. Every rank finds this at the same step."""
+
+
+def import_extra(module: str, extra: str | None = None) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        command = f"pip install '.[{extra or module}]'"
+        raise InputError(f"{module} is not installed. In treadle's folder, run: {command}") from None
 
 
 def first_line(error: BaseException) -> str:

@@ -47,7 +47,6 @@ def content_hash(path: Path, cache: Path) -> str:
     if not memo.exists():
         checksum = sha256(path)
         with writing(memo.parent):
-            memo.parent.mkdir(parents=True, exist_ok=True)
             write_text(memo, checksum)
     return memo.read_text()
 
@@ -75,11 +74,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which takes the file's place only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def draft_of(folder: Path) -> Path:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -14,6 +15,7 @@ import torch
 from treadle.errors import InputError, TreadleError, first_line
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -37,10 +39,22 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def choose_precision(name: str, device: torch.device) -> str:
+def has_int8(device: torch.device) -> bool:
+    """Whether int8 matmuls beat the float ones."""
+    return _CPU_HAS_VNNI if device.type == "cpu" else device.type == "cuda" and _cuda_has_int8(device.index or 0)
+
+
+@torch.compiler.assume_constant_result
+def _cuda_has_int8(index: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (8, 0)
+
+
+def choose_precision(name: str, device: torch.device, config: Any = None) -> str:
     if name != "auto":
         return name
-    if has_bf16(device):
+    # Pythia's queries and keys need fp16's finer steps: in bf16, the 70M model's perplexity is six times as high.
+    is_spoilt_by_bf16 = config is not None and (config.model_type, config.dtype) == ("gpt_neox", torch.float16)
+    if has_bf16(device) and not is_spoilt_by_bf16:
         return "bf16"
     return "fp16" if device.type == "cuda" else "fp32"
 

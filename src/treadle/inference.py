@@ -23,11 +23,10 @@ from treadle.model.sizing import Footprint
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
-from treadle.saved import Saved
+from treadle.saved import Saved, command_settings
 
 log = logging.getLogger(__name__)
 
-LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
 RUNNING_KEYS = ("train.device", "train.precision")
 SCORING_KEYS = (
     "data.seq_len",
@@ -47,7 +46,7 @@ Location = str | os.PathLike[str]
 def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overrides | None = None) -> Score:
     """Score a model on the whole of a source. `model` is a run, checkpoint, model or adapter folder, or a hub id."""
     with logs.console():
-        recipe = _settings(overrides, "eval", SCORING_KEYS).replace({"data.valid": data})
+        recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS).replace({"data.valid": data})
         locate(recipe.data.valid, "valid")
         saved = Saved.find(model, recipe)
         if not recipe.data.seq_len and saved.notes.seq_len:
@@ -57,7 +56,7 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
         corpus.report()
         sources = corpus.held_out("valid", pack=True)
 
-        device, dtype = _device_and_dtype(recipe)
+        device, dtype = _device_and_dtype(recipe, saved)
         hardware.tune_allocator(device)
         scorer = make_scorer(saved.load(device, dtype), seq_len, device, dtype, recipe.model.trust_remote_code)
         micro_batch, memory = recipe.train.micro_batch, hardware.memory_bytes(device)
@@ -86,7 +85,7 @@ def generate(
     if prompt.encode(errors="replace").decode() != prompt:
         raise InputError("--prompt is not UTF-8 text. Check the terminal's encoding.")
     with logs.console():
-        recipe = _settings(overrides, "generate", ())
+        recipe = command_settings(overrides, "generate", *RUNNING_KEYS)
         saved = Saved.find(model, recipe)
         tokenizer = saved.tokenizer
         is_chat = bool(tokenizer.chat_template) and saved.notes.chat is not False and not raw
@@ -101,7 +100,7 @@ def generate(
         ids = tokenizer.encode(prompt, add_special_tokens=not is_chat) or [start]
         if max(ids) >= saved.vocab_size:
             raise InputError(f"The prompt has token id {max(ids)}, beyond the embeddings. Check tokenizer.path.")
-        device, dtype = _device_and_dtype(recipe)
+        device, dtype = _device_and_dtype(recipe, saved)
         network = saved.load(device, dtype)
         if seed is not None:
             torch.manual_seed(seed % 2**64)
@@ -136,15 +135,6 @@ def _continue(model: Any, ids: list[int], max_tokens: int, temperature: float) -
     return new
 
 
-def _settings(overrides: Overrides | None, command: str, more_keys: tuple[str, ...]) -> Recipe:
-    changes = dict(leaves(parse_overrides(overrides or ())))
-    recipe = Recipe.from_dict(overridden({}, changes))
-    keys = (*LOADING_KEYS, *RUNNING_KEYS, *more_keys)
-    if unused := [key for key in changes if not key.startswith(keys)]:
-        raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
-    return recipe
-
-
-def _device_and_dtype(recipe: Recipe) -> tuple[torch.device, torch.dtype]:
+def _device_and_dtype(recipe: Recipe, saved: Saved) -> tuple[torch.device, torch.dtype]:
     device = hardware.choose_device(recipe.train.device)
-    return device, hardware.DTYPES[hardware.choose_precision(recipe.train.precision, device)]
+    return device, hardware.DTYPES[hardware.choose_precision(recipe.train.precision, device, saved.config)]

@@ -13,6 +13,9 @@ from treadle.data.sources import is_hub_id, locate
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError
 from treadle.model.config import context_length, preset_config, stored_config
+from treadle.model.distill import check_teacher
+from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.weights import variant_of
 from treadle.recipe import Recipe
 from treadle.run_folder import is_run
 
@@ -29,6 +32,7 @@ class Inputs:
     corpus: Corpus
     seq_len: int
     grown_vocab_size: int | None  # the embeddings needed, if the tokenizer has tokens that are new to the model
+    teacher_config: Any
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
@@ -52,7 +56,10 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "train.resume": recipe.train.resume,
         "parallel.deepspeed_config": recipe.parallel.deepspeed_config,
     }
-    changes |= {key: str(Path(path).absolute()) for key, path in paths.items() if path and Path(path).exists()}
+    if recipe.distill:
+        teacher = recipe.distill.teacher
+        paths["distill.teacher"] = trainable_folder(teacher, "distill.teacher") if teacher else paths["model.path"]
+    changes |= {key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path}
     return recipe.replace(changes)
 
 
@@ -67,8 +74,13 @@ def prepare(recipe: Recipe, stored_tokenizer: Path | None = None) -> Inputs:
         config = preset_config(model.preset, model.config, fitted)
     else:
         config = stored_config(str(model.path), model.config, model.trust_remote_code)
+        _check_ternary_base(recipe, config)
         recipe, tokenizer = open_tokenizer(recipe)
     seq_len, embeddings = row_length(recipe, config), config.get_text_config().vocab_size
+    teacher_config = None
+    if recipe.distill and (teacher := recipe.distill.teacher):
+        teacher_config = stored_config(teacher, model.config if teacher == model.path else {}, model.trust_remote_code)
+        check_teacher(teacher, teacher_config, load_tokenizer(teacher, model.trust_remote_code), tokenizer, seq_len)
     # Embeddings can grow for added tokens. Any other id past them means the wrong tokenizer.
     can_grow = model.path and set(range(embeddings, len(tokenizer))) <= set(tokenizer.get_added_vocab().values())
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
@@ -76,7 +88,20 @@ def prepare(recipe: Recipe, stored_tokenizer: Path | None = None) -> Inputs:
     grows = any(source.store.largest_id >= embeddings for source in corpus.sources) or _has_new_tokens(
         recipe, tokenizer
     )
-    return Inputs(recipe, config, tokenizer, corpus, seq_len, limit if can_grow and grows else None)
+    return Inputs(recipe, config, tokenizer, corpus, seq_len, limit if can_grow and grows else None, teacher_config)
+
+
+def _check_ternary_base(recipe: Recipe, config: Any) -> None:
+    if not (layout := TernaryLayout.of(config)):
+        return
+    path, settings = str(recipe.model.path), recipe.ternary
+    if not variant_of(path, config):
+        raise InputError(f"model.path: {path} is a packed export, which can't be trained. Use its run's final/.")
+    if not settings or (settings.norm, settings.head) != (layout.norm, layout.head):
+        raise InputError(
+            f"model.path: {path} is ternary, and must train as it was made. Add ternary.norm={layout.norm} "
+            f"ternary.head={str(layout.head).lower()} ternary.schedule=constant{' lora=null' * bool(recipe.lora)}."
+        )
 
 
 def open_tokenizer(recipe: Recipe, stored: Path | None = None) -> tuple[Recipe, Any]:
@@ -123,15 +148,15 @@ def row_length(recipe: Recipe, config: Any) -> int:
     return context
 
 
-def trainable_folder(path: str) -> str:
+def trainable_folder(path: str, key: str = "model.path") -> str:
     folder = Path(path)
     if is_run(folder):
         folder /= "final"
         if not folder.is_dir():
-            raise InputError(f"model.path: the run {path} has no final/ yet. Finish it, or use its best/.")
-        log.info("Starting from %s", folder)
+            raise InputError(f"{key}: the run {path} has no final/ yet. Finish it, or use its best/.")
+        log.info("%s is %s", key, folder)
     if is_checkpoint(folder):
-        raise InputError(f"model.path: {path} is a checkpoint. To go on from it, use train.resume.")
+        raise InputError(f"{key}: {path} is a checkpoint. Make a model of it with `treadle export`, or use train.resume.")
     if (folder / "adapter_config.json").exists():
-        raise InputError(f"model.path: {folder} is a LoRA adapter. To train it further, raise its run's train.steps.")
+        raise InputError(f"{key}: {folder} is a LoRA adapter. Merge it with `treadle export`, or raise its run's train.steps.")
     return str(folder) if folder.exists() else path

@@ -21,6 +21,10 @@ from treadle.errors import InputError
 from treadle.export.folder import ModelWriter, Notes
 from treadle.model.assembly import make_scorer, make_trainee
 from treadle.model.by_block import BlockLoader
+from treadle.export.formats import report_exports
+from treadle.model.distill import Distillation
+from treadle.model.ternary import Quantizer
+from treadle.model.ternary_choice import choose_layout
 from treadle.model.scorer import NextToken, has_router
 from treadle.model.sizing import Footprint, Residence
 from treadle.model.weights import (
@@ -30,6 +34,7 @@ from treadle.model.weights import (
     hidden_matrices,
     initialize,
     load_pretrained,
+    variant_of,
 )
 from treadle.optim import optimizer_factory
 from treadle.ranks import Ranks
@@ -47,13 +52,16 @@ class Parts:
     objective: Objective
     batcher: Batcher
     writer: ModelWriter
+    quantizer: Quantizer | None
 
 
 def fingerprints(job: Job) -> dict[str, str]:
     """The contents of a run's inputs, by the key that names each."""
     prints = job.corpus.fingerprints()
     if path := job.recipe.model.path:
-        prints["model.path"] = base_fingerprint(path, cache_of(job.recipe.data))
+        prints["model.path"] = base_fingerprint(path, cache_of(job.recipe.data), variant_of(path, job.config))
+    if job.recipe.distill:
+        prints["distill.teacher"] = base_fingerprint(str(job.recipe.distill.teacher), cache_of(job.recipe.data))
     return prints
 
 
@@ -72,7 +80,7 @@ def check_layout(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
 
 def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: DeepSpeedFile) -> Parts:
     recipe = job.recipe
-    precision = hardware.choose_precision(recipe.train.precision, device)
+    precision = hardware.choose_precision(recipe.train.precision, device, job.config)
     dtype = hardware.DTYPES[precision]
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
     recipe = recipe.replace({"train.device": device.type, "train.precision": precision})
@@ -81,16 +89,28 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
     is_sharded = parallel.backend == "fsdp" or parallel.zero_stage == 3
     shards = (parallel.shard_size or ranks.size) if is_sharded else 1
 
+    trust, layout = recipe.model.trust_remote_code, None
+    if recipe.ternary:
+        layout = choose_layout(job.config, recipe.ternary, precision, trust)
+        report_exports(job.config, job.tokenizer, layout, trust)
+
     hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
     model, fill, adapter_config = ranks.together(partial(_model, job, dtype, is_sharded))
-    scorer = make_scorer(model, job.seq_len, device, dtype, recipe.model.trust_remote_code)
+    scorer = make_scorer(model, job.seq_len, device, dtype, trust)
+    quantizer = fill_teacher = None
+    if layout and recipe.ternary:
+        warmup = recipe.ternary.warmup_steps if recipe.ternary.schedule == "linear" else 0
+        quantizer = Quantizer(model, layout, dtype, is_sharded, warmup or 0)
+    if recipe.distill:
+        source = str(recipe.distill.teacher), job.teacher_config, dtype, trust, None
+        teacher, fill_teacher = ranks.together(partial(_pretrained, source, is_sharded))
+        scorer.teacher = make_scorer(teacher.requires_grad_(False), job.seq_len, device, dtype, trust)
     footprint = Footprint.of(model, Residence.of(parallel, ranks.size, device))
-    recipe = recipe.replace(_switches(job, footprint, device, memory, dtype, scorer.packed, ranks))
+    recipe = recipe.replace(_switches(job, footprint, device, memory, dtype, scorer.takes_many, ranks))
     train = recipe.train
     ragged = recipe.data.reset_attention_mask or not all(isinstance(rows, Windows) for rows in job.sources)
-    # Together, so that a rank with slow storage keeps the others in a wait that does not time out.
-    fill_together = fill and (lambda modules: ranks.together(partial(fill, modules)))
-    trainee = make_trainee(scorer, fill_together, bool(train.compile), bool(train.recompute), ragged)
+    fill, fill_teacher = (each and partial(_fill_together, ranks, each) for each in (fill, fill_teacher))
+    trainee = make_trainee(scorer, fill, bool(train.compile), bool(train.recompute), ragged, fill_teacher)
     muon_dtype = torch.bfloat16 if precision != "fp32" and hardware.has_bf16(device) else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
     backend: Backend
@@ -100,10 +120,10 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](trainee, optimizers, recipe, device)
     hardware.tune_allocator(device, frugal=is_sharded)
 
-    micro_rows = train.micro_batch if scorer.packed and train.micro_batch != "auto" else None
-    micro_tokens = footprint.micro_tokens(device, memory, dtype, bool(train.recompute)) if scorer.packed else 1
+    micro_rows = train.micro_batch if scorer.takes_many and train.micro_batch != "auto" else None
+    micro_tokens = footprint.micro_tokens(device, memory, dtype, bool(train.recompute)) if scorer.takes_many else 1
     batcher = Batcher(job.global_batch, micro_rows, micro_tokens, ranks, backend.data_rank, backend.data_size)
-    objective = NextToken(job.config)
+    objective = Distillation(job.config, recipe.distill) if recipe.distill else NextToken(job.config)
     _report(recipe, job, footprint, batcher)
     if has_router(job.config) and not objective.router_weight:
         log.info("The router's aux_loss is logged but not minimised; model.config.output_router_logits=true adds it.")
@@ -113,7 +133,13 @@ def build_parts(job: Job, ranks: Ranks, device: torch.device, deepspeed_file: De
     notes = Notes(seq_len=job.seq_len, chat=job.corpus.has_chats, **base_changes)
     writer = ModelWriter(model, job.tokenizer, adapter_config, stop_tokens, notes, 4 * footprint.parameters // shards)
     # The backend is stored as it was asked for, since `auto` follows the launch.
-    return Parts(recipe.replace({"parallel.backend": job.recipe.parallel.backend}), backend, objective, batcher, writer)
+    recipe = recipe.replace({"parallel.backend": job.recipe.parallel.backend})
+    return Parts(recipe, backend, objective, batcher, writer, quantizer)
+
+
+def _fill_together(ranks: Ranks, fill: Callable, modules: list) -> None:
+    """So that a rank with slow storage keeps the others in a wait that does not time out."""
+    ranks.together(partial(fill, modules))
 
 
 def _layout(job: Job, ranks: Ranks, memory: int, dtype: torch.dtype, deepspeed_file: DeepSpeedFile) -> dict[str, Any]:
@@ -140,8 +166,7 @@ def _model(job: Job, dtype: torch.dtype, by_block: bool) -> tuple[Any, Callable 
         recipe.model.trust_remote_code,
         job.grown_vocab_size,
     )
-    loader = BlockLoader(*source) if by_block else None
-    model, fill = (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
+    model, fill = _pretrained(source, by_block)
     if not recipe.lora:
         return model, fill, None
     from treadle.model.lora import add_adapters  # PEFT takes seconds to import
@@ -152,6 +177,11 @@ def _model(job: Job, dtype: torch.dtype, by_block: bool) -> tuple[Any, Callable 
         for parameter in embedding_parameters(model):
             parameter.requires_grad = True
     return model, fill, adapter_config
+
+
+def _pretrained(source: tuple, by_block: bool) -> tuple[Any, Callable | None]:
+    loader = BlockLoader(*source) if by_block else None
+    return (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
 
 
 def _switches(

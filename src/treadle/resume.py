@@ -12,12 +12,12 @@ from treadle.recipe.parsing import leaves
 
 log = logging.getLogger(__name__)
 
-CURVE_SECTIONS = ("seed", "model", "tokenizer", "data", "lora", "optim", "train.global_batch")
+CURVE_SECTIONS = ("seed", "model", "tokenizer", "data", "lora", "ternary", "distill", "optim", "train.global_batch")
 """What shapes the curve, less the keys below."""
 COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
-    *("model.trust_remote_code", "data.cache"),
+    *("model.trust_remote_code", "data.cache", "distill.teacher"),
 }
 
 
@@ -35,9 +35,10 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         "train.precision",
         "tokenizer.vocab_size",
         "tokenizer.date",
+        "ternary.warmup_steps",
     )
     accepted = set(recipe.train.accept_changes) - {"optim.name"}  # another optimizer has no use for the stored state
-    changes = {key: before[key] for key in derived if now[key] in (None, "auto")}
+    changes = {key: before[key] for key in derived if key in before and now.get(key, "") in (None, "auto")}
     if now["data.seq_len"] == checkpoint.state["requested"]["data.seq_len"]:
         changes["data.seq_len"] = before["data.seq_len"]
     if "optim.warmup_ratio" in accepted:

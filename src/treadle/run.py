@@ -92,7 +92,8 @@ def _require_same_inputs(prints: dict[str, str], ranks: Ranks) -> None:
 
 def _inputs(recipe: Recipe) -> list[str | Path]:
     files = [file for split in SPLITS for source in locate(getattr(recipe.data, split), split) for file in source.files]
-    return [*files, *filter(None, (recipe.model.path, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
+    teacher = recipe.distill.teacher if recipe.distill else None
+    return [*files, *filter(None, (recipe.model.path, teacher, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
 
 
 def _starting_point(recipe: Recipe, restart: bool, ranks: Ranks) -> Checkpoint | None:
@@ -175,6 +176,10 @@ def _run(
         writer = CheckpointWriter(output / "checkpoints", recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, run_state)
         hooks: list[Hook] = [LogSteps(sinks, display, recipe.log.every, job.steps), validate, checkpoints]
+
+        if parts.quantizer:  # first, since the other hooks must see the step's new weights
+            hooks.insert(0, parts.quantizer)
+            parts.quantizer.begin(progress.step + 1)
 
         if recipe.eval.at_start and not progress.step:
             validate.record("valid", 0)

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,28 @@ from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError, first_line
 from treadle.export.folder import BUFFERS, Notes, adapter_key
 from treadle.model.config import stored_config
+from treadle.model.quantize import plainest_latent, ternary_weights
+from treadle.model.ternary import Quantizer
+from treadle.model.ternary_layout import TernaryLayout
 from treadle.model.weights import build_empty, cast, initialize, load_pretrained, modules_outside
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
+from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.run_folder import is_run
 
 log = logging.getLogger(__name__)
+
+LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
+
+
+def command_settings(overrides: Overrides | None, command: str, *more_keys: str) -> Recipe:
+    """The keys of a command that takes a MODEL, where most of a recipe has no meaning."""
+    changes = dict(leaves(parse_overrides(overrides or ())))
+    recipe = Recipe.from_dict(overridden({}, changes))
+    keys = (*LOADING_KEYS, *more_keys)
+    if unused := [key for key in changes if not key.startswith(keys)]:
+        raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
+    return recipe
 
 
 @dataclass(frozen=True)
@@ -58,7 +74,16 @@ class Saved:
         return self.notes.vocab_size or self.config.get_text_config().vocab_size
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """A plain transformers model, with any adapter merged in fp32."""
+        """A transformers model that is ready to run."""
+        model = self.weights()
+        if layout := TernaryLayout.of(model.config):
+            Quantizer(model, layout, dtype, sharded=False)
+        cast(list(model.modules()), dtype)
+        return model.to(device)
+
+    def weights(self) -> Any:
+        """A plain model in fp32, with any adapter merged. Ternary layers are left as linear ones, with latent weights
+        that no rounding can move to another sign."""
         if self.checkpoint and self.base is None:
             model = build_empty(self.config, self.trust_remote_code)
             initialize(model, 0, list(modules_outside(model, [])))  # for the buffers that are not stored
@@ -77,8 +102,13 @@ class Saved:
                 model.generation_config = GenerationConfig.from_pretrained(self.path)
             except (OSError, ValueError) as error:
                 raise InputError(f"{self.path}/generation_config.json can't be used: {first_line(error)}") from None
-        cast(list(model.requires_grad_(False).modules()), dtype)
-        return model.eval().to(device)
+        if layout := TernaryLayout.of(self.config):
+            for layer in layout.layers(model).values():  # new parameters, so that tied embeddings stay float
+                layer.weight = torch.nn.Parameter(plainest_latent(*ternary_weights(layer.weight, layout.dtype)))
+            replace(layout, precision="fp32", tied=layout.tied and not layout.head).store_in(model.config)
+        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        return model.requires_grad_(False).eval()
 
     def _merged(self, model: Any) -> Any:
         from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
@@ -103,6 +133,8 @@ class Saved:
 
 def _resolve(path: str) -> tuple[str, Checkpoint | None]:
     folder = Path(path).expanduser()
+    if folder.suffix.lower() == ".gguf":
+        raise InputError(f"{path} is for llama.cpp. treadle opens the run that it came from, or its hf export.")
     if is_checkpoint(folder):
         return str(folder), open_checkpoint(folder, Ranks())
     if not is_run(folder):

@@ -7,13 +7,16 @@ from fractions import Fraction
 
 from treadle.data.order import Blend
 from treadle.data.rows import Examples, Windows
+from treadle.errors import InputError
 from treadle.inputs import Inputs
+from treadle.recipe.schema import Ternary
 
 log = logging.getLogger(__name__)
 
 WANTED_STEPS = 100
 FEW_STEPS = 20
 LARGEST_DERIVED_BATCH = 16
+LONGEST_DERIVED_TERNARY_WARMUP = 1000
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def settle(inputs: Inputs) -> Job:
         LARGEST_DERIVED_BATCH, 1 << max(0, (rows // WANTED_STEPS).bit_length() - 1)
     )
     total_rows = train.steps * global_batch if train.steps else rows
-    warmup = math.ceil(Fraction(str(recipe.optim.warmup_ratio or 0)) * math.ceil(total_rows / global_batch))
+    steps = math.ceil(total_rows / global_batch)
+    warmup = math.ceil(Fraction(str(recipe.optim.warmup_ratio or 0)) * steps)
     recipe = recipe.replace(
         {
             "data.seq_len": inputs.seq_len,
@@ -81,6 +85,8 @@ def settle(inputs: Inputs) -> Job:
             "optim.warmup_steps": recipe.optim.warmup_steps or warmup,
         }
     )
+    if recipe.ternary:
+        recipe = recipe.replace({"ternary.warmup_steps": _ternary_warmup(recipe.ternary, steps)})
     return Job(
         **vars(replace(inputs, recipe=recipe)),
         sources=sources,
@@ -88,3 +94,18 @@ def settle(inputs: Inputs) -> Job:
         global_batch=global_batch,
         total_rows=total_rows,
     )
+
+
+def _ternary_warmup(settings: Ternary, steps: int) -> int | None:
+    if settings.schedule == "constant":
+        if settings.warmup_steps:
+            log.warning("ternary.warmup_steps has no effect: with ternary.schedule=constant, λ is always 1.")
+        return settings.warmup_steps
+    if settings.warmup_steps is None:
+        return min(LONGEST_DERIVED_TERNARY_WARMUP, steps // 4)
+    if settings.warmup_steps > steps:
+        raise InputError(
+            f"The run would end at λ = {steps / settings.warmup_steps:.2g}, before the model is ternary: it has {steps} "
+            f"steps, and ternary.warmup_steps is {settings.warmup_steps}. Lower that, or raise train.steps."
+        )
+    return settings.warmup_steps

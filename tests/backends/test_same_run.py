@@ -82,6 +82,37 @@ def test_muon_from_scratch(layout, size, compare, pretraining):
     assert_same_model(*compare("pretrain", pretraining, TWENTY_STEPS, layout, size))
 
 
+@pytest.mark.parametrize(("layout", "size"), [("ddp", 2), ("fsdp", 3), ("zero2", 2), ("zero3", 3)])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"ternary.norm": "all", "ternary.head": True, "train.recompute": True},
+        {"model.path": "gpt2", "distill": None},
+        {"ternary": None, "distill.teacher": "qwen3"},
+    ],
+    ids=["ternary-distilled", "ternary-conv1d", "distilled"],
+)
+def test_ternary_and_distilled(changes, layout, size, compare, ternarizing, tiny_model):
+    is_float = "ternary" in changes
+    schedule = {} if is_float else {"ternary.schedule": "linear", "ternary.warmup_steps": 4}
+    changes = {key: tiny_model(value) if key.endswith(("path", "teacher")) else value for key, value in changes.items()}
+    changes |= TWENTY_STEPS | schedule | {"optim.name": "adamw", "train.steps": 10, "eval.at_start": True}
+    runs = compare("ternarize", ternarizing, changes, layout, size, 1e-4 if is_float else helpers.TERNARY_TOLERANCE)
+    print("GAP", [max(abs(a / b - 1) if k == "grad_norm" else abs(a - b) for a, b in zip(*(column(r, k) for r in runs))) for k in ("loss", "grad_norm")])
+    # Before any update, only activations can round differently. A scale for each shard would move this by over 1e-3.
+    first_losses = [column(run, split="valid")[0] for run in runs]
+    assert first_losses[0] == pytest.approx(first_losses[1], abs=3e-4)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+def test_ternary_in_half_precision_resumes_exactly_within_its_schedule(layout, jobs, ternarizing, tmp_path):
+    changes = LAYOUTS[layout] | {"optim.name": "adamw", "train.precision": "bf16", "train.steps": 4}
+    changes |= {"ternary.schedule": "linear", "ternary.warmup_steps": 3, "ternary.norm": "all", "ternary.head": True}
+    for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 1}, {}):
+        jobs[2].train(helpers.recipe("ternarize", ternarizing, changes | leg))
+    helpers.assert_identical_runs(tmp_path / "run", tmp_path / "whole")
+
+
 @pytest.mark.parametrize(("layout", "size"), [("zero3", 3), ("fsdp", 1), ("zero2", 1)])
 def test_from_scratch_without_clipping(layout, size, compare, pretraining):
     compare("pretrain", pretraining, {"optim.name": "adamw", "optim.clip": None, "train.steps": 5}, layout, size)
@@ -185,7 +216,7 @@ def test_compiled_blocks(layout, compare, jobs, pretraining, tmp_path):
 def test_a_large_model_is_saved_in_several_files(finetune, tiny_model, tmp_path, monkeypatch):
     changes = FULL | {"model.path": tiny_model("mixtral"), "train.steps": 1}
     expected = finetune(changes).output
-    monkeypatch.setattr("treadle.export.folder.FILE_BYTES", (1, 1))
+    monkeypatch.setattr("treadle.export.weight_files.FILE_BYTES", (1, 1))
     output = finetune(changes | {"output": tmp_path / "several"}).output
     assert len(list(output.glob("final/model-*.safetensors"))) > 2
     assert_same_model(output, expected)

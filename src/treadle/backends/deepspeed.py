@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.backends.state import ADAM_MOMENTS, Counters, data_mesh, prime_adam, set_lr
-from treadle.errors import InputError
+from treadle.errors import InputError, import_extra
 from treadle.hardware import DTYPES
 from treadle.recipe import Recipe
 from treadle.types import OptimizerFactory, Shard, Trainee, Update
@@ -25,10 +25,7 @@ def import_deepspeed(device: torch.device) -> Any:
     for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, alone)
     logging.getLogger("DeepSpeed").addFilter(_is_error)
-    try:
-        import deepspeed
-    except ImportError:
-        raise InputError("DeepSpeed is not installed. In treadle's folder, run: pip install '.[deepspeed]'") from None
+    deepspeed = import_extra("deepspeed")
     # On a CPU, DeepSpeed 0.20 would spend a minute compiling a shared-memory all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

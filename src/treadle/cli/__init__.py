@@ -61,6 +61,14 @@ def finetune(
 
 
 @app.command()
+def ternarize(
+    overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
+) -> None:
+    """Train a model down to 1.58-bit weights: treadle ternarize model.path=MODEL data.train=text.txt"""
+    train("ternarize", overrides, restart, nproc, backend)
+
+
+@app.command()
 def inspect(
     recipe: RecipeName,
     overrides: Overrides = None,
@@ -132,6 +140,24 @@ def generate(
             model, prompt, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides
         )
     )
+
+
+@app.command()
+def export(
+    model: ModelName,
+    format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp.")],
+    out: Annotated[str, typer.Option(help="The folder or file to write.")],
+    overrides: Overrides = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="Of float weights. hf: f32 (default), bf16 or f16. gguf: f16 (default), q8_0, bf16 or f32."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a model that other tools open, with LoRA merged and ternary weights packed."""
+    from treadle.exporting import export_model
+
+    export_model(model, format, out, dtype=dtype, overwrite=overwrite, overrides=overrides)
 
 
 @app.command()

@@ -4,23 +4,26 @@ import copy
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
+import torch
 from transformers.dynamic_module_utils import custom_object_save
 
 from treadle.errors import InputError
 from treadle.files import draft_of, new_draft, publish, write_text, writing
-from treadle.model.weights import find_blocks
+from treadle.export import bitnet
+from treadle.export.weight_files import WeightFiles, narrowed
+from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.weights import LATENT, find_blocks
 from treadle.ranks import Ranks
 
 NOTES = "treadle.json"
 BUFFERS = "buffers.safetensors"
-FILE_BYTES = 256 << 20, 2 << 30  # the least and the most
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Notes:
     chat: bool | None = None  # false if it was trained on plain text alone
     config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
     vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
+    exported: bool = False  # by `treadle export`, which may so replace it
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
@@ -55,14 +59,18 @@ class ModelWriter:
     stop_tokens: list[str]
     notes: Notes
     shard_bytes: int  # what one rank holds of the weights; a file is gathered in memory, so it is kept near that
+    dtype: torch.dtype = torch.float32
+    with_latent: bool = True  # a ternary model's float weights, from which training can go on
 
-    def describe(self, folder: Path, step: int) -> None:
+    def describe(self, folder: Path, step: int | None) -> None:
         """Everything but the weights."""
         if self.adapter_config:
             self.adapter_config.save_pretrained(str(folder))
         else:
             config = copy.deepcopy(self.model.config)
-            config.architectures, config.dtype = [type(self.model).__name__.removeprefix("FSDP")], "float32"
+            config.architectures, config.dtype = [type(self.model).__name__.removeprefix("FSDP")], self.dtype
+            if (layout := TernaryLayout.of(config)) and not bitnet.objection(self.model, layout):
+                bitnet.describe(config, layout)
             if self.model.is_remote_code():
                 custom_object_save(self.model, folder, config=config)
             config.save_pretrained(folder)
@@ -76,7 +84,7 @@ class ModelWriter:
         if not self.adapter_config and (buffers := self._buffers()):
             save_file(buffers, folder / BUFFERS)
 
-    def save(self, folder: Path, step: int, whole: Callable[[str], Tensor], ranks: Ranks) -> None:
+    def save(self, folder: Path, step: int | None, whole: Callable[[str], Tensor], ranks: Ranks) -> None:
         """Every rank calls this, since `whole` may be a collective. Only rank 0 keeps what it returns."""
 
         def write() -> None:
@@ -112,22 +120,29 @@ class ModelWriter:
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     def _write_model(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:
-        files: list[list[str]] = []
-        total_bytes = 0
-        for tensors in _merged(self._buffers(), groups, min(max(self.shard_bytes, FILE_BYTES[0]), FILE_BYTES[1])):
-            tensors = {name: t.contiguous() for name, t in revert_weight_conversion(self.model, tensors).items()}
-            save_file(tensors, folder / f"{len(files) + 1}.part", {"format": "pt"})
-            files.append(list(tensors))
-            total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-            tensors.clear()
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(files, 1):
-            file = f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"
-            (folder / f"{number}.part").rename(folder / file)
-            weight_map |= dict.fromkeys(names, file)
-        if len(files) > 1:
-            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-            write_text(folder / "model.safetensors.index.json", json.dumps(index, indent=2))
+        forms = [(WeightFiles(self.model, folder, self.shard_bytes, name), form) for name, form in self._forms().items()]
+        for group in chain([self._buffers()], groups):
+            for files, form in forms:
+                files.add(form(group))
+        for files, _ in forms:
+            files.close()
+
+    def _forms(self) -> dict[str | None, Callable[[dict[str, Tensor]], dict[str, Tensor]]]:
+        """How the weights are written, by transformers' variant name. The nameless one is what it opens by default."""
+        layout = TernaryLayout.of(self.model.config)
+        if not layout:
+            return {None: self._narrowed}
+        forms: dict[str | None, Callable] = {LATENT: self._narrowed} if self.with_latent else {}
+        if not bitnet.objection(self.model, layout):
+            pack = bitnet.packer(self.model, layout)
+            forms[None] = lambda tensors: self._narrowed(pack(tensors))
+        return forms
+
+    def _narrowed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: narrowed(name, tensor, self.dtype) if tensor.dtype == torch.float32 else tensor
+            for name, tensor in tensors.items()
+        }
 
     def _buffers(self) -> dict[str, Tensor]:
         return {
@@ -139,27 +154,18 @@ class ModelWriter:
 
     def _generation_config(self) -> Any:
         config = copy.deepcopy(getattr(self.model, "generation_config", None)) or GenerationConfig()
-        known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        ids = [*map(self.tokenizer.get_added_vocab().get, self.stop_tokens), self.tokenizer.eos_token_id, *known]
-        stops = [index for index in dict.fromkeys(ids) if index is not None]
+        stops = stop_ids(self.model, self.tokenizer, self.stop_tokens)
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         config._from_model_config = False
         return config
 
 
+def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
+    known = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [*map(tokenizer.get_added_vocab().get, stop_tokens), tokenizer.eos_token_id]
+    return [index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None]
+
+
 def adapter_key(name: str) -> str:
     """The name under which PEFT stores a parameter."""
     return "base_model.model." + name.replace(".default", "")
-
-
-def _merged(
-    tensors: dict[str, Tensor], groups: Iterator[dict[str, Tensor]], file_bytes: int
-) -> Iterator[dict[str, Tensor]]:
-    """One file's tensors at a time."""
-    for group in groups:
-        tensors |= group
-        if sum(tensor.nbytes for tensor in tensors.values()) >= file_bytes:
-            yield tensors
-            tensors.clear()
-    if tensors:
-        yield tensors

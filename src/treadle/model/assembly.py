@@ -1,4 +1,4 @@
-"""From a transformers model to what a backend takes: load or init, LoRA, fast path, compile and recompute."""
+"""From a transformers model to what a backend takes: fast path, compile and recompute."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,18 +10,21 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul, self_check
+from treadle.model.loss import Head
 from treadle.model.scorer import Scorer
 from treadle.model.weights import cast, find_blocks, modules_outside
 from treadle.types import Trainee
 
 log = logging.getLogger(__name__)
 
+Fill = Callable[[list[nn.Module]], None]
+
 
 def make_scorer(model: Any, seq_len: int, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Scorer:
-    if type(model.get_output_embeddings()) is not nn.Linear:
-        reason: str | None = "its head is not a plain linear layer"
-    else:
+    if type(head := model.get_output_embeddings()) is nn.Linear or isinstance(head, Head):
         reason = self_check.objection(model.config, seq_len, trust_remote_code)
+    else:
+        reason = "its head is not a plain linear layer"
     if reason:
         log.warning("Using %s's own forward pass, one example at a time: %s.", model.config.model_type, reason)
     scorer = Scorer(model, packed=not reason, dtype=dtype)
@@ -31,30 +34,36 @@ def make_scorer(model: Any, seq_len: int, device: torch.device, dtype: torch.dty
 
 
 def make_trainee(
-    scorer: Scorer, fill: Callable[[list[nn.Module]], None] | None, compile: bool, recompute: bool, ragged: bool
+    scorer: Scorer, fill: Fill | None, compile: bool, recompute: bool, ragged: bool, fill_teacher: Fill | None = None
 ) -> Trainee:
     """`fill` gives weights to a model that has none yet. `ragged` says that the tokens in a pass vary in number."""
     model = scorer.model
     blocks = find_blocks(model)
+    members = [(model, blocks, fill)]
+    if scorer.teacher:
+        members.append((scorer.teacher.model, find_blocks(scorer.teacher.model), fill_teacher))
+    all_blocks = [block for _, own_blocks, _ in members for block in own_blocks]
     for block in blocks:
         if any(isinstance(module, nn.ModuleList) for module in block.modules()):
             block.forward = partial(_reaching_all_parameters, block, block.forward)
     if compile:
-        _compile(scorer, blocks, ragged)
+        _compile(scorer, all_blocks, ragged)
     if recompute:
         # Around the compiled forward pass, and inside the hooks by which backends gather a block's weights.
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def materialize(unit: nn.Module) -> None:
-        modules = list(modules_outside(unit if unit in blocks else model, blocks))
-        if fill:
-            fill(modules)
-        cast(modules, scorer.compute_dtype)
+        for member, own_blocks, give_weights in members:
+            if unit is scorer or unit in own_blocks:
+                modules = list(modules_outside(member if unit is scorer else unit, own_blocks))
+                if give_weights:
+                    give_weights(modules)
+                cast(modules, scorer.compute_dtype)
 
     scorer.train()
     is_all_text = model.config.get_text_config() is model.config  # a vision tower gets no gradient
-    return Trainee(scorer, blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text)
+    return Trainee(scorer, all_blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text)
 
 
 def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:

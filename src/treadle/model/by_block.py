@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from treadle.model.weights import build_empty, find_blocks, load_pretrained
+from treadle.model.weights import amended, build_empty, find_blocks, load_pretrained
 
 
 class BlockLoader:
@@ -50,14 +50,12 @@ class BlockLoader:
         self.model.generation_config = getattr(source, "generation_config", None) or GenerationConfig()
 
     def _load_without(self, dropped: Collection[str]) -> Any:
-        whole, keeps_ends = self._class, self._ends[0] not in dropped
+        keeps_ends = self._ends[0] not in dropped
 
-        def construct(model: Any, *arguments: Any, **options: Any) -> None:
-            whole.__init__(model, *arguments, **options)
+        def drop(model: Any) -> None:
             for name in dropped:
                 model.set_submodule(name, nn.Identity())
             if not keeps_ends:
                 model.all_tied_weights_keys = {}
 
-        part = type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
-        return load_pretrained(*self._arguments, self._vocab_size if keeps_ends else None, part)
+        return load_pretrained(*self._arguments, self._vocab_size if keeps_ends else None, amended(self._class, drop))

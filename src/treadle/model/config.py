@@ -9,6 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from treadle.errors import InputError, first_line
 from treadle.model.presets import PRESETS
+from treadle.model.ternary_layout import TernaryLayout
 
 
 def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
@@ -40,7 +41,10 @@ def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool
         config, "auto_map", {}
     ):
         raise InputError(f"{path} is a {config.model_type} model, which is not a causal language model.")
-    if getattr(config, "quantization_config", None):
+    if layout := TernaryLayout.of(config):  # treadle runs its own ternary models on latent weights
+        vars(config).pop("quantization_config", None)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = layout.tied
+    elif getattr(config, "quantization_config", None):
         raise InputError(f"{path} holds quantised weights. Use the model that it was made from.")
     return _changed(config, config.to_dict(), changes) if changes else config
 

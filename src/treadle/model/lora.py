@@ -1,7 +1,6 @@
 """LoRA: PEFT defines the adapters, and a hand-written layer runs them in fewer passes over memory."""
 
 import difflib
-import re
 import warnings
 from typing import Any
 
@@ -13,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
 from treadle.model.matmul import compute_dtype, product
+from treadle.model.ternary_layout import linear_layers
+from treadle.model.weights import is_mamba_mixer
 from treadle.recipe.schema import Lora
 
 ADAPTER = "default"
@@ -45,14 +46,13 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
 
 
 def _every_linear(model: Any) -> str | list[str]:
-    if not any(re.search("Mamba.*Mixer|H1Mixer", type(module).__name__) for module in model.modules()):
+    if not any(map(is_mamba_mixer, model.modules())):
         return "all-linear"
-    # Mamba's kernels read the weight of `out_proj` directly, so PEFT refuses to adapt it.
-    return sorted(_linear_names(model.base_model) - {"out_proj"})
+    return sorted(_linear_names(model.base_model) - {"out_proj"})  # which PEFT refuses to adapt
 
 
 def _linear_names(model: nn.Module) -> set[str]:
-    return {name.rpartition(".")[2] for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+    return {name.rpartition(".")[2] for name in linear_layers(model)}
 
 
 def _check_targets(model: nn.Module, targets: list[str]) -> None:

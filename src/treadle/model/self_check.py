@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from treadle.errors import first_line
 from treadle.model.scorer import Scorer
-from treadle.model.weights import build_empty
+from treadle.model.ternary_layout import linear_layers
+from treadle.model.weights import build_empty, kind_of
 from treadle.types import Batch
 
 LENGTHS = (13, 6, 6, 11)
@@ -48,8 +49,6 @@ def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
             expected = _results(Scorer(own, False, torch.float32), batch)
     except Exception as error:  # any architecture, so any failure
         return f"no small copy could be built to check the fast path ({first_line(error):.80})"
-    if type(fast.get_output_embeddings()) is not nn.Linear:
-        return "its head is not a plain linear layer"
     try:
         actual = _results(Scorer(fast, True, torch.float32), batch)
     except Exception as error:
@@ -58,6 +57,23 @@ def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
         if not (actual[name] - value).square().sum() <= TOLERANCE**2 * value.square().sum():
             return f"packing examples changes its {name}"
     return None
+
+
+def idle_linears(config: Any, trust_remote_code: bool) -> set[str]:
+    """The kinds of linear layer that a forward pass on text does not call: it reads their weights itself, or has no
+    use for them. Empty if no small copy can show it."""
+    called = set()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            model = _random_model(_shrunken(config), trust_remote_code)
+            kinds = {layer: kind_of(name) for name, layer in linear_layers(model).items()}
+            for layer in kinds:
+                layer.register_forward_pre_hook(lambda layer, _: called.add(kinds[layer]))
+            Scorer(model, False, torch.float32)(_batch())
+    except Exception:  # any architecture, so any failure; `objection` reports it
+        return set()
+    return set(kinds.values()) - called
 
 
 def _rescales_positions(config: Any, seq_len: int) -> bool:

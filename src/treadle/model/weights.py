@@ -2,31 +2,51 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest, seed_for
+from treadle.model.quantize import plainest_latent, unpack
+from treadle.model.ternary_layout import TernaryLayout
 
 log = logging.getLogger(__name__)
 
+LATENT = "latent"
+"""The variant name of a ternary model's float weights, under which no other program takes them for the model."""
 
-def weight_files(path: str) -> list[Path]:
+
+def weight_file_names(variant: str | None) -> tuple[str, str]:
+    """Of a single file, and of the index to several, as transformers names them."""
+    infix = f".{variant}" if variant else ""
+    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+
+
+def variant_of(path: str, config: Any) -> str | None:
+    names = weight_file_names(LATENT) if TernaryLayout.of(config) else ()
+    found = (cached_file(path, name, _raise_exceptions_for_missing_entries=False) for name in names)
+    return LATENT if any(found) else None
+
+
+def weight_files(path: str, variant: str | None = None) -> list[Path]:
     """Local safetensors files, downloaded if `path` is a hub id."""
 
     def find(name: str) -> Any:
         return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
 
-    if single := find("model.safetensors"):
+    single_name, index_name = weight_file_names(variant)
+    if single := find(single_name):
         return [Path(single)]
-    if not (index := find("model.safetensors.index.json")):
+    if not (index := find(index_name)):
         raise InputError(f"{path} has no model.safetensors. treadle never unpickles weights: convert .bin files first.")
     try:
         files = {name: find(name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))}
@@ -37,20 +57,28 @@ def weight_files(path: str) -> list[Path]:
     return [Path(file) for file in files.values()]
 
 
-def base_fingerprint(path: str, cache: Path) -> str:
+def base_fingerprint(path: str, cache: Path, variant: str | None = None) -> str:
     settings = json.loads(Path(cached_file(path, "config.json")).read_bytes())
     settings.pop("transformers_version", None)
-    return digest(settings, [content_hash(file, cache) for file in weight_files(path)])
+    return digest(settings, [content_hash(file, cache) for file in weight_files(path, variant)])
 
 
 def load_pretrained(
     path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None = None, part: Any = None
 ) -> Any:
-    """`vocab_size` grows the embeddings. `part` is a model class that has only some of the weights."""
-    weight_files(path)
+    """`vocab_size` grows the embeddings. `part` is a model class that has only some of the weights.
+
+    A ternary model comes with latent float weights, in layers that a `Quantizer` has yet to convert.
+    """
+    variant, layout = variant_of(path, config), TernaryLayout.of(config)
+    files = weight_files(path, variant)
+    kind = amended(part or type(build_empty(config, trust_remote_code)), layout.add_norms) if layout else part
     try:
-        model, report = (part or AutoModelForCausalLM).from_pretrained(
-            path,
+        is_packed = layout and not variant
+        model, report = (kind or AutoModelForCausalLM).from_pretrained(
+            None if is_packed else path,
+            state_dict=_unpacked(files) if is_packed else None,
+            variant=variant,
             config=config,
             dtype=dtype,
             use_safetensors=True,
@@ -74,6 +102,23 @@ def load_pretrained(
     return model
 
 
+def amended(kind: Any, change: Callable[[Any], None]) -> Any:
+    """A model class like `kind`, whose instances go through `change` before they get their weights."""
+
+    def construct(model: Any, *arguments: Any, **options: Any) -> None:
+        kind.__init__(model, *arguments, **options)
+        change(model)
+
+    return type(kind.__name__, (kind,), {"__init__": construct, "__module__": kind.__module__})
+
+
+def _unpacked(files: list[Path]) -> dict[str, Tensor]:
+    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    for name in [name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")]:
+        tensors[name] = plainest_latent(unpack(tensors[name]), 1 / tensors.pop(f"{name}_scale").float())
+    return tensors
+
+
 def _grow_embeddings(model: Any, vocab_size: int) -> None:
     """New rows start at the mean of the old, so a new token starts as an unremarkable one, with nothing drawn."""
     known = len(model.get_input_embeddings().weight)
@@ -89,9 +134,13 @@ def embedding_parameters(model: Any) -> list[nn.Parameter]:
 
 def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
     """The architecture on the meta device."""
+    layout = TernaryLayout.of(config)
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            if layout:
+                layout.add_norms(model)
+            return model
     except Exception as error:  # each architecture validates in its own way
         raise InputError(f"model.config does not make a valid model: {first_line(error)}") from None
 
@@ -100,6 +149,16 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers: the list of modules with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def kind_of(name: str) -> str:
+    """A module's name without its place in any list."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+def is_mamba_mixer(module: nn.Module) -> bool:
+    """Mamba's kernels read the weights of most of its layers directly."""
+    return bool(re.search("Mamba.*Mixer|H1Mixer", type(module).__name__))
 
 
 def modules_outside(root: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:
@@ -127,6 +186,8 @@ def initialize(model: Any, seed: int, modules: Sequence[nn.Module]) -> None:
         torch.default_generator.manual_seed(seed_for(seed, "weights", unit))
         for module in modules:
             model._init_weights(module)
+            if isinstance(module, nn.RMSNorm):  # a ternary layer's extra norm, of which an architecture knows nothing
+                module.reset_parameters()
 
 
 def cast(modules: Sequence[nn.Module], compute_dtype: torch.dtype) -> None:

@@ -19,7 +19,7 @@ MAX_DEPTH = 32
 RIVALS = [("train.steps", "train.epochs"), ("optim.warmup_steps", "optim.warmup_ratio"), ("model.path", "model.preset")]
 """Pairs of keys of which setting one clears the other."""
 
-NAMING_KEYS = {"output", "path", "train", "valid", "test", "cache", "dir", "resume", "chat_template"}
+NAMING_KEYS = {"output", "path", "train", "valid", "test", "cache", "dir", "resume", "chat_template", "teacher"}
 """Keys for which `1.10` is a name."""
 
 Overrides = Iterable[str] | Mapping[str, Any]

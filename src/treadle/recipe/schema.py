@@ -148,6 +148,26 @@ class Lora(Section):
     """Names of the layers to adapt, such as q_proj. Default: every linear layer but the head."""
 
 
+class Ternary(Section):
+    norm: Annotated[Literal["none", "all"], AnyCase] = "none"
+    """`all` puts an RMSNorm before each ternary layer, which GGUF can't hold."""
+    schedule: Annotated[Literal["linear", "constant"], AnyCase] = "linear"
+    """`linear` raises λ, the strength of the quantisation, to 1 over `warmup_steps`; `constant` starts at 1."""
+    warmup_steps: NonNegativeInt | None = None
+    """The step at which λ reaches 1. Default: a quarter of the run, and at most 1,000."""
+    head: bool = False
+    """Make the head ternary too. The embeddings stay float."""
+
+
+class Distill(Section):
+    teacher: Location | None = None
+    """A float model with the same tokenizer: a folder, a finished run or a hub id. Default: `model.path`."""
+    weight: Fraction = 0.8
+    """The teacher's share of the loss; the rest is cross-entropy."""
+    temperature: PositiveFloat = 1.0
+    """Softens both models' probabilities. The divergence is scaled by its square."""
+
+
 class Optim(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw`, or `muon`, which updates the hidden matrices and leaves the rest to AdamW at the same rate."""
@@ -283,6 +303,8 @@ class Recipe(Section):
     tokenizer: Tokenizer = Tokenizer()
     data: Data = Data()
     lora: Lora | None = None
+    ternary: Ternary | None = None
+    distill: Distill | None = None
     optim: Optim = Optim()
     train: Train = Train()
     parallel: Parallel = Parallel()
@@ -350,6 +372,10 @@ class Recipe(Section):
             raise ValueError("Muon needs whole matrices, which DeepSpeed flattens; use fsdp, or optim.name=adamw")
         if self.lora and self.model.preset:
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
+        if self.lora and self.ternary:
+            raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
+        if self.distill and self.model.preset and not self.distill.teacher:
+            raise ValueError("a preset has no float original to learn from; set distill.teacher, or distill=null")
         if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):
             raise ValueError(
                 "tokenizer.vocab_size sizes a newly trained tokenizer, but an existing one is used; remove it"

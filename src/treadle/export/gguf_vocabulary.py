@@ -1,0 +1,112 @@
+"""A tokenizer as llama.cpp runs it. llama.cpp has its own code for each way of splitting text, chosen by name."""
+
+import json
+import logging
+import re
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_PUNCTUATION_AND_SPACES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPLITTERS = {  # the steps of the pre-tokenizer, and whether a word that is a token skips the merges
+    (("gpt-2 words",), False): "gpt-2",
+    (("digits", "gpt-2 words"), False): "smollm",
+    ((_CONTRACTIONS + r"\p{N}{1,3}" + _PUNCTUATION_AND_SPACES, "bytes"), True): "llama-bpe",
+    ((_CONTRACTIONS + r"\p{N}" + _PUNCTUATION_AND_SPACES, "bytes"), False): "qwen2",
+}
+_SENTENCEPIECE = "default"
+
+
+def objection(tokenizer: Any) -> str | None:
+    """Why llama.cpp would give other token ids, or None if it gives the same."""
+    description = _description(tokenizer)
+    if not _splitter(description):
+        return "llama.cpp is not known to split text as this tokenizer does"
+    if stripping := [token["content"] for token in description["added_tokens"] if token["lstrip"] or token["rstrip"]]:
+        return f"llama.cpp would not strip the spaces around the token {stripping[0]}"
+    if _additions(tokenizer) is None:
+        return "the tokenizer adds more than a BOS and an EOS token to a text"
+    return None
+
+
+def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
+    """`rows` is the number of embeddings, which may be more than the tokenizer needs."""
+    from gguf import TokenType
+
+    description = _description(tokenizer)
+    splitter = _splitter(description)
+    if description["normalizer"] == {"type": "NFC"}:
+        log.info("llama.cpp does not normalise Unicode as this tokenizer does: give it text in NFC.")
+    tokens, kinds = [f"[PAD{index}]" for index in range(rows)], [TokenType.UNUSED] * rows
+    for token, index in description["model"]["vocab"].items():
+        is_byte = splitter == _SENTENCEPIECE and re.fullmatch("<0x[0-9A-F]{2}>", token)
+        tokens[index], kinds[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in description["added_tokens"]:
+        if added["id"] < rows:
+            tokens[added["id"]] = added["content"]
+            kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    merges = description["model"]["merges"]
+    writer.add_tokenizer_model("llama" if splitter == _SENTENCEPIECE else "gpt2")
+    writer.add_tokenizer_pre(splitter)
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    if splitter == _SENTENCEPIECE:  # which merges the pair that makes the token of the highest score
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(description["pre_tokenizer"]["prepend_scheme"] != "never")
+    else:
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+
+    adds_bos, adds_eos = _additions(tokenizer) or ()
+    writer.add_add_bos_token(adds_bos)
+    writer.add_add_eos_token(adds_eos)
+    stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None] or [0]
+    for add, index in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+        add(index)
+    if len(stops) > 3:
+        log.warning("GGUF holds three stop tokens. Left out: %s.", ", ".join(tokens[index] for index in stops[3:]))
+    # Given no BOS, llama.cpp would take token 11 for it.
+    writer.add_bos_token_id(stops[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    for add, index in ((writer.add_pad_token_id, tokenizer.pad_token_id), (writer.add_unk_token_id, tokenizer.unk_token_id)):
+        if index is not None and index < rows:
+            add(index)
+    if isinstance(template := tokenizer.chat_template, dict):
+        writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+    elif template:
+        writer.add_chat_template(template)
+
+
+def _description(tokenizer: Any) -> dict[str, Any]:
+    return json.loads(tokenizer.backend_tokenizer.to_str())
+
+
+def _splitter(description: dict[str, Any]) -> str | None:
+    model, before = description["model"], description["pre_tokenizer"] or {}
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        return None
+    if description["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
+        return None
+    if model["byte_fallback"] and before.get("type") == "Metaspace" and not before["split"]:
+        return _SENTENCEPIECE
+    return _SPLITTERS.get((tuple(map(_step, before.get("pretokenizers", [before]))), model["ignore_merges"]))
+
+
+def _step(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
+            return "gpt-2 words" if splits else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return pattern
+    return "unknown"
+
+
+def _additions(tokenizer: Any) -> tuple[bool, bool] | None:
+    """Whether a text gets a BOS, and an EOS."""
+    bare, whole = (tokenizer.encode("a", add_special_tokens=flag) for flag in (False, True))
+    for bos, eos in ((False, False), (True, False), (False, True), (True, True)):
+        if whole == [tokenizer.bos_token_id] * bos + bare + [tokenizer.eos_token_id] * eos:
+            return bos, eos
+    return None

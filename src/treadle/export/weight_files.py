@@ -1,0 +1,60 @@
+"""A model's safetensors files, written as the tensors arrive."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from treadle.errors import InputError
+from treadle.files import write_text
+from treadle.model.weights import weight_file_names
+
+FILE_BYTES = 256 << 20, 2 << 30  # the least and the most
+
+
+class WeightFiles:
+    def __init__(self, model: Any, folder: Path, wanted_bytes: int, variant: str | None) -> None:
+        self._model, self._folder, self._variant = model, folder, variant
+        self._file_bytes = min(max(wanted_bytes, FILE_BYTES[0]), FILE_BYTES[1])
+        self._pending: dict[str, Tensor] = {}
+        self._written: list[list[str]] = []
+        self._total_bytes = 0
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """These stay together in one file."""
+        self._pending |= tensors
+        if sum(tensor.nbytes for tensor in self._pending.values()) >= self._file_bytes:
+            self._flush()
+
+    def close(self) -> None:
+        if self._pending:
+            self._flush()
+        single, index = weight_file_names(self._variant)
+        count, weight_map = len(self._written), {}
+        for number, names in enumerate(self._written, 1):
+            file = single.replace(".safetensors", f"-{number:05d}-of-{count:05d}.safetensors") if count > 1 else single
+            self._part(number).rename(self._folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        if count > 1:
+            contents = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
+            write_text(self._folder / index, json.dumps(contents, indent=2))
+
+    def _flush(self) -> None:
+        tensors = {name: t.contiguous() for name, t in revert_weight_conversion(self._model, self._pending).items()}
+        self._written.append(list(tensors))
+        save_file(tensors, self._part(len(self._written)), {"format": "pt"})
+        self._total_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        self._pending = {}
+
+    def _part(self, number: int) -> Path:
+        return self._folder / f"{number}.{self._variant}.part"
+
+
+def narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float16 and tensor.numel() and (largest := tensor.abs().max()) > torch.finfo(dtype).max:
+        raise InputError(f"{name} holds {largest:.3g}, which is beyond f16. Use --dtype f32.")
+    return tensor.to(dtype)

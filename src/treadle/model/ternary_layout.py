@@ -1,0 +1,61 @@
+"""Which layers of a model are ternary. It is stored in the configuration, so it travels with every saved form."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from treadle.errors import InputError
+from treadle.hardware import DTYPES
+
+CONFIG_KEY = "treadle_ternary"
+NORM_EPS = 1e-8
+
+
+@dataclass(frozen=True)
+class TernaryLayout:
+    norm: str
+    head: bool
+    float_layers: list[str]  # the linear layers that are not ternary
+    precision: str  # to which latent weights are rounded before they are quantised
+    tied: bool  # whether the latent head is the embeddings; a packed ternary head can't be
+    format_version: int = 1
+
+    @classmethod
+    def of(cls, config: Any) -> "TernaryLayout | None":
+        if (values := getattr(config, CONFIG_KEY, None)) is None:
+            return None
+        try:
+            if values["format_version"] != cls.format_version:
+                raise InputError(f"{config.name_or_path} was written by a newer treadle. Upgrade treadle.")
+            return cls(**values)
+        except (KeyError, TypeError):
+            raise InputError(f"{config.name_or_path}: {CONFIG_KEY} in config.json is damaged. Restore it.") from None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def store_in(self, config: Any) -> None:
+        setattr(config, CONFIG_KEY, asdict(self))
+
+    def layers(self, model: nn.Module) -> dict[str, Any]:
+        kept = set(self.float_layers)
+        return {name: layer for name, layer in linear_layers(model).items() if name not in kept}
+
+    def add_norms(self, model: nn.Module) -> None:
+        """Under the name that transformers' BitNet layer gives them."""
+        for layer in self.layers(model).values() if self.norm == "all" else ():
+            if not hasattr(layer, "rms_norm"):
+                layer.rms_norm = nn.RMSNorm(widths(layer)[0], NORM_EPS, dtype=torch.float32)
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+
+
+def widths(layer: Any) -> tuple[int, int]:
+    """Of the input and the output."""
+    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)

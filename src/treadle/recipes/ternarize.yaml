@@ -1,0 +1,14 @@
+# Train a float model down to 1.58-bit weights, with the original as its teacher.
+#   treadle ternarize model.path=runs/plays/final data.train=plays.txt output=runs/plays-ternary
+ternary:
+  norm: none
+distill:
+  weight: 0.8
+optim:
+  name: muon
+  lr: 3e-3
+  warmup_ratio: 0.03
+  schedule: wsd
+train:
+  steps: 400
+  global_batch: 16

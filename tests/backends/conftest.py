@@ -1,1 +1,0 @@
-from tests.backends.jobs import jobs  # noqa: F401

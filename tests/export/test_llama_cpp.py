@@ -1,0 +1,116 @@
+"""The real llama.cpp on treadle's files: `make test-llama-cpp`."""
+
+import json
+import math
+import re
+import subprocess
+
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+import treadle
+from tests import helpers
+from treadle.saved import Saved
+
+pytestmark = [pytest.mark.llama_cpp, helpers.needs_shared]
+
+CONTEXT = 128
+AWKWARD = "  It's 12345 o'CLOCK,\tnaïve 布 🧵!\r\n\n   x=1;  they'll\n"
+
+
+def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
+    """The same ids, and a perplexity within 2% as llama.cpp measures it: on the second half of each window."""
+    file = treadle.export_model(model, "gguf", scratch / "model.gguf", dtype=dtype, overwrite=True)
+    saved = Saved.find(model, treadle.Recipe())
+
+    def run(program, text, *options):
+        (scratch / "text.txt").write_bytes(text.encode())
+        command = [program, "-m", file, "-f", scratch / "text.txt", "--no-escape", *options]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stderr
+        return done
+
+    for sample in (text, AWKWARD):
+        assert json.loads(run("llama-tokenize", sample, "--ids").stdout) == saved.tokenizer.encode(sample)
+    text = text.rstrip()
+    done = run("llama-perplexity", text, "-c", str(CONTEXT), "--device", "none", "--no-op-offload", "-t", "1")
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+    ids = torch.tensor(saved.tokenizer.encode(text))
+    windows = ids[: len(ids) // CONTEXT * CONTEXT].view(-1, CONTEXT)
+    if saved.tokenizer.encode(""):
+        windows[:, 0] = saved.tokenizer.bos_token_id
+    with torch.no_grad():
+        logits = saved.load(torch.device("cpu"), torch.float32)(windows).logits[:, CONTEXT // 2 : -1]
+    ours = math.exp(torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, CONTEXT // 2 + 1 :].flatten()))
+    print(f"Perplexity: {theirs:.3f} in llama.cpp, {ours:.3f} in treadle")
+    assert theirs == pytest.approx(ours, rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def plays():
+    return (helpers.SHARED / "tinyshakespeare.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"ternary.head": True, "model.config": {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 2}}],
+    ids=["float", "ternary"],
+)
+def test_a_model_pretrained_with_its_own_tokenizer(changes, plays, tmp_path):
+    settings = {"data.train": helpers.SHARED / "tinyshakespeare.txt", "train.steps": 40, "train.global_batch": 8}
+    run = treadle.train(helpers.recipe("pretrain", helpers.QUICK | settings | changes | {"output": tmp_path / "run"}))
+    assert_llama_cpp_agrees(run.output, plays[-8000:], tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "q8_0"])
+def test_smollm2(dtype, tmp_path):
+    text = (helpers.SHARED / "wikitext2-valid.txt").read_text()[:5000]
+    assert_llama_cpp_agrees("HuggingFaceTB/SmolLM2-135M", text, tmp_path, dtype)
+
+
+def llama_3_tokenizer(text):
+    backend = Tokenizer(models.BPE(ignore_merges=True))
+    split = pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator([text], trainers.BpeTrainer(vocab_size=500, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet))
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+
+
+def llama_2_tokenizer(text):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend.train_from_iterator(text.split(), trainers.BpeTrainer(vocab_size=500, special_tokens=fixed))
+    model = json.loads(backend.to_str())["model"]
+    return LlamaTokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], add_bos_token=True)
+
+
+LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "tokenizer"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3_ROPE | {"original_max_position_embeddings": 16}}, llama_3_tokenizer),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}, "head_dim": 16}, llama_2_tokenizer),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, None),
+        ("mistral", {"sliding_window": None}, None),
+        ("qwen2", {}, None),
+        ("qwen3", {}, None),
+    ],
+)
+def test_each_architecture_and_tokenizer(name, changes, tokenizer, plays, tmp_path):
+    # Large weights, so that a mistake moves the perplexity.
+    folder = helpers.save_tiny_model(name, tmp_path / "model", **changes, vocab_size=512, initializer_range=0.4)
+    if tokenizer:
+        (folder / "chat_template.jinja").unlink()
+        tokenizer(plays[:50_000]).save_pretrained(folder)
+    assert len(AutoTokenizer.from_pretrained(folder)) <= 512
+    assert_llama_cpp_agrees(folder, plays[-600:], tmp_path, "f32")
