@@ -98,7 +98,6 @@ def test_ternary_and_distilled(changes, layout, size, compare, ternarizing, tiny
     changes = {key: tiny_model(value) if key.endswith(("path", "teacher")) else value for key, value in changes.items()}
     changes |= TWENTY_STEPS | schedule | {"optim.name": "adamw", "train.steps": 10, "eval.at_start": True}
     runs = compare("ternarize", ternarizing, changes, layout, size, 1e-4 if is_float else helpers.TERNARY_TOLERANCE)
-    print("GAP", [max(abs(a / b - 1) if k == "grad_norm" else abs(a - b) for a, b in zip(*(column(r, k) for r in runs))) for k in ("loss", "grad_norm")])
     # Before any update, only activations can round differently. A scale for each shard would move this by over 1e-3.
     first_losses = [column(run, split="valid")[0] for run in runs]
     assert first_losses[0] == pytest.approx(first_losses[1], abs=3e-4)

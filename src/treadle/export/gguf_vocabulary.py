@@ -55,6 +55,7 @@ def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(description["pre_tokenizer"]["prepend_scheme"] != "never")
+        log.info("llama.cpp puts SentencePiece's space before every text, even one that already starts with a space.")
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
 
