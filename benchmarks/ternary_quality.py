@@ -17,6 +17,7 @@ COMMON = {
     "data.seq_len": 256,
     "train.compile": False,
     "log.to": [],
+    "log.samples": 0,
 }
 SHORT = {"model.path": "EleutherAI/pythia-70m", "train.steps": 64, "train.global_batch": 3, "eval.every": 0}
 LONG = {"model.path": "HuggingFaceTB/SmolLM2-135M", "train.steps": 120, "train.global_batch": 8, "eval.every": 15}

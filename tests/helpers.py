@@ -17,7 +17,14 @@ from treadle.recipe.parsing import leaves
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is not here")
 
-QUICK = {"log.every": 1, "log.to": [], "eval.every": 0, "train.precision": "fp32", "train.device": "cpu"}
+QUICK = {
+    "log.every": 1,
+    "log.to": [],
+    "log.samples": 0,
+    "eval.every": 0,
+    "train.precision": "fp32",
+    "train.device": "cpu",
+}
 TERNARY_TOLERANCE = 0.02  # a difference in the last bit can move a weight or an activation to the next level
 WORDS = ["the", "loom", "weaves", "a", "red", "thread", "and", "wool", "under", "seven", "shuttles", "naïve", "布"]
 CHATML = (
@@ -146,12 +153,17 @@ def column(output, key="loss", split="train"):
 
 def curve(output):
     """All of metrics.jsonl that does not depend on the clock."""
-    return [{k: v for k, v in line.items() if k not in ("seconds", "tokens_per_s")} for line in metrics(output, None)]
+    return [
+        {k: v for k, v in line.items() if k not in ("seconds", "tokens_per_s", "mfu", "peak_memory_bytes")}
+        for line in metrics(output, None)
+    ]
 
 
 def weights(folder, variant=""):
     tensors = {
-        name: tensor for file in sorted(Path(folder).glob(f"*model*{variant}*.safetensors".replace("**", "*"))) for name, tensor in load_file(file).items()
+        name: tensor
+        for file in sorted(Path(folder).glob(f"*model*{variant}*.safetensors".replace("**", "*")))
+        for name, tensor in load_file(file).items()
     }
     assert tensors
     return tensors

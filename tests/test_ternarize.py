@@ -21,7 +21,10 @@ def test_the_schedule_is_logged_and_validation_is_always_fully_quantised(ternari
     ramp = ternarize(frozen | {"ternary.schedule": "linear", "ternary.warmup_steps": 4}).output
     flat = ternarize(frozen | {"ternary.schedule": "constant", "output": tmp_path / "flat"}).output
     assert column(ramp, "lambda") == [0.25, 0.5, 0.75, 1, 1, 1] and column(flat, "lambda") == [1] * 6
-    assert set(column(ramp, split="valid")) == set(column(flat, split="valid")) and len(set(column(flat, split="valid"))) == 1
+    assert (
+        set(column(ramp, split="valid")) == set(column(flat, split="valid"))
+        and len(set(column(flat, split="valid"))) == 1
+    )
     assert [ours == theirs for ours, theirs in zip(column(ramp), column(flat), strict=True)] == [False] * 3 + [True] * 3
     assert column(ramp, "distill_loss")[0] < column(flat, "distill_loss")[0]
 
@@ -35,7 +38,12 @@ def test_weights_are_quantised_once_a_step(ternarize, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_resuming_within_the_schedule_is_exact(precision, ternarize, tmp_path):
-    changes = EVERYTHING | {"ternary.schedule": "linear", "train.steps": 16, "eval.every": 3, "train.precision": precision}
+    changes = EVERYTHING | {
+        "ternary.schedule": "linear",
+        "train.steps": 16,
+        "eval.every": 3,
+        "train.precision": precision,
+    }
     for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 2}, {}):
         ternarize(changes | leg)
     assert column(tmp_path / "run", "lambda")[1:4] == [0.5, 0.75, 1]

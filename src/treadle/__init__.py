@@ -6,13 +6,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.errors import InputError, TreadleError
     from treadle.exporting import export_model
-    from treadle.inference import evaluate, generate
+    from treadle.inference import Chat, evaluate, generate
     from treadle.inspection import inspect, tokenize
     from treadle.launch import train
+    from treadle.planning import plan
     from treadle.recipe import Recipe
+    from treadle.report import write_report
     from treadle.stopping import Outcome
 
-__all__ = ["InputError", "Outcome", "Recipe", "TreadleError", "evaluate", "export_model", "generate", "inspect", "tokenize", "train"]
+__all__ = [
+    "Chat",
+    "InputError",
+    "Outcome",
+    "Recipe",
+    "TreadleError",
+    "evaluate",
+    "export_model",
+    "generate",
+    "inspect",
+    "plan",
+    "tokenize",
+    "train",
+    "write_report",
+]
 
 _HOMES = {
     "InputError": "errors",
@@ -22,6 +38,9 @@ _HOMES = {
     "train": "launch",
     "evaluate": "inference",
     "generate": "inference",
+    "Chat": "inference",
+    "plan": "planning",
+    "write_report": "report",
     "export_model": "exporting",
     "inspect": "inspection",
     "tokenize": "inspection",

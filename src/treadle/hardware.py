@@ -3,8 +3,9 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from treadle.errors import InputError, TreadleError, first_line
+from treadle.errors import InputError, TreadleError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
@@ -49,14 +50,18 @@ def _cuda_has_int8(index: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (8, 0)
 
 
-def choose_precision(name: str, device: torch.device, config: Any = None) -> str:
+def precision_for(name: str, device_type: str, with_bf16: bool, config: Any) -> str:
     if name != "auto":
         return name
     # Pythia's queries and keys need fp16's finer steps: in bf16, the 70M model's perplexity is six times as high.
-    is_spoilt_by_bf16 = config is not None and (config.model_type, config.dtype) == ("gpt_neox", torch.float16)
-    if has_bf16(device) and not is_spoilt_by_bf16:
+    if with_bf16 and (config.model_type, config.dtype) != ("gpt_neox", torch.float16):
         return "bf16"
-    return "fp16" if device.type == "cuda" else "fp32"
+    return "fp16" if device_type == "cuda" else "fp32"
+
+
+def device_and_dtype(device_name: str, precision: str, config: Any) -> tuple[torch.device, torch.dtype]:
+    device = choose_device(device_name)
+    return device, DTYPES[precision_for(precision, device.type, has_bf16(device), config)]
 
 
 def prefers_onednn(device: torch.device) -> bool:
@@ -89,14 +94,13 @@ def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
 
 
 @contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
+def explaining_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise TreadleError(
-            f"{first_line(error).partition('. ')[0]}. Try train.micro_batch=1, train.recompute=true, a shorter "
-            "data.seq_len, or parallel.backend=fsdp with more ranks or parallel.offload=true."
-        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise TreadleError(f"Out of memory. {advice()}") from error
 
 
 def tune_allocator(device: torch.device, frugal: bool = False) -> None:

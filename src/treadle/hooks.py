@@ -10,6 +10,7 @@ from treadle.checkpoint import CheckpointWriter
 from treadle.errors import DivergedError
 from treadle.evaluation import Score
 from treadle.metrics.display import Display
+from treadle.metrics.gauges import Gauges
 from treadle.metrics.records import Sink
 from treadle.ranks import Ranks
 from treadle.recipe.schema import Checkpoint
@@ -22,6 +23,7 @@ class LogSteps:
     display: Display | None
     every: int
     last_step: int
+    gauges: Gauges
     _tokens: int = 0
     _seconds: float = 0.0
 
@@ -38,6 +40,7 @@ class LogSteps:
                 "tokens": progress.tokens,
                 "tokens_per_s": self._tokens / self._seconds,
                 "seconds": progress.seconds,
+                **self.gauges.read(self._tokens / self._seconds),
             }
             line |= {name: count for name in ("empty_steps", "overflow_steps") if (count := getattr(progress, name))}
             for sink in self.sinks:

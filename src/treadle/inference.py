@@ -1,8 +1,9 @@
-"""Scoring and sampling a trained model."""
+"""Scoring a trained model, sampling it and talking to it."""
 
 import logging
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,18 +13,16 @@ from treadle.data.batches import Batcher
 from treadle.data.corpus import Corpus
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
-from treadle.errors import InputError, TreadleError, first_line
+from treadle.errors import InputError, TreadleError
 from treadle.evaluation import Score, score
 from treadle.inputs import row_length
 from treadle.metrics import logs
-from treadle.model.assembly import make_scorer
-from treadle.model.config import context_length
+from treadle.model.assembly import make_scorer, takes_packed
 from treadle.model.scorer import NextToken
-from treadle.model.sizing import Footprint
 from treadle.ranks import Ranks
-from treadle.recipe import Recipe
-from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
+from treadle.recipe.parsing import Overrides
 from treadle.saved import Saved, command_settings
+from treadle.speaking import Speaker
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +38,7 @@ SCORING_KEYS = (
     "train.micro_batch",
 )
 ROWS_AT_ONCE = 256
+TOKENS_IN_A_PASS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
 
 Location = str | os.PathLike[str]
 
@@ -56,12 +56,12 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
         corpus.report()
         sources = corpus.held_out("valid", pack=True)
 
-        device, dtype = _device_and_dtype(recipe, saved)
+        device, dtype = hardware.device_and_dtype(recipe.train.device, recipe.train.precision, saved.config)
         hardware.tune_allocator(device)
-        scorer = make_scorer(saved.load(device, dtype), seq_len, device, dtype, recipe.model.trust_remote_code)
-        micro_batch, memory = recipe.train.micro_batch, hardware.memory_bytes(device)
-        micro_tokens = Footprint.of(scorer.model).micro_tokens(device, memory, dtype, recompute=True)
-        batcher = Batcher(ROWS_AT_ONCE, None if micro_batch == "auto" else micro_batch, micro_tokens, Ranks())
+        is_packed = takes_packed(saved.config, seq_len, saved.trust_remote_code)
+        scorer = make_scorer(saved.load(device, dtype), is_packed, device, dtype)
+        micro_rows = None if recipe.train.micro_batch == "auto" else recipe.train.micro_batch
+        batcher = Batcher(ROWS_AT_ONCE, micro_rows, TOKENS_IN_A_PASS[device.type], Ranks())
         batches = {name: batcher.first_rows(rows, len(rows)) for name, rows in sources.items()}
         result = score(scorer, NextToken(saved.config), batches, token_bytes(saved.tokenizer), device, Ranks())
         if not math.isfinite(result.loss):
@@ -80,61 +80,52 @@ def generate(
     overrides: Overrides | None = None,
 ) -> str:
     """The reply to `prompt`, or what follows it if `raw` or the model was trained on plain text. 0 is greedy."""
-    if max_tokens < 1 or not temperature >= 0:
-        raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
-    if prompt.encode(errors="replace").decode() != prompt:
-        raise InputError("--prompt is not UTF-8 text. Check the terminal's encoding.")
-    with logs.console():
-        recipe = command_settings(overrides, "generate", *RUNNING_KEYS)
-        saved = Saved.find(model, recipe)
-        tokenizer = saved.tokenizer
-        is_chat = bool(tokenizer.chat_template) and saved.notes.chat is not False and not raw
-        if is_chat:
-            try:
-                prompt = tokenizer.apply_chat_template(
-                    [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-                )
-            except Exception as error:  # a template can raise anything
-                raise InputError(f"The chat template failed: {first_line(error)} --raw does without it.") from None
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        ids = tokenizer.encode(prompt, add_special_tokens=not is_chat) or [start]
-        if max(ids) >= saved.vocab_size:
-            raise InputError(f"The prompt has token id {max(ids)}, beyond the embeddings. Check tokenizer.path.")
-        device, dtype = _device_and_dtype(recipe, saved)
-        network = saved.load(device, dtype)
-        if seed is not None:
-            torch.manual_seed(seed % 2**64)
-        with torch.autocast(device.type, dtype, dtype != torch.float32):
-            new = _continue(network, ids, max_tokens, temperature)
-        # Decoded with the prompt, because some tokenizers drop the space at the start of a text.
-        before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids, ids + new))
-        return after.removeprefix(before)
+    return Chat(model, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides).say(
+        prompt
+    )
 
 
-def _continue(model: Any, ids: list[int], max_tokens: int, temperature: float) -> list[int]:
-    """New tokens, without the one that stops them. Past the model's context, the window slides on by half."""
-    context = context_length(model.config) or len(ids) + max_tokens
-    if len(ids) >= context:
-        raise InputError(f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it.")
-    stops = model.generation_config.eos_token_id
-    stops = stops if isinstance(stops, list) else [stops]
-    sampling = {"do_sample": True, "temperature": temperature} if temperature > 1e-5 else {"do_sample": False}
-    new: list[int] = []
-    window = ids
-    while len(new) < max_tokens:
-        inputs = torch.tensor([window], device=model.device)
-        room = min(max_tokens - len(new), context - len(window))
-        output = model.generate(
-            inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=room, use_cache=True, **sampling
-        )
-        new += output[0, len(window) :].tolist()
-        if new[-1] in stops:
-            return new[:-1]
-        window = (ids + new)[-(context // 2) :]
-    log.info("Stopped at --max-tokens %d.", max_tokens)
-    return new
+class Chat:
+    """A conversation. A model that was trained on plain text continues each message instead."""
 
+    def __init__(
+        self,
+        model: Location,
+        *,
+        system: str | None = None,
+        max_tokens: int = 512,
+        temperature: float = 0.8,
+        raw: bool = False,
+        seed: int | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        if max_tokens < 1 or not temperature >= 0:
+            raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
+        with logs.console():
+            settings = command_settings(overrides, "generate` or `chat", *RUNNING_KEYS)
+            self.speaker = Speaker(Saved.find(model, settings), settings, raw)
+        if system and not self.speaker.is_chat:
+            raise InputError("--system needs a model that chats, and no --raw.")
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._max_tokens, self._temperature, self._seed = max_tokens, temperature, seed
+        self.turns: list[dict[str, str]] = []
 
-def _device_and_dtype(recipe: Recipe, saved: Saved) -> tuple[torch.device, torch.dtype]:
-    device = hardware.choose_device(recipe.train.device)
-    return device, hardware.DTYPES[hardware.choose_precision(recipe.train.precision, device, saved.config)]
+    def say(self, text: str, show: Callable[[str], None] = lambda text: None) -> str:
+        """The reply, which `show` gets piece by piece as it is written."""
+        with logs.console():
+            turns = [*self.turns, {"role": "user", "content": text}]
+            context = self.speaker.context or math.inf
+            room = context - min(self._max_tokens, context / 2)
+            while len(ids := self.speaker.encode(self._system + turns)) > room and len(turns) > 1:
+                turns = turns[2:]
+            if forgotten := len(self.turns) + 1 - len(turns):
+                log.warning("The %d oldest turns no longer fit in the model's context, and are forgotten.", forgotten)
+            if self._seed is not None:
+                self.speaker.load()  # which draws numbers of its own
+                torch.manual_seed(self._seed % 2**64)
+                self._seed = None
+            reply, is_whole = self.speaker.write(ids, self._max_tokens, self._temperature, show)
+            if not is_whole:
+                log.info("\nStopped at --max-tokens %d.", self._max_tokens)
+            self.turns = [*turns, {"role": "assistant", "content": reply}] if self.speaker.is_chat else []
+            return reply

@@ -2,16 +2,18 @@
 
 import datetime
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import snapshot_download
 
 from treadle.checkpoint import is_checkpoint
 from treadle.data.bpe import trained_tokenizer
 from treadle.data.corpus import SPLITS, Corpus
-from treadle.data.sources import is_hub_id, locate
+from treadle.data.sources import BUILT_IN, is_hub_id, locate
 from treadle.data.tokenizer import load_tokenizer, read_template
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
 from treadle.model.config import context_length, preset_config, stored_config
 from treadle.model.distill import check_teacher
 from treadle.model.ternary_layout import TernaryLayout
@@ -25,30 +27,42 @@ DEFAULT_SEQ_LEN = 2048
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Blueprint:
+    """The models of a run, as far as their configurations tell."""
+
     recipe: Recipe
     config: Any
-    tokenizer: Any
-    corpus: Corpus
+    teacher_config: Any
     seq_len: int
     grown_vocab_size: int | None  # the embeddings needed, if the tokenizer has tokens that are new to the model
-    teacher_config: Any
+
+
+@dataclass(frozen=True)
+class Inputs(Blueprint):
+    tokenizer: Any
+    corpus: Corpus
 
 
 def with_absolute_paths(recipe: Recipe) -> Recipe:
     """So that the stored recipe and an adapter's base are found from anywhere. Fails fast on missing inputs."""
     if not recipe.data.train:
         raise InputError("No training data. Add data.train=FILE.")
-    if not recipe.model.path and not recipe.model.preset:
-        raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or model.preset=tiny to train from scratch.")
     changes: dict[str, Any] = {"output": str(Path(recipe.output).absolute())}
     for split in SPLITS:
         sources = getattr(recipe.data, split)
         locate(sources, split)
         changes[f"data.{split}"] = [
-            source.model_dump() | ({} if is_hub_id(source.path) else {"path": str(Path(source.path).absolute())})
+            source.model_dump()
+            | ({} if is_hub_id(source.path) or source.path == BUILT_IN else {"path": str(Path(source.path).absolute())})
             for source in sources
         ]
+    return with_absolute_model_paths(recipe.replace(changes))
+
+
+def with_absolute_model_paths(recipe: Recipe, with_weights: bool = True) -> Recipe:
+    """All but the data. A hub model goes to `model.cache` now, if that is set."""
+    if not recipe.model.path and not recipe.model.preset:
+        raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or model.preset=tiny to train from scratch.")
     paths = {
         "model.path": recipe.model.path and trainable_folder(recipe.model.path),
         "tokenizer.path": recipe.tokenizer.path,
@@ -56,39 +70,64 @@ def with_absolute_paths(recipe: Recipe) -> Recipe:
         "train.resume": recipe.train.resume,
         "parallel.deepspeed_config": recipe.parallel.deepspeed_config,
     }
+    if recipe.model.cache and (path := paths["model.path"]) and not Path(path).exists():
+        paths["model.path"] = _downloaded(path, recipe.model.cache, with_weights)
     if recipe.distill:
         teacher = recipe.distill.teacher
         paths["distill.teacher"] = trainable_folder(teacher, "distill.teacher") if teacher else paths["model.path"]
-    changes |= {key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path}
-    return recipe.replace(changes)
+    return recipe.replace(
+        {key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path}
+    )
+
+
+def _downloaded(name: str, cache: str, with_weights: bool) -> str:
+    kinds = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", *["model*.safetensors"] * with_weights]
+    try:
+        return str(snapshot_download(name, cache_dir=cache, allow_patterns=kinds))
+    except Exception as error:  # not found, no network, no room, and more
+        raise InputError(f"Can't open the model {name}, as a folder or a hub id: {first_line(error)}") from None
+
+
+def blueprint_of(recipe: Recipe, tokenizer: Any = None) -> Blueprint:
+    """Without a tokenizer, a preset keeps the vocabulary that the recipe gives it."""
+    model = recipe.model
+    if model.preset:
+        preset = preset_config(model.preset, model.config, {})
+        size = recipe.tokenizer.vocab_size or preset.vocab_size
+        fitted = {"vocab_size": size, "max_position_embeddings": recipe.data.seq_len or context_length(preset)}
+        if tokenizer is not None:
+            keeps_size = recipe.tokenizer.keep_size and recipe.tokenizer.vocab_size
+            fitted["vocab_size"] = max(len(tokenizer), size if keeps_size else 0)
+            fitted |= {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
+        config = preset_config(model.preset, model.config, fitted)
+    else:
+        config = stored_config(str(model.path), model.config, model.trust_remote_code)
+        _check_ternary_base(recipe, config)
+    teacher_config = None
+    if recipe.distill and (teacher := recipe.distill.teacher):
+        teacher_config = stored_config(teacher, model.config if teacher == model.path else {}, model.trust_remote_code)
+    return Blueprint(recipe, config, teacher_config, row_length(recipe, config), None)
 
 
 def prepare(recipe: Recipe, stored_tokenizer: Path | None = None) -> Inputs:
     """A resumed run passes its checkpoint as `stored_tokenizer`, so that a trained BPE is not trained again."""
     model = recipe.model
-    if model.preset:
-        context = context_length(preset_config(model.preset, model.config, {}))
-        recipe, tokenizer = open_tokenizer(recipe, stored_tokenizer)
-        fitted = {"vocab_size": len(tokenizer), "max_position_embeddings": recipe.data.seq_len or context}
-        fitted |= {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
-        config = preset_config(model.preset, model.config, fitted)
-    else:
-        config = stored_config(str(model.path), model.config, model.trust_remote_code)
-        _check_ternary_base(recipe, config)
-        recipe, tokenizer = open_tokenizer(recipe)
-    seq_len, embeddings = row_length(recipe, config), config.get_text_config().vocab_size
-    teacher_config = None
+    blueprint = blueprint_of(recipe)  # first, so that a fault in it is found before a tokenizer is trained
+    recipe, tokenizer = open_tokenizer(recipe, stored_tokenizer)
+    blueprint = blueprint_of(recipe, tokenizer) if model.preset else replace(blueprint, recipe=recipe)
+    seq_len, embeddings = blueprint.seq_len, blueprint.config.get_text_config().vocab_size
     if recipe.distill and (teacher := recipe.distill.teacher):
-        teacher_config = stored_config(teacher, model.config if teacher == model.path else {}, model.trust_remote_code)
-        check_teacher(teacher, teacher_config, load_tokenizer(teacher, model.trust_remote_code), tokenizer, seq_len)
+        check_teacher(
+            teacher, blueprint.teacher_config, load_tokenizer(teacher, model.trust_remote_code), tokenizer, seq_len
+        )
     # Embeddings can grow for added tokens. Any other id past them means the wrong tokenizer.
     can_grow = model.path and set(range(embeddings, len(tokenizer))) <= set(tokenizer.get_added_vocab().values())
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
     corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date)
-    grows = any(source.store.largest_id >= embeddings for source in corpus.sources) or _has_new_tokens(
-        recipe, tokenizer
-    )
-    return Inputs(recipe, config, tokenizer, corpus, seq_len, limit if can_grow and grows else None, teacher_config)
+    is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
+    if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
+        blueprint = replace(blueprint, grown_vocab_size=limit)
+    return Inputs(**vars(blueprint), tokenizer=tokenizer, corpus=corpus)
 
 
 def _check_ternary_base(recipe: Recipe, config: Any) -> None:
@@ -156,7 +195,11 @@ def trainable_folder(path: str, key: str = "model.path") -> str:
             raise InputError(f"{key}: the run {path} has no final/ yet. Finish it, or use its best/.")
         log.info("%s is %s", key, folder)
     if is_checkpoint(folder):
-        raise InputError(f"{key}: {path} is a checkpoint. Make a model of it with `treadle export`, or use train.resume.")
+        raise InputError(
+            f"{key}: {path} is a checkpoint. Make a model of it with `treadle export`, or use train.resume."
+        )
     if (folder / "adapter_config.json").exists():
-        raise InputError(f"{key}: {folder} is a LoRA adapter. Merge it with `treadle export`, or raise its run's train.steps.")
+        raise InputError(
+            f"{key}: {folder} is a LoRA adapter. Merge it with `treadle export`, or raise its run's train.steps."
+        )
     return str(folder) if folder.exists() else path

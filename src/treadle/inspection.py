@@ -20,7 +20,7 @@ from treadle.files import writing
 from treadle.inputs import open_tokenizer, prepare, trainable_folder, with_absolute_paths
 from treadle.metrics import logs
 from treadle.recipe import Recipe
-from treadle.settle import settle
+from treadle.settle import settle, with_global_batch
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
     with logs.console():
         recipe = with_absolute_paths(recipe)
         recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, world_size=1, resuming=False)
+        recipe = with_global_batch(recipe, ranks=1, resuming=False)
         inputs = prepare(recipe)
         inputs.corpus.report(counts=False)
         sources = inputs.corpus.sources

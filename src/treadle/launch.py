@@ -12,7 +12,9 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -30,20 +32,49 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
     `restart` moves an old run aside. `nproc` starts that many local ranks; a script that passes it needs the usual
     `if __name__ == "__main__"` guard.
     """
+    return _launch(partial(_run_rank, recipe, restart), nproc)
+
+
+def rehearse(recipe: Recipe, *, nproc: int | None = None) -> Outcome:
+    """Build and wrap the model on its ranks, and train nothing."""
+    return _launch(partial(_rehearse_rank, recipe), nproc)
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun, deepspeed or srun started, if one of them did."""
+    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+
+
+def is_first_rank() -> bool:
+    return launched_ranks() == 1 or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+
+
+# These import late, so that a process which only supervises never waits for torch.
+def _run_rank(recipe: Recipe, restart: bool) -> Outcome:
+    from treadle.run import run_rank
+
+    return run_rank(recipe, restart)
+
+
+def _rehearse_rank(recipe: Recipe) -> Outcome:
+    from treadle.rehearsal import rehearse_rank
+
+    return rehearse_rank(recipe)
+
+
+def _launch(task: Callable[[], Outcome], nproc: int | None) -> Outcome:
     if nproc is not None and nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
-    launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    if launched > 1 and nproc and os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0":
+    launched = launched_ranks()
+    if launched > 1 and nproc and is_first_rank():
         print(f"Warning: --nproc has no effect under a launcher. The job has {launched} ranks in all.", file=sys.stderr)
     if launched > 1 or nproc in (None, 1):
-        from treadle.run import run_rank
-
-        return run_rank(recipe, restart)
+        return task()
     with tempfile.TemporaryDirectory() as scratch:
-        return _supervise(recipe, restart, nproc or 1, Path(scratch) / "rendezvous")
+        return _supervise(task, nproc or 1, Path(scratch) / "rendezvous")
 
 
-def _supervise(recipe: Recipe, restart: bool, nproc: int, meeting_file: Path) -> Outcome:
+def _supervise(task: Callable[[], Outcome], nproc: int, meeting_file: Path) -> Outcome:
     # Ranks fork from a server that has done the imports once, and has touched no device.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["treadle.run"])
@@ -61,7 +92,7 @@ def _supervise(recipe: Recipe, restart: bool, nproc: int, meeting_file: Path) ->
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "TREADLE_RENDEZVOUS_FILE": meeting_file}
             environ = dict(os.environ) | {name: str(value) for name, value in place.items()}
             reader, writer = context.Pipe(duplex=False)
-            workers[reader] = context.Process(target=_work, args=(recipe, restart, environ, writer))
+            workers[reader] = context.Process(target=_work, args=(task, environ, writer))
             workers[reader].start()
             writer.close()
         with handling(forward, *EXIT_CODES):  # with no deadline, since saving a large model takes minutes
@@ -98,22 +129,22 @@ def _await(workers: dict[Connection, BaseProcess]) -> Outcome:
 
 def _death(rank: int, exit_code: int) -> TreadleError:
     cause = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
-    hint = ", which often means that memory ran out" * (exit_code == -signal.SIGKILL)
+    hint = ", which often means that memory ran out (`treadle plan` says what to change)" * (
+        exit_code == -signal.SIGKILL
+    )
     error = TreadleError(f"Rank {rank} {cause}{hint}. The same command resumes from the last checkpoint.")
     error.exit_code = 143 if exit_code == -signal.SIGTERM else 1
     return error
 
 
-def _work(recipe: Recipe, restart: bool, environ: dict[str, str], report: Connection) -> None:
+def _work(task: Callable[[], Outcome], environ: dict[str, str], report: Connection) -> None:
     os.setsid()  # or Ctrl-C would come twice, from the terminal and from the launcher
     os.environ.clear()
     os.environ.update(environ)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
-    from treadle.run import run_rank
-
     result: Outcome | BaseException
     try:
-        result = run_rank(recipe, restart)
+        result = task()
     except (TreadleError, KeyboardInterrupt) as error:
         result = error
     except Exception:

@@ -17,7 +17,7 @@ CURVE_SECTIONS = ("seed", "model", "tokenizer", "data", "lora", "ternary", "dist
 COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
-    *("model.trust_remote_code", "data.cache", "distill.teacher"),
+    *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache"),
 }
 
 
@@ -75,7 +75,7 @@ def check_inputs(fingerprints: Mapping[str, str], checkpoint: Checkpoint) -> Non
 def check_length(recipe: Recipe, steps: int, checkpoint: Checkpoint) -> None:
     before, next_step = checkpoint.state["steps"], checkpoint.state["progress"]["step"] + 1
     if steps < before:
-        key = "train.steps" if recipe.train.steps else "train.epochs"
+        key = "train.steps" if recipe.train.steps else "train.rows" if recipe.train.rows else "train.epochs"
         raise _refusal([f"{key} gives {steps} steps, down from {before} (train.stop_at stops early)"], checkpoint)
     if steps > before:
         log.info(

@@ -3,8 +3,9 @@
 import logging
 import math
 import signal
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -15,22 +16,29 @@ from treadle.checkpoint import Checkpoint, CheckpointWriter, list_checkpoints, n
 from treadle.data.corpus import SPLITS
 from treadle.data.sources import locate
 from treadle.data.tokenizer import token_bytes
-from treadle.errors import DivergedError, InputError
+from treadle.errors import DivergedError, InputError, first_line
 from treadle.evaluation import Score, score
 from treadle.export.folder import Notes
 from treadle.files import write_text, writing
+from treadle.fitting import Workload
 from treadle.hardware import explaining_out_of_memory
 from treadle.hooks import LogSteps, SaveCheckpoints, Validate
 from treadle.inputs import prepare, with_absolute_paths
 from treadle.loop import train_steps
 from treadle.metrics import logs
 from treadle.metrics.display import Display
-from treadle.metrics.records import MetricsFile, Sink, TensorBoard
+from treadle.metrics.gauges import Gauges
+from treadle.metrics.records import MetricsFile, Sink
+from treadle.metrics.trackers import start_trackers
 from treadle.optim import learning_rate
-from treadle.parts import Parts, build_parts, check_layout, fingerprints
+from treadle.parts import Parts, build_parts, fingerprints
+from treadle.placing import check_machine, fit_here
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
-from treadle.settle import Job, settle
+from treadle.report import write_report
+from treadle.report.runs import write_samples
+from treadle.sampling import make_samples
+from treadle.settle import Job, settle, with_global_batch
 from treadle.stopping import Outcome, Pause, Stopper
 from treadle.types import Hook, Progress
 
@@ -46,10 +54,9 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
         ranks, device = stack.enter_context(cluster.joined(recipe.train.device, needs_group))
         stack.enter_context(logs.console(speak=ranks.leads, info_on_stdout=True))
         rank_log = stack.enter_context(logs.rank_log(ranks.rank))
-        stack.enter_context(explaining_out_of_memory())
 
         recipe = ranks.together(partial(with_absolute_paths, recipe))
-        check_layout(recipe, ranks, device)
+        check_machine(recipe, ranks, device)
         output = Path(recipe.output)
         run_folder.protect_inputs(output, _inputs(recipe), restart)
         ranks.lead(lambda: stack.enter_context(run_folder.claim(output)))
@@ -57,6 +64,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
         checkpoint = _starting_point(recipe, restart, ranks)
         deepspeed_file = DeepSpeedFile.read(recipe.parallel.deepspeed_config)
         recipe = deepspeed_file.apply(recipe, ranks.size, resuming=bool(checkpoint))
+        recipe = with_global_batch(recipe, ranks.size, resuming=bool(checkpoint))
         job, run_state = ranks.together(partial(_settle, recipe, checkpoint))
         _require_same_inputs(run_state["fingerprints"], ranks)
         progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
@@ -65,7 +73,9 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
             return Outcome(output, progress.step, finished=True)
 
         job.report()
-        parts = build_parts(job, ranks, device, deepspeed_file)
+        fitted = fit_here(job, Workload.of(job), ranks, device)
+        stack.enter_context(explaining_out_of_memory(fitted.advice_text))
+        parts = build_parts(job, fitted, ranks, device, deepspeed_file)
         if checkpoint:
             read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
             parts.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
@@ -79,6 +89,8 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
             progress.best_loss = None
         stack.enter_context(stopper.catching(signal.SIGTERM, signal.SIGINT))
         pause = _run(job, parts, scorers, progress, run_state | {"recipe": parts.recipe.to_dict()}, stopper, ranks)
+        if not pause or not pause.exit_code:  # a signal to stop leaves no time
+            ranks.lead(partial(_report, job, parts, progress.step, finished=not pause))
         _conclude(output, progress, pause)
         return Outcome(output, progress.step, finished=not pause, exit_code=pause.exit_code if pause else 0)
 
@@ -124,10 +136,12 @@ def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
 
 
 def _scorers(job: Job, parts: Parts, ranks: Ranks) -> dict[str, Callable[[], Score]]:
-    sizes = token_bytes(job.tokenizer)
+    sizes, batcher = token_bytes(job.tokenizer), parts.batcher
+    if job.recipe.eval.micro_batch and parts.fitted.takes_many:
+        batcher = replace(batcher, micro_rows=job.recipe.eval.micro_batch)
 
     def score_split(sources: dict, share: Fraction) -> Score:
-        batches = {name: parts.batcher.first_rows(rows, math.ceil(len(rows) * share)) for name, rows in sources.items()}
+        batches = {name: batcher.first_rows(rows, math.ceil(len(rows) * share)) for name, rows in sources.items()}
         return score(parts.backend.model, parts.objective, batches, sizes, parts.backend.device, ranks)
 
     scorers: dict[str, Callable[[], Score]] = {}
@@ -168,14 +182,13 @@ def _run(
         display = Display(progress.step, job.steps) if ranks.leads else None
         if display:
             sinks = [stack.enter_context(closing(display)), MetricsFile(output / "metrics.jsonl", progress.step)]
-            if "tensorboard" in recipe.log.to:
-                board = TensorBoard(Path(recipe.log.dir or output / "tensorboard"), progress.step)
-                sinks.append(stack.enter_context(closing(board)))
+            sinks += [stack.enter_context(closing(tracker)) for tracker in start_trackers(recipe, progress.step)]
         every = math.ceil(job.steps / 5) if recipe.eval.every == "auto" else recipe.eval.every
         validate = Validate(scorers, sinks, partial(export, "best"), every, job.steps)
         writer = CheckpointWriter(output / "checkpoints", recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, run_state)
-        hooks: list[Hook] = [LogSteps(sinks, display, recipe.log.every, job.steps), validate, checkpoints]
+        gauges = Gauges(backend.device, parts.fitted.dtype, parts.fitted.flops_per_token, ranks)
+        hooks: list[Hook] = [LogSteps(sinks, display, recipe.log.every, job.steps, gauges), validate, checkpoints]
 
         if parts.quantizer:  # first, since the other hooks must see the step's new weights
             hooks.insert(0, parts.quantizer)
@@ -201,6 +214,24 @@ def _run(
         validate.record("test", progress.step)
         export("final", progress.step)
     return None
+
+
+def _report(job: Job, parts: Parts, step: int, finished: bool) -> None:
+    output = Path(parts.recipe.output)
+    with _optional("samples"):
+        if finished and parts.recipe.log.samples:
+            write_samples(output, step, make_samples(job, parts.recipe, parts.fitted.footprint.parameters))
+    with _optional("report"):
+        log.info("The report is %s", write_report(output))
+
+
+@contextmanager
+def _optional(name: str) -> Iterator[None]:
+    """The model is saved by now, so no failure here may fail the run."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("No %s could be written: %s", name, first_line(error))
 
 
 def _conclude(output: Path, progress: Progress, pause: Pause | None) -> None:

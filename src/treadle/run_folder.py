@@ -16,7 +16,7 @@ from treadle.files import RUN_LOCK, recover
 
 log = logging.getLogger(__name__)
 
-PRODUCTS = ("checkpoints", "best", "final", "metrics.jsonl", "tensorboard")
+PRODUCTS = ("checkpoints", "best", "final", "metrics.jsonl", "tensorboard", "wandb", "report.html", "samples.json")
 HARMLESS = {"lost+found", ".DS_Store"}
 
 

@@ -13,12 +13,16 @@ def field(reader, name):
     return reader.get_field(name).contents()
 
 
-@pytest.mark.parametrize(("name", "dtype", "tolerance"), [("llama", "f16", 0.01), ("qwen2", "f32", 1e-5), ("qwen3", "q8_0", 0.1)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"), [("llama", "f16", 0.01), ("qwen2", "f32", 1e-5), ("qwen3", "q8_0", 0.1)]
+)
 def test_transformers_reads_back_the_same_model(name, dtype, tolerance, tmp_path):
     folder = helpers.save_tiny_model(name, tmp_path / "model", intermediate_size=64, head_dim=8, vocab_size=330)
     file = treadle.export_model(folder, "gguf", tmp_path / "out" / "model.gguf", dtype=dtype)
     original = AutoModelForCausalLM.from_pretrained(folder)
-    read = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, config=original.config, dtype=torch.float32)
+    read = AutoModelForCausalLM.from_pretrained(
+        file.parent, gguf_file=file.name, config=original.config, dtype=torch.float32
+    )
     ids = torch.arange(3, 40)[None]
     torch.testing.assert_close(read(ids).logits, original(ids).logits, atol=tolerance, rtol=0)
 
@@ -33,7 +37,9 @@ def test_transformers_reads_back_the_same_model(name, dtype, tolerance, tmp_path
 
 def test_ternary_weights_are_exact_in_each_type(ternarize, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 256, "head_dim": 10, "vocab_size": 320}
-    run = ternarize({"model.path": helpers.save_tiny_model("qwen3", tmp_path / "base", **sizes), "ternary.head": True}).output
+    run = ternarize(
+        {"model.path": helpers.save_tiny_model("qwen3", tmp_path / "base", **sizes), "ternary.head": True}
+    ).output
     latent = helpers.weights(run / "final", "latent")
     packed = treadle.export_model(run, "hf", tmp_path / "packed")
     for source in (run, packed):
@@ -75,13 +81,22 @@ def test_extra_norms_and_unknown_tokenizers_are_refused(ternarize, tiny_model, t
     tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     tokenizer.save_pretrained(tmp_path / "spaced")
     with pytest.raises(treadle.InputError, match="split text"):
-        treadle.export_model(tiny_model(), "gguf", tmp_path / "model.gguf", overrides={"tokenizer.path": tmp_path / "spaced"})
+        treadle.export_model(
+            tiny_model(), "gguf", tmp_path / "model.gguf", overrides={"tokenizer.path": tmp_path / "spaced"}
+        )
 
 
 def test_an_export_replaces_only_an_export_and_only_on_request(cli, finetune, tiny_model, chats, tmp_path):
     run = finetune().output
     before = helpers.snapshot(run) | helpers.snapshot(tiny_model())
-    for format, out in [("hf", run), ("hf", run / "final"), ("hf", run / "best"), ("hf", tiny_model()), ("gguf", chats), ("gguf", run)]:
+    for format, out in [
+        ("hf", run),
+        ("hf", run / "final"),
+        ("hf", run / "best"),
+        ("hf", tiny_model()),
+        ("gguf", chats),
+        ("gguf", run),
+    ]:
         assert cli("export", run, "--format", format, "--out", out, "--overwrite")[0] == 2
     assert helpers.snapshot(run) | helpers.snapshot(tiny_model()) == before
     for format, out in [("hf", tmp_path / "merged"), ("gguf", tmp_path / "merged.gguf")]:

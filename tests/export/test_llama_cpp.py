@@ -58,7 +58,10 @@ def plays():
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"ternary.head": True, "model.config": {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 2}}],
+    [
+        {},
+        {"ternary.head": True, "model.config": {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 2}},
+    ],
     ids=["float", "ternary"],
 )
 def test_a_model_pretrained_with_its_own_tokenizer(changes, plays, tmp_path):
@@ -79,7 +82,9 @@ def llama_3_tokenizer(text):
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator([text], trainers.BpeTrainer(vocab_size=500, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet))
+    backend.train_from_iterator(
+        [text], trainers.BpeTrainer(vocab_size=500, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet)
+    )
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 

@@ -76,7 +76,9 @@ def test_half_precision_is_near_the_reference(dtype, strength):
         actual = layer(x)
     rounded = layer.weight + (layer.weight.to(dtype) - layer.weight).detach()
     results = (actual.float(), reference_layer(x, rounded, None, None, strength))
-    for ours, theirs in zip(*([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])] for y in results), strict=True):
+    for ours, theirs in zip(
+        *([y, *torch.autograd.grad(y.square().sum(), [x, layer.weight])] for y in results), strict=True
+    ):
         assert (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
@@ -107,7 +109,9 @@ def test_packing_is_that_of_transformers_and_loses_nothing(quarter, width, seed)
 
 
 @pytest.mark.parametrize("packed", [(True, True), (True, False), (False, True)], ids=str)
-@pytest.mark.parametrize(("student", "teacher", "spare_rows"), [("llama", "cohere", 0), ("gemma2", "phi", 5), ("phi", "gemma2", -5)])
+@pytest.mark.parametrize(
+    ("student", "teacher", "spare_rows"), [("llama", "cohere", 0), ("gemma2", "phi", 5), ("phi", "gemma2", -5)]
+)
 def test_distillation_matches_the_reference(student, teacher, spare_rows, packed, monkeypatch):
     monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 5)
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
@@ -118,11 +122,15 @@ def test_distillation_matches_the_reference(student, teacher, spare_rows, packed
 
     def logits(model):
         parts = zip(batch.input_ids.split(batch.lengths), batch.position_ids.split(batch.lengths), strict=True)
-        outputs = [model(ids[None], position_ids=at[None], attention_mask=torch.ones_like(ids)[None]) for ids, at in parts]
+        outputs = [
+            model(ids[None], position_ids=at[None], attention_mask=torch.ones_like(ids)[None]) for ids, at in parts
+        ]
         return torch.cat([output.logits[0] for output in outputs])[batch.target_index]
 
     given_logits, wanted = logits(pupil), (logits(master)[:, :110] / 2).softmax(-1)
-    divergence = 4 * functional.kl_div((given_logits / 2).log_softmax(-1)[:, : wanted.shape[1]], wanted, reduction="sum")
+    divergence = 4 * functional.kl_div(
+        (given_logits / 2).log_softmax(-1)[:, : wanted.shape[1]], wanted, reduction="sum"
+    )
     cross_entropy = functional.cross_entropy(given_logits, batch.target_ids, reduction="sum")
     expected = 0.3 * cross_entropy + 0.7 * divergence
 
@@ -132,5 +140,8 @@ def test_distillation_matches_the_reference(student, teacher, spare_rows, packed
     assert not master.training
     torch.testing.assert_close(actual.metrics, {"loss": cross_entropy, "distill_loss": divergence})
     torch.testing.assert_close(actual.total, expected)
-    gradients = torch.autograd.grad(actual.total, scorer.model.parameters()), torch.autograd.grad(expected, pupil.parameters())
+    gradients = (
+        torch.autograd.grad(actual.total, scorer.model.parameters()),
+        torch.autograd.grad(expected, pupil.parameters()),
+    )
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -83,7 +83,7 @@ class DeepSpeedFile:
             except InputError as error:
                 raise InputError(f"{self.path}, {key}: {error}") from None
             now = dict(leaves(changed.to_dict()))
-            for affected in next((pair for pair in RIVALS if target in pair), (target,)):
+            for affected in next((group for group in RIVALS if target in group), (target,)):
                 if affected in origins and value is not None and now[affected] != current[affected]:
                     means = f" ({target}={value} on {world_size} ranks)" * (key == "gradient_accumulation_steps")
                     raise InputError(

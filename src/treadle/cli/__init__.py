@@ -20,7 +20,15 @@ app = typer.Typer(
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to set, such as optim.lr=6e-4.")
 ]
-RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a name from `treadle recipes`.")]
+RecipeLine = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="RECIPE [KEY=VALUE]...",
+        help="A YAML file or a name from `treadle recipes`; then keys to set, and the flags of that recipe's script.",
+    ),
+]
+LauncherFile = Annotated[str | None, typer.Option("--config", help="The cluster launcher's YAML, in place of RECIPE.")]
+WITH_SCRIPT_FLAGS = {"ignore_unknown_options": True}
 ModelName = Annotated[str, typer.Argument(help="A run folder, checkpoint, model or adapter folder, or a hub id.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Move an existing run aside and begin again.")]
 Nproc = Annotated[int | None, typer.Option(help="Start this many ranks on this machine.")]
@@ -28,20 +36,26 @@ BackendName = Annotated[str | None, typer.Option("--backend", help="single, ddp,
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-@app.command()
+@app.command(context_settings=WITH_SCRIPT_FLAGS)
 def train(
-    recipe: RecipeName,
-    overrides: Overrides = None,
+    words: RecipeLine = None,
     restart: Restart = False,
     nproc: Nproc = None,
     backend: BackendName = None,
+    config: LauncherFile = None,
 ) -> None:
     """Train from a recipe. The same command again resumes."""
     from treadle import launch
-    from treadle.recipe import Recipe
+    from treadle.cli.arguments import recipe_of
+    from treadle.cli.launcher import missing_keys
 
-    loaded = Recipe.load(recipe, [*(overrides or []), *([f"parallel.backend={backend}"] if backend else [])])
-    raise typer.Exit(launch.train(loaded, restart=restart, nproc=nproc).exit_code)
+    recipe = recipe_of(words, config, backend, nproc)
+    if config and (missing := missing_keys(recipe)):
+        launch.rehearse(recipe, nproc=nproc)
+        if launch.is_first_rank():
+            print(f"Training needs {'; and '.join(missing)}.")
+        return
+    raise typer.Exit(launch.train(recipe, restart=restart, nproc=nproc).exit_code)
 
 
 @app.command()
@@ -49,7 +63,7 @@ def pretrain(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
     """Train a model from scratch: treadle pretrain data.train=plays.txt"""
-    train("pretrain", overrides, restart, nproc, backend)
+    train(["pretrain", *(overrides or ())], restart, nproc, backend)
 
 
 @app.command()
@@ -57,7 +71,7 @@ def finetune(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
     """Tune a model, with LoRA by default: treadle finetune model.path=MODEL data.train=chats.jsonl"""
-    train("finetune", overrides, restart, nproc, backend)
+    train(["finetune", *(overrides or ())], restart, nproc, backend)
 
 
 @app.command()
@@ -65,44 +79,62 @@ def ternarize(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
     """Train a model down to 1.58-bit weights: treadle ternarize model.path=MODEL data.train=text.txt"""
-    train("ternarize", overrides, restart, nproc, backend)
+    train(["ternarize", *(overrides or ())], restart, nproc, backend)
 
 
-@app.command()
+@app.command(context_settings=WITH_SCRIPT_FLAGS)
+def plan(
+    words: RecipeLine = None,
+    nproc: Annotated[int, typer.Option(help="Ranks in all.")] = 1,
+    backend: BackendName = None,
+    memory: Annotated[
+        str | None, typer.Option(help="One rank's memory on another machine, such as 80GiB; add train.device=cuda.")
+    ] = None,
+    config: LauncherFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's size, length and memory, and whether it fits, without starting it."""
+    from treadle.cli.arguments import recipe_of
+
+    recipe = recipe_of(words, config, backend, nproc)
+    from treadle import planning
+    from treadle.cli.views import show_plan
+
+    found = planning.plan(recipe, nproc=nproc, memory=memory)
+    print(json.dumps(found)) if as_json else show_plan(found)
+
+
+@app.command(context_settings=WITH_SCRIPT_FLAGS)
 def inspect(
-    recipe: RecipeName,
-    overrides: Overrides = None,
+    words: RecipeLine = None,
     examples: Annotated[int, typer.Option(help="How many examples to show, in file order.")] = 3,
     step: Annotated[int | None, typer.Option(help="Show this step's rows, exactly as they are trained on.")] = None,
+    config: LauncherFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a recipe will train on, with the targets marked."""
-    from treadle.recipe import Recipe
+    from treadle.cli.arguments import recipe_of
 
-    loaded = Recipe.load(recipe, overrides)
+    recipe = recipe_of(words, config)
     from treadle.cli.views import show_inspection
     from treadle.inspection import inspect_with_tokenizer
 
-    found, tokenizer = inspect_with_tokenizer(loaded, examples, step)
-    if as_json:
-        print(json.dumps(found))
-    else:
-        show_inspection(found, tokenizer)
+    found, tokenizer = inspect_with_tokenizer(recipe, examples, step)
+    print(json.dumps(found)) if as_json else show_inspection(found, tokenizer)
 
 
-@app.command()
+@app.command(context_settings=WITH_SCRIPT_FLAGS)
 def tokenize(
-    recipe: RecipeName,
     out: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
-    overrides: Overrides = None,
+    words: RecipeLine = None,
 ) -> None:
     """Write a recipe's training data as Megatron files."""
-    from treadle.recipe import Recipe
+    from treadle.cli.arguments import recipe_of
 
-    loaded = Recipe.load(recipe, overrides)
+    recipe = recipe_of(words)
     from treadle import inspection
 
-    inspection.tokenize(loaded, out)
+    inspection.tokenize(recipe, out)
 
 
 @app.command("eval")
@@ -127,10 +159,10 @@ def generate(
     model: ModelName,
     prompt: Annotated[str, typer.Option(help="A question for a chat model, or text to continue.")],
     overrides: Overrides = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 256,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.8,
-    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 0.8,
+    raw: Raw = False,
+    seed: Seed = None,
 ) -> None:
     """Print a model's reply to a prompt, or its continuation."""
     from treadle import inference
@@ -140,6 +172,47 @@ def generate(
             model, prompt, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides
         )
     )
+
+
+@app.command()
+def chat(
+    model: ModelName,
+    overrides: Overrides = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = 0.8,
+    raw: Raw = False,
+    seed: Seed = None,
+) -> None:
+    """Talk to a model."""
+    from treadle.cli.talk import talk
+    from treadle.inference import Chat
+
+    talk(
+        Chat(
+            model,
+            system=system,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            raw=raw,
+            seed=seed,
+            overrides=overrides,
+        )
+    )
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[
+        str | None,
+        typer.Option(help="Default: report.html, or comparison.html for several, in the first run's folder."),
+    ] = None,
+) -> None:
+    """Write one HTML page of a run, or of several together."""
+    from treadle.report import write_report
+
+    print(write_report(runs, out))
 
 
 @app.command()
@@ -161,14 +234,21 @@ def export(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of recipes, for an editor.")] = False,
+) -> None:
     """List the bundled recipes, or print one."""
     from treadle.recipe.parsing import bundled_recipes
 
     texts = {name: path.read_text(encoding="utf-8") for name, path in bundled_recipes().items()}
-    if name is None:
+    if schema:
+        from treadle.recipe.json_schema import json_schema
+
+        print(json_schema(), end="")
+    elif name is None:
         for bundled, text in texts.items():
-            print(f"{bundled:<10} {text.splitlines()[0].removeprefix('# ')}")
+            print(f"{bundled:<18} {text.splitlines()[0].removeprefix('# ')}")
     elif name in texts:
         print(texts[name], end="")
     else:

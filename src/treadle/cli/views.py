@@ -1,4 +1,4 @@
-"""`treadle inspect` for a person."""
+"""`treadle inspect` and `treadle plan` for a person."""
 
 import re
 from itertools import accumulate, groupby
@@ -16,7 +16,7 @@ def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
     table = Table(*(name.replace("_", " ") for name in found["sources"][0]), box=None, pad_edge=False)
     for source in found["sources"]:
         table.add_row(
-            *(Text(f"{value:,}" if isinstance(value, int) else _printable(value)) for value in source.values())
+            *(Text(f"{value:,}" if isinstance(value, int) else printable(value)) for value in source.values())
         )
     console.print(table)
     # Without colour, as in a pipe, brackets carry the same information.
@@ -25,10 +25,32 @@ def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
     for title, ids, is_target in _passages(found):
         text = Text()
         for predicted, run in groupby(zip(ids[:SHOWN_TOKENS], is_target, strict=False), lambda pair: pair[1]):
-            piece = _printable(tokenizer.decode([token for token, _ in run]))
+            piece = printable(tokenizer.decode([token for token, _ in run]))
             text.append(f"⟦{piece}⟧" if predicted and not has_colour else piece, "green" if predicted else "dim")
         shown = f", the first {SHOWN_TOKENS:,} shown" * (len(ids) > SHOWN_TOKENS)
-        console.print(Text(f"\n── {_printable(title)}{shown}", "bold"), text, sep="\n", soft_wrap=True)
+        console.print(Text(f"\n── {printable(title)}{shown}", "bold"), text, sep="\n", soft_wrap=True)
+
+
+def show_plan(plan: dict[str, Any]) -> None:
+    def count(key: str) -> str:
+        return "unknown without the data" if plan[key] is None else f"{plan[key]:,}"
+
+    batch = f" of {plan['global_batch']:,} rows, each up to {plan['seq_len']:,} tokens" if plan["global_batch"] else ""
+    epochs = [f"{share:.3g} of {printable(name)}" for name, share in (plan["epochs_by_source"] or {}).items()]
+    facts = {
+        "Parameters": f"{count('parameters')}, of which {count('trainable_parameters')} train",
+        "Steps": count("steps") + batch * bool(plan["steps"]),
+        "Tokens": count("tokens"),
+        "Epochs": ", ".join(epochs) or count("epochs"),
+        "Runs on": plan["setup"],
+    }
+    sizes = plan["memory_bytes_by_part"] | {
+        "peak": plan["peak_memory_bytes"],
+        "available": plan["available_memory_bytes"],
+    }
+    print(*(f"{name:<12}{text}" for name, text in facts.items()), "\nMemory of one rank, in GiB", sep="\n")
+    print(*(f"  {name:<16}{size / 2**30:>9,.2f}" for name, size in sizes.items()), sep="\n")
+    print("\nIt fits." if plan["fits"] else "\nIt does not fit. To need less:", *plan["advice"], sep="\n  ")
 
 
 def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
@@ -50,6 +72,6 @@ def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
     return passages
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Data must not be able to steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

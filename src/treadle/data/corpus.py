@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.documents import ShuffledDocuments
 from treadle.data.encoding import Encoder
 from treadle.data.order import Blend, Epochs
 from treadle.data.packing import best_fit, in_order
@@ -57,11 +58,16 @@ class Part:
     compiled: Compiled
     span: slice
 
-    def rows(self, training: bool, pack: bool, shuffle: bool = False) -> Windows | Examples:
+    def rows(
+        self, training: bool, pack: bool, shuffle: bool = False, documents_seed: int | None = None
+    ) -> Windows | Examples:
         whole = self.compiled
         if whole.usable is None:
+            tokens, shuffled = whole.store.tokens, None
+            if documents_seed is not None:
+                shuffled = ShuffledDocuments(tokens, whole.store.offsets, self.span, documents_seed)
             return Windows(
-                whole.source.name, whole.store.tokens[self.span], whole.seq_len, training, whole.ends, whole.vocab_size
+                whole.source.name, tokens[self.span], whole.seq_len, training, whole.ends, whole.vocab_size, shuffled
             )
         packer = (best_fit if shuffle else in_order) if pack else None
         return Examples(whole.source.name, whole.store, whole.usable[self.span], whole.seq_len, packer)
@@ -112,8 +118,11 @@ class Corpus:
             for split, sources in self._by_split.items()
         }
 
-    def training_rows(self, pack: bool) -> list[Windows | Examples]:
-        sources = [part.rows(True, pack, self._data.shuffle) for part in self.parts["train"]]
+    def training_rows(self, pack: bool, seed: int = 0) -> list[Windows | Examples]:
+        sources = [
+            part.rows(True, pack, self._data.shuffle, seed_for(seed, number) if self._data.shuffle_documents else None)
+            for number, part in enumerate(self.parts["train"])
+        ]
         for part, rows in zip(self.parts["train"], sources, strict=True):
             if not len(rows):
                 raise InputError(

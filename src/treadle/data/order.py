@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 
 from treadle.files import seed_for
 from treadle.types import Dataset, Row
@@ -38,16 +38,16 @@ class Blend:
     so at every prefix a source's count is within half a row per level of its share."""
 
     def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float]) -> None:
-        self._datasets = datasets
+        self.sources = datasets
         self._cumulative = [Fraction(0)]
         for weight in weights:
             self._cumulative.append(self._cumulative[-1] + Fraction(str(weight)))
 
     def __len__(self) -> int:
-        return sum(map(len, self._datasets))
+        return sum(map(len, self.sources))
 
     def row(self, index: int) -> Row:
-        low, high = 0, len(self._datasets)
+        low, high = 0, len(self.sources)
         while high - low > 1:
             middle = (low + high) // 2
             before = self._dealt_left(index, low, high)
@@ -55,11 +55,11 @@ class Blend:
                 index, high = before, middle
             else:
                 index, low = index - before, middle
-        return self._datasets[low].row(index)
+        return self.sources[low].row(index)
 
     def counts(self, rows: int) -> list[int]:
         """How many of the first `rows` rows each source gives."""
-        return self._counts(rows, 0, len(self._datasets))
+        return self._counts(rows, 0, len(self.sources))
 
     def _counts(self, rows: int, low: int, high: int) -> list[int]:
         if high - low == 1:
@@ -79,7 +79,7 @@ def permute(index: int, size: int, key: int) -> int:
     while True:
         left, right = index >> half, index & mask
         for round_number in range(6):
-            left, right = right, left ^ (_mix(key + (right << 3) + round_number) & mask)
+            left, right = right, left ^ (mix(key + (right << 3) + round_number) & mask)
         index = left << half | right
         if index < size:
             return index
@@ -90,8 +90,8 @@ def _epoch_key(seed: int, epoch: int) -> int:
     return seed_for(seed, epoch)
 
 
-def _mix(value: int) -> int:
-    """SplitMix64's finaliser."""
+def mix(value: Any) -> Any:
+    """SplitMix64's finaliser, of an integer or an array of uint64."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
     return value ^ value >> 31

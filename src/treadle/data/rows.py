@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treadle.data.documents import ShuffledDocuments
 from treadle.data.store import TokenStore
 from treadle.errors import InputError
 from treadle.types import IGNORE, Row
@@ -50,7 +51,9 @@ class Windows:
         ring: bool,
         ends: DocumentEnds | None = None,
         vocab_size: int = 1 << 63,
+        shuffled: ShuffledDocuments | None = None,
     ) -> None:
+        self._shuffled = shuffled
         self._ends, self._vocab_size = ends or DocumentEnds(), vocab_size
         self.source, self.tokens, self._seq_len, self._ring = source, tokens, seq_len, ring
         self.longest = seq_len
@@ -60,10 +63,10 @@ class Windows:
         return whole + (rest > 0 and not self._ring)
 
     def row(self, slot: int, epoch: int = 0) -> Row:
-        start = (epoch * len(self) + slot) * self._seq_len % len(self.tokens)
-        window = self.tokens[start : start + self._seq_len + 1].astype(np.int64)
+        lap, start = divmod((epoch * len(self) + slot) * self._seq_len, len(self.tokens))
+        window = self._read(lap, start, start + self._seq_len + 1)
         if self._ring and len(window) <= self._seq_len:
-            window = np.concatenate([window, self.tokens[: self._seq_len + 1 - len(window)].astype(np.int64)])
+            window = np.concatenate([window, self._read(lap + 1, 0, self._seq_len + 1 - len(window))])
         # A very large Megatron file is only sampled before training.
         if len(bad := window[(window < 0) | (window >= self._vocab_size)]):
             raise InputError(
@@ -72,6 +75,9 @@ class Windows:
             )
         row = Row(self.source, window[:-1], window[1:], np.arange(len(window) - 1), (len(window) - 1,))
         return self._ends.apply(row) if self._ends.matter else row
+
+    def _read(self, lap: int, start: int, stop: int) -> np.ndarray:
+        return (self._shuffled.read(lap, start, stop) if self._shuffled else self.tokens[start:stop]).astype(np.int64)
 
 
 class Examples:
@@ -92,7 +98,7 @@ class Examples:
         order = np.argsort(row_numbers, kind="stable")
         self._starts, self._lengths = starts[order], lengths[order]
         self._bounds = np.concatenate([[0], np.bincount(row_numbers).cumsum()])
-        self.longest = int(lengths.max(initial=0))
+        self.longest, self.epoch_tokens = int(lengths.max(initial=0)), int(lengths.sum())
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from treadle.data.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of
 from treadle.errors import InputError, first_line
-from treadle.files import RUN_LOCK
+from treadle.files import RUN_LOCK, default_cache, digest, write_text, writing
 from treadle.recipe.schema import Source
 
 SPLIT_NAMES = {
@@ -19,6 +19,7 @@ SPLIT_NAMES = {
     "valid": ["validation", "valid", "val", "dev", "eval", "test"],
     "test": ["test"],
 }
+BUILT_IN = "builtin:python-help"
 NOT_DATA = {"readme", "license", "dataset_info", "dataset_infos"}
 
 
@@ -44,7 +45,7 @@ def locate(sources: Sequence[Source], role: str) -> list[Located]:
     for source in sources:
         if source.name in located:
             raise InputError(f"Two sources are named {source.name}. Give each its own name.")
-        path = Path(source.path)
+        path = Path(source.path.removeprefix("builtin:"))
         stem = source.name or (path.with_suffix("") if path.suffix in COMPRESSIONS else path).stem or source.path
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(sources) + 1))
         name = next(name for name in names if name not in located)
@@ -68,6 +69,8 @@ def is_hub_id(path: str) -> bool:
 def _files(source: Source, role: str) -> tuple[list[Path], str]:
     path = Path(source.path)
     passed_over = 0
+    if source.path == BUILT_IN:
+        return [_python_help()], ""
     if is_hub_id(source.path):
         splits = _hub_splits(source.path, source.subset)
     elif source.subset:
@@ -86,6 +89,18 @@ def _files(source: Source, role: str) -> tuple[list[Path], str]:
     )
     notes += [f"{passed_over} files in the folder are not read"] * bool(passed_over)
     return splits[name], "; ".join(notes)
+
+
+def _python_help() -> Path:
+    """The corpus that comes with Python."""
+    from pydoc_data.topics import topics
+
+    text = "\n".join(topics.values())
+    file = default_cache() / "builtin" / digest(text) / "python-help.txt"
+    if not file.exists():
+        with writing(file):
+            write_text(file, text)
+    return file
 
 
 def _split(source: Source, role: str, splits: Collection[str]) -> str:

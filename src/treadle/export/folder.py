@@ -8,16 +8,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
-import torch
 from transformers.dynamic_module_utils import custom_object_save
 
 from treadle.errors import InputError
-from treadle.files import draft_of, new_draft, publish, write_text, writing
 from treadle.export import bitnet
+from treadle.export.card import CARD, model_card
 from treadle.export.weight_files import WeightFiles, narrowed
+from treadle.files import draft_of, new_draft, publish, write_text, writing
 from treadle.model.ternary_layout import TernaryLayout
 from treadle.model.weights import LATENT, find_blocks
 from treadle.ranks import Ranks
@@ -37,6 +38,7 @@ class Notes:
     config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
     vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
     exported: bool = False  # by `treadle export`, which may so replace it
+    recipe: dict[str, Any] | None = None  # for the model card, without local paths
 
     @classmethod
     def read(cls, folder: Path) -> "Notes":
@@ -91,6 +93,8 @@ class ModelWriter:
             with writing(folder):
                 new_draft(folder)
                 self.describe(draft_of(folder), step)
+                if self.notes.recipe:
+                    write_text(draft_of(folder) / CARD, model_card(self.notes.recipe, step, bool(self.adapter_config)))
                 (self._write_adapter if self.adapter_config else self._write_model)(draft_of(folder), groups)
                 publish(folder)
 
@@ -120,7 +124,9 @@ class ModelWriter:
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     def _write_model(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:
-        forms = [(WeightFiles(self.model, folder, self.shard_bytes, name), form) for name, form in self._forms().items()]
+        forms = [
+            (WeightFiles(self.model, folder, self.shard_bytes, name), form) for name, form in self._forms().items()
+        ]
         for group in chain([self._buffers()], groups):
             for files, form in forms:
                 files.add(form(group))
@@ -163,7 +169,9 @@ class ModelWriter:
 def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
     known = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ids = [*map(tokenizer.get_added_vocab().get, stop_tokens), tokenizer.eos_token_id]
-    return [index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None]
+    return [
+        index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None
+    ]
 
 
 def adapter_key(name: str) -> str:

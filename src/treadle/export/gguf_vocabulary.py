@@ -63,13 +63,18 @@ def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
     writer.add_add_bos_token(adds_bos)
     writer.add_add_eos_token(adds_eos)
     stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None] or [0]
-    for add, index in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+    for add, index in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
+    ):
         add(index)
     if len(stops) > 3:
         log.warning("GGUF holds three stop tokens. Left out: %s.", ", ".join(tokens[index] for index in stops[3:]))
     # Given no BOS, llama.cpp would take token 11 for it.
     writer.add_bos_token_id(stops[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-    for add, index in ((writer.add_pad_token_id, tokenizer.pad_token_id), (writer.add_unk_token_id, tokenizer.unk_token_id)):
+    for add, index in (
+        (writer.add_pad_token_id, tokenizer.pad_token_id),
+        (writer.add_unk_token_id, tokenizer.unk_token_id),
+    ):
         if index is not None and index < rows:
             add(index)
     if isinstance(template := tokenizer.chat_template, dict):

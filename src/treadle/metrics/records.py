@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard. Both forget what a resumed run is about to do again."""
+"""metrics.jsonl, which forgets what a resumed run is about to do again."""
 
 import json
 from pathlib import Path
@@ -28,23 +28,6 @@ class MetricsFile:
 
     def close(self) -> None:
         """Each line is already written."""
-
-
-class TensorBoard:
-    def __init__(self, folder: Path, resumed_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        with writing(folder):
-            self._writer = SummaryWriter(str(folder), purge_step=resumed_step + 1, flush_secs=10)
-
-    def write(self, line: Line) -> None:
-        scalars = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
-        scalars |= {f"loss/{name}": loss for name, loss in line.get("sources", {}).items()}
-        for name, value in scalars.items():
-            self._writer.add_scalar(f"{line['split']}/{name}", value, line["step"])
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 def _stands(text: str, resumed_step: int) -> bool:

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul, self_check
-from treadle.model.loss import Head
 from treadle.model.scorer import Scorer
 from treadle.model.weights import cast, find_blocks, modules_outside
 from treadle.types import Trainee
@@ -20,14 +19,14 @@ log = logging.getLogger(__name__)
 Fill = Callable[[list[nn.Module]], None]
 
 
-def make_scorer(model: Any, seq_len: int, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Scorer:
-    if type(head := model.get_output_embeddings()) is nn.Linear or isinstance(head, Head):
-        reason = self_check.objection(model.config, seq_len, trust_remote_code)
-    else:
-        reason = "its head is not a plain linear layer"
-    if reason:
-        log.warning("Using %s's own forward pass, one example at a time: %s.", model.config.model_type, reason)
-    scorer = Scorer(model, packed=not reason, dtype=dtype)
+def takes_packed(config: Any, seq_len: int, trust_remote_code: bool) -> bool:
+    if reason := self_check.objection(config, seq_len, trust_remote_code):
+        log.warning("Using %s's own forward pass, one example at a time: %s.", config.model_type, reason)
+    return not reason
+
+
+def make_scorer(model: Any, packed: bool, device: torch.device, dtype: torch.dtype) -> Scorer:
+    scorer = Scorer(model, packed, dtype)
     if matmul.ONEDNN and device.type == "cpu" and dtype == torch.float32:
         matmul.use_onednn_linears(model)
     return scorer
@@ -63,7 +62,9 @@ def make_trainee(
 
     scorer.train()
     is_all_text = model.config.get_text_config() is model.config  # a vision tower gets no gradient
-    return Trainee(scorer, all_blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text)
+    return Trainee(
+        scorer, all_blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text
+    )
 
 
 def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:

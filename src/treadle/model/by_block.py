@@ -1,6 +1,5 @@
 """Loading a pretrained model one block at a time, so that no rank ever holds it whole."""
 
-import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from treadle.model.config import with_vocabulary
 from treadle.model.weights import amended, build_empty, find_blocks, load_pretrained
 
 
@@ -23,9 +23,7 @@ class BlockLoader:
     ) -> None:
         self._arguments = path, config, dtype, trust_remote_code
         self._vocab_size = vocab_size
-        config = copy.deepcopy(config)
-        config.get_text_config().vocab_size = vocab_size or config.get_text_config().vocab_size
-        self.model = model = build_empty(config, trust_remote_code)
+        self.model = model = build_empty(with_vocabulary(config, vocab_size), trust_remote_code)
         self._class = type(model)
         self._names = {module: name for name, module in model.named_modules()}  # before LoRA renames them
         self._blocks = [self._names[block] for block in find_blocks(model)]

@@ -1,5 +1,6 @@
 """A model's configuration, from a preset or a path, without its weights."""
 
+import copy
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,6 +48,13 @@ def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool
     elif getattr(config, "quantization_config", None):
         raise InputError(f"{path} holds quantised weights. Use the model that it was made from.")
     return _changed(config, config.to_dict(), changes) if changes else config
+
+
+def with_vocabulary(config: Any, size: int | None) -> Any:
+    """A copy, perhaps with more embeddings."""
+    config = copy.deepcopy(config)
+    config.get_text_config().vocab_size = size or config.get_text_config().vocab_size
+    return config
 
 
 def context_length(config: Any) -> int | None:

@@ -38,11 +38,6 @@ class Scorer(nn.Module):
             if not isinstance(head := model.get_output_embeddings(), Head):
                 head.__class__ = Head
 
-    @property
-    def takes_many(self) -> bool:
-        """Whether a pass may hold several examples."""
-        return self.packed and (self.teacher is None or self.teacher.packed)
-
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.teacher:

@@ -49,6 +49,8 @@ def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
             expected = _results(Scorer(own, False, torch.float32), batch)
     except Exception as error:  # any architecture, so any failure
         return f"no small copy could be built to check the fast path ({first_line(error):.80})"
+    if type(fast.get_output_embeddings()) is not nn.Linear:
+        return "its head is not a plain linear layer"
     try:
         actual = _results(Scorer(fast, True, torch.float32), batch)
     except Exception as error:

@@ -1,83 +1,158 @@
-"""What `auto` means for micro-batch, recompute and compile. Estimates come from the configuration alone."""
+"""A model's sizes, and the memory and arithmetic that training it takes. All comes from the architecture alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from treadle.recipe.schema import Parallel
+from treadle.model.loss import CHUNK_LOGITS, MIN_CHUNK_ROWS
+from treadle.model.ternary_layout import linear_layers
+from treadle.model.weights import find_blocks, hidden_matrices
+from treadle.recipe import Recipe
 
-CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger passes are no faster
-MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
-USABLE_MEMORY = 0.75
-# About ten minutes on a small CPU, and five on a large GPU.
-FLOPS_THAT_REPAY_COMPILING = {"cpu": 6e13, "cuda": 5e16}
-
-
-@dataclass(frozen=True)
-class Residence:
-    """The share of each kind of state that lies in one rank's device memory."""
-
-    weights: float = 1.0
-    gradients: float = 1.0
-    optimizer: float = 1.0  # with the fp32 masters
-
-    @classmethod
-    def of(cls, parallel: Parallel, ranks: int, device: torch.device) -> "Residence":
-        sharded_kinds = 3 if parallel.backend == "fsdp" else parallel.zero_stage or 0
-        share = 0.0 if parallel.offload and device.type != "cpu" else 1 / (parallel.shard_size or ranks)
-        return cls(*(share if sharded_kinds >= stage else 1.0 for stage in (3, 2, 1)))
+MIB = 1 << 20
+RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
+COMPILER_BYTES = 200 * MIB
+FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """Counts of values."""
+
     parameters: int
     trainable: int
     layers: int
     hidden: int
-    layer_activations: int  # values that one block keeps for the backward pass, per token
-    residence: Residence
+    inner: int  # the width of the MLP that a token passes through
+    vocabulary: int
+    in_blocks: int
+    trainable_in_blocks: int
+    in_linears: int  # in the blocks' linear layers, which are what gets quantised
+    idle_experts: int  # what a token passes by
+    for_muon: int
+    head_trains: bool
+    teacher: "Footprint | None" = None
 
     @classmethod
-    def of(cls, model: Any, residence: Residence | None = None) -> "Footprint":
-        config = model.config.get_text_config()
-        hidden = model.get_input_embeddings().weight.shape[1]
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
-        if experts := getattr(config, "num_experts_per_tok", None):
-            inner = experts * getattr(config, "moe_intermediate_size", inner)
+    def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
+        config, blocks = model.config.get_text_config(), nn.ModuleList(find_blocks(model))
+        vocabulary, hidden = model.get_input_embeddings().weight.shape
+        inner = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
+        idle_experts = 0
+        if chosen := getattr(config, "num_experts_per_tok", None):
+            inner = chosen * getattr(config, "moe_intermediate_size", inner)
+            stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
+            idle_experts = sum(stack[0].numel() * max(0, len(stack) - chosen) for stack in stacks)
+        trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         return cls(
-            parameters=sum(parameter.numel() for parameter in model.parameters()),
-            trainable=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
-            layers=getattr(config, "num_hidden_layers", 1),
+            parameters=_count(model.parameters()),
+            trainable=_count(trainable.values()),
+            layers=len(blocks) or 1,
             hidden=hidden,
-            layer_activations=14 * hidden + 4 * (max(inner) if isinstance(inner, list) else inner),
-            residence=residence or Residence(),
+            inner=max(inner) if isinstance(inner, list) else inner,
+            vocabulary=vocabulary,
+            in_blocks=_count(blocks.parameters()),
+            trainable_in_blocks=_count(parameter for parameter in blocks.parameters() if parameter.requires_grad),
+            in_linears=_count(layer.weight for name, layer in linear_layers(blocks).items() if "lora_" not in name),
+            idle_experts=idle_experts,
+            for_muon=_count(trainable[name] for name in hidden_matrices(model) if name in trainable),
+            head_trains=model.get_output_embeddings().weight.requires_grad,
+            teacher=teacher,
         )
 
-    def flops_per_token(self) -> int:
-        return 4 * self.parameters + 2 * self.trainable
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.hidden
 
-    def state_bytes(self, dtype: torch.dtype) -> int:
-        """Weights, gradients and two moments in fp32 for what trains, and the compute type for the rest."""
-        share = self.residence
-        return int(
-            self.trainable * (12 * share.optimizer + 4 * share.gradients)
-            + self.parameters * dtype.itemsize * share.weights
+    def flops_per_token(self, context: float = 0, target_share: float = 1, training: bool = True) -> float:
+        """What the model needs, without recomputing. `context` is the length of the example that a token is in."""
+        active = 1 - self.idle_experts / max(1, self.in_blocks)
+        head, attention = 2 * self.head * target_share, 4 * self.layers * self.hidden * context
+        forward = 2 * self.in_blocks * active + head
+        if not training:
+            return forward + attention
+        for_weights = 2 * self.trainable_in_blocks * active + head * self.head_trains
+        teacher = self.teacher.flops_per_token(context, target_share, training=False) if self.teacher else 0
+        return 2 * forward + for_weights + 3 * attention + teacher
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """One rank's peak use of its device, for a recipe whose device, precision and backend are settled."""
+
+    footprint: Footprint
+    recipe: Recipe
+    ranks: int
+    dtype: torch.dtype
+    whole_logits: bool = False  # as in a model's own forward pass
+
+    def by_part(self, tokens: int) -> dict[str, int]:
+        """In bytes, with `tokens` in a pass."""
+        model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
+        parallel, on_cpu = recipe.parallel, recipe.train.device == "cpu"
+        weights, gradients, optimizer = map(self._share, (3, 2, 1))
+        frozen = (model.parameters - model.trainable) * size
+        if recipe.model.load_in_4bit:
+            frozen -= int(model.in_linears * (size - FOUR_BIT_BYTES))
+        # DeepSpeed keeps its fp32 masters with the optimizer, and runs on a copy.
+        trained_size, master_size = (size, 4) if parallel.zero_stage else (4, 0)
+        moments = 8 * model.trainable - 4 * model.for_muon * (recipe.optim.name == "muon")
+        parts = {
+            "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
+            "weights": (frozen + model.trainable * trained_size) * weights,
+            "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
+            "gradients": 4 * model.trainable * gradients,
+            "optimizer": (moments + model.trainable * master_size) * optimizer,
+            "working copies": self._working_copies(),
+            "activations": tokens * self.token_bytes(),
+            "loss": self._loss(tokens),
+        }
+        return {name: int(value) for name, value in parts.items() if value}
+
+    def peak(self, tokens: int) -> int:
+        return sum(self.by_part(tokens).values())
+
+    def token_bytes(self) -> int:
+        """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
+        model, size = self.footprint, self.dtype.itemsize
+        attention_size = 4 if self.recipe.train.device == "cpu" else size
+        block = model.hidden * (16 + 5 * size + 3 * attention_size) + model.inner * 4 * size
+        if self.recipe.train.recompute is True:
+            return 4 * model.layers * model.hidden + 2 * block
+        return (model.layers + 1) * block
+
+    def _share(self, stage: int) -> float:
+        """Of the kind of state that this ZeRO stage shards."""
+        parallel = self.recipe.parallel
+        if stage > (3 if parallel.backend == "fsdp" else parallel.zero_stage or 0):
+            return 1
+        is_away = parallel.offload and self.recipe.train.device != "cpu"
+        return 0 if is_away else 1 / (parallel.shard_size or self.ranks)
+
+    def _working_copies(self) -> float:
+        model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
+        if not recipe.parallel.shards_weights:
+            if recipe.ternary:
+                return model.in_linears * (size + 1)
+            return model.trainable * size * (size < 4 and not recipe.parallel.zero_stage)  # autocast's
+        # What lies outside the blocks is gathered throughout, beside two blocks, and so are their gradients.
+        gathered = sum(
+            each.parameters - each.in_blocks + 2 * each.in_blocks / each.layers
+            for each in (model, model.teacher)
+            if each
         )
+        with_gradients = model.trainable - model.trainable_in_blocks + model.trainable_in_blocks / model.layers
+        return size * gathered + 4 * with_gradients
 
-    def token_bytes(self, dtype: torch.dtype, recompute: bool) -> int:
-        if recompute:
-            return 4 * self.layers * self.hidden + 2 * dtype.itemsize * self.layer_activations
-        return (self.layers + 1) * self.layer_activations * dtype.itemsize
+    def _loss(self, tokens: int) -> int:
+        model, size = self.footprint, self.dtype.itemsize
+        chunk = max(MIN_CHUNK_ROWS, CHUNK_LOGITS[self.recipe.train.device] // model.vocabulary)
+        logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
+        return logits * (size + 8) * (2 if model.teacher else 1) + model.head * model.head_trains * (4 + size)
 
-    def tokens_that_fit(self, memory: int, dtype: torch.dtype, recompute: bool) -> int:
-        return max(0, int(USABLE_MEMORY * memory) - self.state_bytes(dtype)) // self.token_bytes(dtype, recompute)
 
-    def micro_tokens(self, device: torch.device, memory: int, dtype: torch.dtype, recompute: bool) -> int:
-        tokens = min(MOST_TOKENS[device.type], self.tokens_that_fit(memory, dtype, recompute))
-        if device.type == "cpu":
-            tokens = min(tokens, max(512, CPU_ACTIVATION_BYTES // self.token_bytes(dtype, recompute)))
-        return max(1, tokens // 128 * 128)
-
-    def repays_compiling(self, device: torch.device, tokens: int) -> bool:
-        return self.flops_per_token() * tokens > FLOPS_THAT_REPAY_COMPILING.get(device.type, float("inf"))
+def _count(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters)

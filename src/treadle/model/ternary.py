@@ -105,7 +105,9 @@ class _StraightThrough(torch.autograd.Function):
     ) -> Tensor:
         strength = layer.quantizer.strength
         ctx.transposed, ctx.is_kept = isinstance(layer, Conv1D), layer.prepared is not None
-        blended, signs, scale = layer.prepared or _prepared(weight.T if ctx.transposed else weight, dtype, strength, True)
+        blended, signs, scale = layer.prepared or _prepared(
+            weight.T if ctx.transposed else weight, dtype, strength, True
+        )
         # A sharded weight is gathered again for the backward pass, and quantised again.
         for_backward = blended if ctx.is_kept else weight
         if strength is not None:

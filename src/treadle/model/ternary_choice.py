@@ -17,7 +17,9 @@ from treadle.recipe.schema import Ternary
 log = logging.getLogger(__name__)
 
 
-def choose_layout(config: Any, settings: Ternary, precision: str, trust_remote_code: bool) -> TernaryLayout:
+def choose_layout(
+    config: Any, settings: Ternary, precision: str, trust_remote_code: bool, report: bool = True
+) -> TernaryLayout:
     """From the configuration alone."""
     model = build_empty(config, trust_remote_code)
     head, layers = model.get_output_embeddings(), linear_layers(model)
@@ -35,7 +37,7 @@ def choose_layout(config: Any, settings: Ternary, precision: str, trust_remote_c
     kinds = defaultdict(set)
     for name, reason in reasons.items():
         kinds[reason].add(kind_of(name))
-    for reason in sorted(filter(None, kinds)):
+    for reason in sorted(filter(None, kinds)) if report else ():
         log.warning("Left in float, as each %s: %s.", reason, ", ".join(sorted(kinds[reason])))
     tied = head.weight is model.get_input_embeddings().weight
     return TernaryLayout(settings.norm, settings.head, kept, precision, tied)

@@ -64,7 +64,13 @@ def base_fingerprint(path: str, cache: Path, variant: str | None = None) -> str:
 
 
 def load_pretrained(
-    path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None = None, part: Any = None
+    path: str,
+    config: Any,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    vocab_size: int | None = None,
+    part: Any = None,
+    **options: Any,
 ) -> Any:
     """`vocab_size` grows the embeddings. `part` is a model class that has only some of the weights.
 
@@ -85,6 +91,7 @@ def load_pretrained(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to be reported below, by name
+            **options,
         )
     except Exception as error:  # a truncated file, a missing library, a configuration that can't be built
         raise InputError(f"Can't load the weights of {path}: {first_line(error)}") from None
@@ -194,6 +201,8 @@ def cast(modules: Sequence[nn.Module], compute_dtype: torch.dtype) -> None:
     """What trains is fp32. Frozen matrices are held in the compute type, or autocast would convert them every step."""
     for module in modules:
         for parameter in module.parameters(recurse=False):
+            if not parameter.is_floating_point():  # four-bit weights
+                continue
             narrow = isinstance(module, nn.Linear | nn.Embedding | Conv1D) or parameter.dtype == compute_dtype
             parameter.data = parameter.data.to(
                 compute_dtype if narrow and not parameter.requires_grad else torch.float32

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,27 @@ MAX_FILE_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32
 
-RIVALS = [("train.steps", "train.epochs"), ("optim.warmup_steps", "optim.warmup_ratio"), ("model.path", "model.preset")]
-"""Pairs of keys of which setting one clears the other."""
+RIVALS = [
+    ("train.steps", "train.epochs", "train.rows"),
+    ("optim.warmup_steps", "optim.warmup_ratio"),
+    ("model.path", "model.preset"),
+]
+"""Keys of which setting one clears the others."""
 
-NAMING_KEYS = {"output", "path", "train", "valid", "test", "cache", "dir", "resume", "chat_template", "teacher"}
+NAMING_KEYS = {
+    "output",
+    "path",
+    "train",
+    "valid",
+    "test",
+    "cache",
+    "dir",
+    "resume",
+    "chat_template",
+    "teacher",
+    "name",
+    "project",
+}
 """Keys for which `1.10` is a name."""
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -106,8 +124,8 @@ def overridden(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     """A copy of `tree` with dotted keys set."""
     result = copy.deepcopy(dict(tree))
     values = dict(leaves(changes))
-    for pair in RIVALS:
-        for key, rival in (pair, pair[::-1]):
+    for group in RIVALS:
+        for key, rival in permutations(group, 2):
             if values.get(key) is not None:
                 values.setdefault(rival, None)
     for key, value in values.items():
@@ -122,6 +140,13 @@ def overridden(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         if value != {} or "." in key or node.get(last) is None:
             node[last] = copy.deepcopy(value)
     return result
+
+
+def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two layers of dotted keys as one. A key of the upper layer clears its rivals and its parts in the lower."""
+    rivals = {key for group in RIVALS if any(upper.get(key) is not None for key in group) for key in group}
+    parts = tuple(f"{key}." for key in upper)
+    return {key: value for key, value in lower.items() if key not in rivals and not key.startswith(parts)} | dict(upper)
 
 
 def _parse(text: str | bytes, origin: str, is_json: bool = False) -> Any:

@@ -4,6 +4,7 @@ import datetime
 import difflib
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -65,6 +66,10 @@ class Model(Section):
     """Changes to the model's configuration, in transformers' names."""
     trust_remote_code: bool = False
     """Run the model's own code. Only the command line or a Python call can grant this."""
+    load_in_4bit: bool = False
+    """QLoRA: hold the frozen model in NF4, through bitsandbytes. For the single and ddp backends."""
+    cache: Location | None = None
+    """Where a model from the hub is kept. Default: Hugging Face's own cache."""
 
 
 class Tokenizer(Section):
@@ -72,6 +77,8 @@ class Tokenizer(Section):
     """Default: the model's. With a preset, a byte-level BPE is trained on the training split."""
     vocab_size: Annotated[int, Field(ge=257)] | None = None
     """Size of the trained BPE. Default: the preset's."""
+    keep_size: bool = False
+    """Give the model `vocab_size` embeddings even if the text supports fewer tokens."""
     chat_template: Location | None = None
     """A Jinja file that replaces the tokenizer's template."""
     special_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
@@ -117,6 +124,8 @@ class Data(Section):
     """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
     shuffle: bool = True
     """A new order of rows in each epoch; false keeps file order."""
+    shuffle_documents: bool = False
+    """In a stream, also put the documents in a new order before each pass cuts them into rows."""
     reset_position_ids: bool = False
     """In a stream, count positions from 0 again after each end-of-document token."""
     reset_attention_mask: bool = False
@@ -204,10 +213,14 @@ class Train(Section):
     """Length of the run in updates."""
     epochs: PositiveFloat | None = None
     """Length of the run in passes over the data. Default: 1, if `steps` is not set."""
+    rows: PositiveInt | None = None
+    """Length of the run in rows, over all ranks."""
     global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """Rows in a step, over all ranks. Default: up to 16, fewer if the run would have under 100 steps."""
     micro_batch: PositiveInt | Auto = "auto"
     """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
+    accumulation: PositiveInt | None = None
+    """Passes of `micro_batch` rows on each rank in a step: a way to give `global_batch`, at the first launch."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """`fp32`, `bf16` or `fp16`, for matmuls; what trains stays fp32. `auto` takes bf16 where the hardware has it."""
     compile: bool | Auto = "auto"
@@ -255,6 +268,10 @@ class Parallel(Section):
             return "deepspeed"
         return "fsdp" if self.shard_size or self.offload else "auto"
 
+    @property
+    def shards_weights(self) -> bool:
+        return self.backend == "fsdp" or self.zero_stage == 3
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, backends in BACKEND_KEYS.items():
@@ -272,6 +289,8 @@ class Eval(Section):
     """The most global batches to score; null scores all."""
     at_start: bool = False
     """Also validate before the first step, as step 0."""
+    micro_batch: PositiveInt | None = None
+    """Rows in one forward pass. Default: as in training."""
 
 
 class Checkpoint(Section):
@@ -286,10 +305,18 @@ class Checkpoint(Section):
 class Log(Section):
     every: PositiveInt = 10
     """Steps between lines of metrics."""
-    to: Annotated[list[Annotated[Literal["tensorboard"], AnyCase]], OneOrMany] = ["tensorboard"]
-    """Trackers, beside metrics.jsonl."""
+    to: Annotated[list[Annotated[Literal["tensorboard", "wandb"], AnyCase]], OneOrMany] = ["tensorboard"]
+    """Trackers, beside metrics.jsonl: `tensorboard`, `wandb`."""
     dir: Location | None = None
     """TensorBoard's folder. Default: `tensorboard` in the output."""
+    project: str | None = None
+    """The project in Weights & Biases."""
+    name: str | None = None
+    """What Weights & Biases and reports call the run. Default: its folder's name."""
+    samples: Annotated[int, Field(ge=0, le=100)] | list[str] = 3
+    """Prompts for the finished model to answer in the report, or how many to take from held-out rows."""
+    sample_tokens: PositiveInt = 64
+    """The longest sample."""
 
 
 class Recipe(Section):
@@ -365,13 +392,17 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for pair in RIVALS:
-            if all(getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) is not None for key in pair):
-                raise ValueError(f"{pair[0]} and {pair[1]} are both set; keep one")
+        for group in RIVALS:
+            if len(chosen := [key for key in group if attrgetter(key)(self) is not None]) > 1:
+                raise ValueError(f"{chosen[0]} and {chosen[1]} are both set; keep one")
         if self.optim.name == "muon" and self.parallel.implied_backend == "deepspeed":
             raise ValueError("Muon needs whole matrices, which DeepSpeed flattens; use fsdp, or optim.name=adamw")
         if self.lora and self.model.preset:
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
+        if self.model.load_in_4bit and not self.lora:
+            raise ValueError("model.load_in_4bit freezes the model, so it needs LoRA; add lora.r=16")
+        if self.model.load_in_4bit and (backend := self.parallel.implied_backend) in ("fsdp", "deepspeed"):
+            raise ValueError(f"{backend} can't hold the 4-bit weights of model.load_in_4bit; use the ddp backend")
         if self.lora and self.ternary:
             raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
         if self.distill and self.model.preset and not self.distill.teacher:

@@ -6,9 +6,8 @@ distill:
   weight: 0.8
 optim:
   name: muon
-  lr: 3e-3
+  lr: 1e-3
   warmup_ratio: 0.03
   schedule: wsd
 train:
-  steps: 400
-  global_batch: 16
+  epochs: 2

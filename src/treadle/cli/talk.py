@@ -1,0 +1,39 @@
+"""`treadle chat` at a terminal."""
+
+import sys
+from contextlib import suppress
+
+from treadle.cli.views import printable
+from treadle.errors import InputError
+from treadle.inference import Chat
+from treadle.metrics import logs
+
+
+def talk(chat: Chat) -> None:
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` its line editing and history)
+    with logs.console():
+        chat.speaker.load()
+    if not chat.speaker.is_chat:
+        print("This model does not chat: it continues each line.", file=sys.stderr)
+    print("/clear starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            text = input("> " if is_terminal else "")
+        except (EOFError, KeyboardInterrupt):
+            print(end="\n" * is_terminal)
+            return
+        if text.strip() in ("/exit", "/quit"):
+            return
+        if text.strip() == "/clear":
+            chat.turns.clear()
+        elif text.strip():
+            try:
+                chat.say(text, lambda piece: print(printable(piece), end="", flush=True))
+            except KeyboardInterrupt:
+                print("\nCut short, and left out of the conversation.", end="", file=sys.stderr)
+            except InputError as error:
+                print(f"Error: {error}", end="", file=sys.stderr)
+            print(flush=True)

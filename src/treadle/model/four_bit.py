@@ -1,0 +1,33 @@
+"""QLoRA's frozen base: NF4 weights, through bitsandbytes."""
+
+import logging
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from treadle.errors import InputError, import_extra
+from treadle.model.weights import hidden_matrices, kind_of, load_pretrained
+
+log = logging.getLogger(__name__)
+
+
+def load_in_four_bits(
+    path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None, device: torch.device
+) -> Any:
+    kind = import_extra("bitsandbytes", "qlora").nn.Linear4bit
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    model = load_pretrained(
+        path, config, dtype, trust_remote_code, vocab_size, quantization_config=settings, device_map={"": device}
+    )
+    layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, kind)}
+    if not layers:
+        raise InputError(f"bitsandbytes can quantise no layer of {path}. Use model.load_in_4bit=false.")
+    if kept := {kind_of(name) for name in hidden_matrices(model) - layers.keys()}:
+        log.warning("bitsandbytes leaves these in float: %s.", ", ".join(sorted(kept)))
+    for layer in layers.values():
+        # Or bitsandbytes 0.50 repacks the weights at the first evaluation, and all gradients after it are wrong.
+        layer.support_avx512bf16_for_cpu = False
+    return model

@@ -1,0 +1,136 @@
+"""A model on its backend: load or init ► ternary or LoRA ► fast path ► wrap."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from treadle import hardware
+from treadle.backends.ddp import Ddp
+from treadle.backends.deepspeed import DeepSpeed, import_deepspeed
+from treadle.backends.deepspeed_config import DeepSpeedFile
+from treadle.backends.fsdp import Fsdp
+from treadle.backends.single import Single
+from treadle.errors import InputError, import_extra
+from treadle.fitting import Fit, Machine, Workload, check_layout, fit, gibibytes
+from treadle.inputs import Blueprint
+from treadle.model.assembly import Fill, make_scorer, make_trainee
+from treadle.model.by_block import BlockLoader
+from treadle.model.four_bit import load_in_four_bits
+from treadle.model.ternary import Quantizer
+from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.weights import build_empty, embedding_parameters, hidden_matrices, initialize, load_pretrained
+from treadle.optim import optimizer_factory
+from treadle.ranks import Ranks
+from treadle.recipe import Recipe
+from treadle.types import Backend
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placed:
+    backend: Backend
+    model: Any  # the transformers model inside it
+    adapter_config: Any | None
+    quantizer: Quantizer | None
+
+
+def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
+    """Refuse what this machine or this number of ranks can't do, before any data is read."""
+    check_layout(recipe, ranks.size)
+    if recipe.train.compile is True and not hardware.can_compile(device):
+        raise InputError("train.compile=true needs a C++ compiler and a CPU or CUDA device. Use train.compile=false.")
+    if recipe.parallel.implied_backend == "deepspeed":
+        import_deepspeed(device)
+    if recipe.model.load_in_4bit:
+        import_extra("bitsandbytes", "qlora")
+    if "wandb" in recipe.log.to:
+        import_extra("wandb")
+
+
+def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: torch.device) -> Fit:
+    """Settle what `auto` means, the same on every rank, and say so."""
+    memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
+    abilities = (all(ranks.gather(can(device))) for can in (hardware.has_bf16, hardware.can_compile))
+    machine = Machine(device.type, memory, ranks.size, *abilities)
+    result = fit(blueprint.recipe, blueprint, machine, workload)
+    recipe, footprint = result.recipe, result.footprint
+    counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
+    log.info("Model: %s (%s), %s", recipe.model.preset or recipe.model.path, blueprint.config.model_type, counts)
+    log.info("Running on %s", result.summary())
+    if not result.fits:
+        sizes = gibibytes(result.peak_memory), gibibytes(memory)
+        log.warning("A rank needs about %s, and has %s. %s", *sizes, result.advice_text())
+    return result
+
+
+def place(fitted: Fit, layout: TernaryLayout | None, ranks: Ranks, device: torch.device, file: DeepSpeedFile) -> Placed:
+    recipe, blueprint, dtype = fitted.recipe, fitted.blueprint, fitted.dtype
+    train, trust, is_sharded = recipe.train, recipe.model.trust_remote_code, recipe.parallel.shards_weights
+    hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
+    model, fill, adapter_config = ranks.together(partial(_model, recipe, blueprint, dtype, device))
+    scorer = make_scorer(model, fitted.packed[0], device, dtype)
+    quantizer = fill_teacher = None
+    if layout and recipe.ternary:
+        warmup = recipe.ternary.warmup_steps if recipe.ternary.schedule == "linear" else 0
+        quantizer = Quantizer(model, layout, dtype, is_sharded, warmup or 0)
+    if recipe.distill:
+        source = str(recipe.distill.teacher), blueprint.teacher_config, dtype, trust, None
+        teacher, fill_teacher = ranks.together(partial(_pretrained, source, is_sharded))
+        scorer.teacher = make_scorer(teacher.requires_grad_(False), fitted.packed[1], device, dtype)
+    fill, fill_teacher = (each and partial(_fill_together, ranks, each) for each in (fill, fill_teacher))
+    trainee = make_trainee(
+        scorer, fill, bool(train.compile), bool(train.recompute), fitted.workload.ragged, fill_teacher
+    )
+    muon_dtype = torch.bfloat16 if train.precision != "fp32" and fitted.machine.has_bf16 else torch.float32
+    optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
+    backend: Backend
+    if recipe.parallel.backend == "deepspeed":
+        backend = DeepSpeed(trainee, optimizers, recipe, device, file.config(recipe, fitted.footprint.hidden))
+    else:
+        kind = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[recipe.parallel.backend]
+        backend = kind(trainee, optimizers, recipe, device)
+    hardware.tune_allocator(device, frugal=is_sharded)
+    return Placed(backend, model, adapter_config, quantizer)
+
+
+def _model(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any, Any]:
+    """The transformers model, what gives it weights if it has none yet, and PEFT's configuration for any adapters."""
+    if not recipe.model.path:
+        model = build_empty(blueprint.config)
+        return model, partial(initialize, model, recipe.seed), None
+    source = (
+        recipe.model.path,
+        blueprint.config,
+        dtype if recipe.lora else torch.float32,
+        recipe.model.trust_remote_code,
+        blueprint.grown_vocab_size,
+    )
+    if recipe.model.load_in_4bit:
+        model, fill = load_in_four_bits(*source, device), None
+    else:
+        model, fill = _pretrained(source, recipe.parallel.shards_weights)
+    if not recipe.lora:
+        return model, fill, None
+    from treadle.model.lora import add_adapters  # PEFT takes seconds to import
+
+    adapter_config = add_adapters(model, recipe.lora, recipe.seed, recipe.model.path)
+    if blueprint.grown_vocab_size:
+        log.info("The tokenizer has new tokens, so the embeddings and head train too, and are saved with the adapter.")
+        for parameter in embedding_parameters(model):
+            parameter.requires_grad = True
+    return model, fill, adapter_config
+
+
+def _pretrained(source: tuple, by_block: bool) -> tuple[Any, Fill | None]:
+    loader = BlockLoader(*source) if by_block else None
+    return (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
+
+
+def _fill_together(ranks: Ranks, fill: Callable, modules: list) -> None:
+    """So that a rank with slow storage keeps the others in a wait that does not time out."""
+    ranks.together(partial(fill, modules))

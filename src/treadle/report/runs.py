@@ -1,0 +1,65 @@
+"""What a run's folder says of the run."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.files import write_text
+from treadle.recipe.parsing import leaves, read_mapping
+
+SAMPLES = "samples.json"
+SAMPLES_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    recipe: dict[str, Any]
+    lines: dict[str, list[dict[str, Any]]]  # by split
+    unreadable_lines: int
+    samples: list[dict[str, str]]
+    samples_step: int | None
+    finished: bool
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return dict(leaves(self.recipe))
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    for folder in folders:
+        if not all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl")):
+            raise InputError(f"{folder} is not a run's folder: it needs recipe.yaml and metrics.jsonl.")
+    recipes = [read_mapping(folder / "recipe.yaml") for folder in folders]
+    names = [
+        str(dict(leaves(recipe)).get("log.name") or folder.resolve().name)
+        for folder, recipe in zip(folders, recipes, strict=True)
+    ]
+    return [
+        _read(folder, name if names.count(name) == 1 else str(folder), recipe)
+        for folder, name, recipe in zip(folders, names, recipes, strict=True)
+    ]
+
+
+def write_samples(folder: Path, step: int, samples: list[dict[str, str]]) -> None:
+    write_text(folder / SAMPLES, json.dumps({"format_version": SAMPLES_VERSION, "step": step, "samples": samples}))
+
+
+def _read(folder: Path, name: str, recipe: dict[str, Any]) -> Run:
+    lines: dict[str, list[dict[str, Any]]] = {"train": [], "valid": [], "test": []}
+    unreadable = 0
+    for text in filter(bytes.strip, (folder / "metrics.jsonl").read_bytes().splitlines()):
+        try:
+            line = json.loads(text)
+            lines[line["split"]].append(line | {"step": int(line["step"]), "loss": float(line["loss"])})
+        except (ValueError, KeyError, TypeError):  # a kill can tear the last one
+            unreadable += 1
+    stored: dict[str, Any] = {"step": None, "samples": []}
+    if (file := folder / SAMPLES).exists():
+        stored = read_mapping(file)
+        if stored.get("format_version") != SAMPLES_VERSION:
+            raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
+    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], (folder / "final").is_dir())

@@ -1,0 +1,56 @@
+"""A few things that a finished model writes, for its report."""
+
+import logging
+import math
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from treadle.recipe import Recipe
+from treadle.saved import Saved
+from treadle.settle import Job
+from treadle.speaking import Speaker
+from treadle.types import IGNORE
+
+log = logging.getLogger(__name__)
+
+OPENING_TOKENS = 12
+TEMPERATURE = 0.7
+
+
+def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, str]]:
+    """From `final/`, opened as any user would open it."""
+    if 3 * 4 * parameters > psutil.virtual_memory().available:
+        log.info("The report has no samples, as the model is too large to load beside the run.")
+        return []
+    settings = Recipe().replace(
+        {"model.trust_remote_code": recipe.model.trust_remote_code, "train.device": recipe.train.device}
+    )
+    speaker = Speaker(Saved.find(Path(recipe.output) / "final", settings), settings)
+    if isinstance(wanted := recipe.log.samples, list):
+        prompts = [speaker.encode([{"role": "user", "content": text}]) for text in wanted]
+    else:
+        prompts = _openings(job, wanted)
+    samples = []
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(recipe.seed)
+        for ids in prompts:
+            text, _ = speaker.write(ids, recipe.log.sample_tokens, TEMPERATURE)
+            samples.append({"prompt": job.tokenizer.decode(ids), "text": text})
+    return samples
+
+
+def _openings(job: Job, count: int) -> list[list[int]]:
+    """Of held-out rows if there are any: an example's prompt, or the first words of a text."""
+    sources = list(job.corpus.held_out("valid", pack=False).values()) or list(job.dataset.sources)
+    openings = []
+    for number in range(min(count, sum(map(len, sources)))):
+        source = sources[number % len(sources)]
+        row = source.row(number // len(sources) * max(1, len(source) // math.ceil(count / len(sources))))
+        first_target = int(np.argmax(row.labels != IGNORE))
+        openings.append(
+            row.input_ids[: first_target + 1 if first_target else min(OPENING_TOKENS, job.seq_len // 2)].tolist()
+        )
+    return openings
