@@ -1,9 +1,11 @@
 import json
 import multiprocessing
+import os
 import random
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -204,3 +206,10 @@ def wait_for_steps(output, steps, alive=lambda: True):
     while not (file.exists() and file.read_text().count("\n") >= steps):
         assert time.monotonic() < deadline and alive(), f"{output} did not reach step {steps}"
         time.sleep(0.005)
+
+
+def run_command(words, variables):
+    """In a rank of a `Job`. Returns the exit code."""
+    with mock.patch.dict(os.environ, variables), pytest.raises(SystemExit) as exit:
+        _main(words)
+    return exit.value.code

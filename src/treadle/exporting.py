@@ -34,7 +34,7 @@ def export_model(
     overwrite: bool = False,
     overrides: Overrides | None = None,
 ) -> Path:
-    """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the weights which are not ternary."""
+    """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the float weights."""
     format, out = format.lower(), Path(out).expanduser().absolute()
     if format not in DTYPES:
         raise InputError(f"--format must be hf or gguf, not {format}.")

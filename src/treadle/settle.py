@@ -129,7 +129,7 @@ def ternary_warmup(settings: Ternary, steps: int) -> int | None:
         return min(LONGEST_DERIVED_TERNARY_WARMUP, steps // 4)
     if settings.warmup_steps > steps:
         raise InputError(
-            f"The run would end at λ = {steps / settings.warmup_steps:.2g}, before the model is ternary: it has {steps} "
-            f"steps, and ternary.warmup_steps is {settings.warmup_steps}. Lower that, or raise train.steps."
+            f"The run would end at λ = {steps / settings.warmup_steps:.2g}, before the model is ternary: it has "
+            f"{steps} steps, and ternary.warmup_steps is {settings.warmup_steps}. Lower that, or raise train.steps."
         )
     return settings.warmup_steps

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests import helpers
 from treadle.data.batches import collate
 from treadle.model import attention, loss, self_check
-from treadle.model.assembly import make_scorer
+from treadle.model.assembly import make_scorer, takes_packed
 from treadle.model.config import preset_config
 from treadle.model.lora import add_adapters
 from treadle.model.weights import build_empty
@@ -16,9 +16,9 @@ from treadle.types import Row
 
 @pytest.mark.parametrize("name", helpers.ARCHITECTURES)
 def test_a_packed_example_does_not_see_the_one_before(name):
-    scorer = make_scorer(
-        AutoModelForCausalLM.from_config(helpers.tiny_config(name)), 32, torch.device("cpu"), torch.float32, False
-    )
+    config = helpers.tiny_config(name)
+    model = AutoModelForCausalLM.from_config(config)
+    scorer = make_scorer(model, takes_packed(config, 32, False), torch.device("cpu"), torch.float32)
 
     def loss_of_second(first):
         ids, labels = np.r_[first, 20:32], np.r_[[-100] * len(first), 21:33]

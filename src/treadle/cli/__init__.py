@@ -33,6 +33,10 @@ ModelName = Annotated[str, typer.Argument(help="A run folder, checkpoint, model 
 Restart = Annotated[bool, typer.Option("--restart", help="Move an existing run aside and begin again.")]
 Nproc = Annotated[int | None, typer.Option(help="Start this many ranks on this machine.")]
 BackendName = Annotated[str | None, typer.Option("--backend", help="single, ddp, fsdp or deepspeed.")]
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to write.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -1,0 +1,33 @@
+import io
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import treadle
+
+GREEDY = {"max_tokens": 12, "temperature": 0, "overrides": ["train.precision=fp32"]}
+
+
+def test_a_chat_streams_what_transformers_would_reply(tiny_model):
+    model, tokenizer = (kind.from_pretrained(tiny_model()) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    chat, turns = treadle.Chat(tiny_model(), system="weave", **GREEDY), [{"role": "system", "content": "weave"}]
+    for text in ("the loom", "red 布"):
+        turns.append({"role": "user", "content": text})
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        turns.append({"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)})
+        pieces = []
+        assert chat.say(text, pieces.append) == turns[-1]["content"] == "".join(pieces) and len(pieces) > 1
+
+
+def test_a_long_chat_forgets_its_oldest_turns_and_says_so(tiny_model, capsys):
+    chat = treadle.Chat(tiny_model(), **GREEDY)
+    for _ in range(4):
+        chat.say("the red loom " * 20)
+    assert len(chat.turns) < 8 and "forgotten" in capsys.readouterr().err
+
+
+def test_the_command(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("wool\nwool\n\n/clear\nwool\n/exit\nwool\n"))
+    code, out, _ = cli("chat", tiny_model(), "--temperature", 0, "--max-tokens", 3)
+    first, second, cleared = out.splitlines()
+    assert code == 0 and first == cleared != second

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import torch
+import yaml
+from gguf import GGUFReader
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import treadle
+from tests import helpers
+from tests.helpers import column
+
+IDS = torch.arange(5, 45)[None]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "changes"),
+    [
+        ("llama", torch.bfloat16, {}),
+        ("llama", torch.float32, {"lora.targets": ["embed_tokens", "lm_head", "q_proj"]}),
+        ("gpt2", torch.float32, {}),
+        ("llama", torch.float32, {"model.load_in_4bit": True}),
+    ],
+)
+def test_a_merged_export_gives_the_adapter_models_logits(name, stored, changes, finetune, tiny_model, tmp_path):
+    base = tmp_path / "base"
+    AutoModelForCausalLM.from_pretrained(tiny_model(name), dtype=stored).save_pretrained(base)
+    helpers.make_tokenizer().save_pretrained(base)
+    output = finetune({"model.path": base} | changes).output
+    merged = AutoModelForCausalLM.from_pretrained(treadle.export_model(output, "hf", tmp_path / "merged"))
+    plain = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    before = plain(IDS).logits
+    expected = PeftModel.from_pretrained(plain, output / "final")(IDS).logits
+    torch.testing.assert_close(merged(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+    assert (expected - before).abs().max() > 0.05
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == helpers.CHATML
+    assert merged.generation_config.eos_token_id == 2
+
+
+def test_gguf_holds_the_merged_weights(finetune, tmp_path):
+    output = finetune().output
+    merged = helpers.weights(treadle.export_model(output, "hf", tmp_path / "merged"))
+    file = GGUFReader(treadle.export_model(output, "gguf", tmp_path / "merged.gguf", dtype="f32"))
+    (written,) = (tensor.data for tensor in file.tensors if tensor.name == "blk.1.ffn_up.weight")
+    assert (written == merged["model.layers.1.mlp.up_proj.weight"].numpy()).all()
+
+
+def test_the_card_records_base_data_and_recipe_without_local_paths(finetune, inputs, tmp_path):
+    output = finetune().output
+    for folder, method in ((output / "final", "LoRA\n"), (treadle.export_model(output, "hf", tmp_path / "m"), "merged")):
+        card = (folder / "README.md").read_text()
+        assert "Base: `./llama`" in card and "Data: `./chats.jsonl`" in card and method in card
+        assert yaml.safe_load(card.split("```yaml")[1].strip("`\n"))["optim"]["lr"] == 3e-3
+        assert str(inputs) not in card + json.dumps(json.loads((folder / "treadle.json").read_text()))
+
+
+def test_qlora_learns_with_an_evaluation_before_the_first_step(finetune, jobs, finetuning, tmp_path):
+    changes = {"model.load_in_4bit": True, "train.steps": 20, "optim.lr": 0.01}
+    evaluated = finetune(changes | {"eval.at_start": True}).output
+    before, after = column(evaluated, split="valid")
+    assert after < 0.8 * before
+    on_two = jobs[2].train(helpers.recipe("finetune", finetuning, changes | {"output": tmp_path / "ddp"})).output
+    assert column(on_two) == pytest.approx(column(evaluated), abs=1e-3)
+    floats = finetune({"output": tmp_path / "float", "train.steps": 1}).output
+    assert 1e-4 < abs(column(floats)[0] - column(evaluated)[0]) < 0.2
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
+def test_backends_that_cannot_take_four_bits_refuse(backend, finetune):
+    with pytest.raises(treadle.InputError, match="use the ddp backend"):
+        finetune({"model.load_in_4bit": True, "parallel.backend": backend})

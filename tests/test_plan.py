@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests import helpers
+from tests.helpers import arguments
+from treadle.backends.single import Single
+from treadle.model.presets import PRESETS
+
+
+@pytest.fixture
+def plan(cli):
+    def run(*words):
+        code, out, err = cli("plan", *words, "--json")
+        assert code == 0, err
+        return json.loads(out)
+
+    return run
+
+
+@pytest.fixture
+def eight_billion(tmp_path):
+    """A configuration with no weights and no tokenizer."""
+    AutoConfig.for_model(**PRESETS["llama-8b"] | {"max_position_embeddings": 131_072}).save_pretrained(tmp_path / "8b")
+    return "ternary-r1-8b", f"model.path={tmp_path}/8b", "train.device=cuda", "--memory", "80GiB"
+
+
+@pytest.mark.parametrize("name", ["finetune", "pretrain"])
+def test_a_plan_counts_what_the_run_then_does(name, plan, cli, finetuning, pretraining, tmp_path):
+    words = name, *arguments(finetuning if name == "finetune" else pretraining), "train.epochs=1.5", "train.steps=null"
+    planned = plan(*words)
+    assert not (tmp_path / "run").exists()
+    assert cli("train", *words)[0] == 0
+    last = helpers.metrics(tmp_path / "run")[-1]
+    assert (planned["steps"], planned["tokens"], planned["fits"]) == (last["step"], last["tokens"], True)
+    assert planned["trainable_parameters"] == sum(map(torch.numel, helpers.weights(tmp_path / "run/final").values()))
+    assert planned["epochs"] == pytest.approx(1.5, abs=0.05)
+    assert planned["peak_memory_bytes"] == sum(planned["memory_bytes_by_part"].values())
+
+
+def test_gpt_300m_has_its_size_whatever_the_corpus(plan, text):
+    assert 280e6 < plan("gpt-300m", "--data", text, "data.seq_len=32")["parameters"] < 320e6
+
+
+def test_an_8b_ternary_run_from_its_configuration_alone(plan, eight_billion, tmp_path):
+    few, many = (plan(*eight_billion, "--nproc", ranks) for ranks in (8, 512))
+    with torch.device("meta"):
+        floats = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "8b")).num_parameters()
+    assert few["parameters"] == floats + 32 * (6 * 4096 + 14_336) + 4096
+    assert (few["steps"], few["tokens"], few["epochs"], few["fits"], many["fits"]) == (4000, None, None, True, True)
+    assert (few["global_batch"], many["global_batch"]) == (32, 2048)
+    assert few["memory_bytes_by_part"]["optimizer"] == pytest.approx(12 * few["parameters"] / 8)
+    assert many["memory_bytes_by_part"]["optimizer"] == pytest.approx(12 * few["parameters"] / 512, abs=1)
+
+
+def test_following_the_advice_makes_it_fit(plan, cli, eight_billion):
+    words = *eight_billion, "--nproc", 8, "train.recompute=false", "parallel.zero_stage=1"
+    before = plan(*words)
+    assert not before["fits"] and plan(*words, *before["advice"][-1].partition(":")[0].split())["fits"]
+    shown = cli("plan", *words)[1]
+    assert "does not fit" in shown and before["advice"][-1] in shown and "activations" in shown
+
+
+def test_running_out_of_memory_gives_the_plans_advice(plan, cli, pretraining, monkeypatch):
+    words = "pretrain", *arguments(pretraining), "model.config.num_hidden_layers=24", "data.seq_len=128"
+    words += "train.micro_batch=64", "train.global_batch=64"
+    monkeypatch.setattr(Single, "accumulating", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
+    code, _, err = cli("train", *words)
+    advice = plan(*words, "--memory", "1MiB")["advice"][0].partition(",")[0]
+    assert code == 1 and "Out of memory" in err and advice.startswith("train.micro_batch=1") and advice in err
+
+
+@pytest.mark.parametrize("words", [["--memory", "lots"], ["--nproc", 0], ["--nproc", 2, "--backend", "single"]])
+def test_bad_plans(words, cli):
+    assert cli("plan", "pretrain", *words)[0] == 2
