@@ -22,7 +22,15 @@ def test_help_imports_no_torch():
 
 
 def test_recipes(cli, tmp_path):
-    assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == ["finetune", "gpt-300m", "lora-megatron", "lora-pretokenized", "pretrain", "ternarize", "ternary-r1-8b"]
+    assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == [
+        "finetune",
+        "gpt-300m",
+        "lora-megatron",
+        "lora-pretokenized",
+        "pretrain",
+        "ternarize",
+        "ternary-r1-8b",
+    ]
     (tmp_path / "finetune.yaml").write_text(cli("recipes", "finetune")[1])
     assert treadle.Recipe.load(tmp_path / "finetune.yaml").to_dict() == treadle.Recipe.load("finetune").to_dict()
     assert cli("recipes", "nothing")[0] == 2
@@ -52,7 +60,18 @@ def test_a_run_folder(cli, pretraining, tmp_path):
         (12, "valid"),
         (12, "test"),
     ]
-    assert lines[0].keys() == {"step", "split", "loss", "lr", "grad_norm", "tokens", "tokens_per_s", "seconds", "mfu", "peak_memory_bytes"}
+    assert lines[0].keys() == {
+        "step",
+        "split",
+        "loss",
+        "lr",
+        "grad_norm",
+        "tokens",
+        "tokens_per_s",
+        "seconds",
+        "mfu",
+        "peak_memory_bytes",
+    }
     assert lines[0]["mfu"] > 0 and lines[0]["peak_memory_bytes"] > 100 << 20
     assert lines[0]["tokens"] == 5 * 5 * 32
     assert lines[1]["sources"] == {"text": lines[1]["loss"]}

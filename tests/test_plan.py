@@ -68,7 +68,7 @@ def test_running_out_of_memory_gives_the_plans_advice(plan, cli, pretraining, mo
     words += "train.micro_batch=64", "train.global_batch=64"
     monkeypatch.setattr(Single, "accumulating", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
     code, _, err = cli("train", *words)
-    advice = plan(*words, "--memory", "1MiB")["advice"][0].partition(",")[0]
+    advice = plan(*words, "--memory", "1MiB")["advice"][0].partition(":")[0]
     assert code == 1 and "Out of memory" in err and advice.startswith("train.micro_batch=1") and advice in err
 
 

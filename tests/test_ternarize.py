@@ -165,7 +165,7 @@ def test_a_ternary_model_trains_on_from_its_latent_weights(backend, ternarize, f
     again = {"model.path": first, "output": tmp_path / "again", "optim.lr": 0, "parallel.backend": backend}
     with pytest.raises(treadle.InputError, match=r"Add ternary\.norm=all ternary\.head=true .* lora=null"):
         finetune(again)
-    with pytest.raises(treadle.InputError, match="is ternary. Name a float model"):
+    with pytest.raises(treadle.InputError, match=r"is ternary\. Name a float model"):
         ternarize(EVERYTHING | again)
     with pytest.raises(treadle.InputError, match="packed export"):
         ternarize(EVERYTHING | again | {"model.path": treadle.export_model(first, "hf", tmp_path / "packed")})

@@ -235,9 +235,11 @@ def fit(
     if backend == "deepspeed":
         changes["parallel.zero_stage"] = parallel.zero_stage or (1 if parallel.deepspeed_config else 3)
     footprint = footprint or _footprint(asked, blueprint)
-    configs = filter(None, (blueprint.config, blueprint.teacher_config))
+    members = [(blueprint.config, footprint.head_is_adapted), (blueprint.teacher_config, False)]
     packed = packed or tuple(
-        takes_packed(config, blueprint.seq_len, asked.model.trust_remote_code) for config in configs
+        takes_packed(config, blueprint.seq_len, asked.model.trust_remote_code, head_is_adapted)
+        for config, head_is_adapted in members
+        if config
     )
     result = Fit(asked, blueprint, footprint, machine, workload, packed, asked.replace(changes))
 

@@ -44,7 +44,7 @@ def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, st
 
 def _openings(job: Job, count: int) -> list[list[int]]:
     """Of held-out rows if there are any: an example's prompt, or the first words of a text."""
-    sources = list(job.corpus.held_out("valid", pack=False).values()) or list(job.dataset.sources)
+    sources = [*job.corpus.held_out("valid", pack=False).values()] or job.dataset.sources
     openings = []
     for number in range(min(count, sum(map(len, sources)))):
         source = sources[number % len(sources)]

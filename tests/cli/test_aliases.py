@@ -152,7 +152,13 @@ LAUNCHER = {
     "experiment.output_dir": ("out", "output"),
     "experiment.use_wandb": (True, "log.to", ["tensorboard", "wandb"]),
 }
-WOULD_DIFFER = {"norm_type": "layernorm", "rotary_dim": 4, "dropout": 0.1, "residual_dropout": 0.1, "embed_dropout": 0.1}
+WOULD_DIFFER = {
+    "norm_type": "layernorm",
+    "rotary_dim": 4,
+    "dropout": 0.1,
+    "residual_dropout": 0.1,
+    "embed_dropout": 0.1,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -232,7 +238,10 @@ def test_a_key_wins_over_a_flag_and_that_over_a_variable(monkeypatch):
         ("lora-megatron --optim adafactor", "no equivalent"),
         ("lora-megatron --data-path 0.5 a b", "a weight before every prefix"),
         ("lora-megatron --fp16 --bf16", "Keep one"),
-        ("lora-megatron --global-batch-size 8 --per-device-train-batch-size 1 --gradient-accumulation-steps 2", "make 4"),
+        (
+            "lora-megatron --global-batch-size 8 --per-device-train-batch-size 1 --gradient-accumulation-steps 2",
+            "make 4",
+        ),
     ],
 )
 def test_bad_flags(line, cause):

@@ -3,6 +3,7 @@ import io
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
+from treadle.cli.views import printable
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "overrides": ["train.precision=fp32"]}
 
@@ -27,7 +28,9 @@ def test_a_long_chat_forgets_its_oldest_turns_and_says_so(tiny_model, capsys):
 
 
 def test_the_command(cli, tiny_model, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("wool\nwool\n\n/clear\nwool\n/exit\nwool\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("wool\nred loom\n\n/clear\nwool\n/exit\nwool\n"))
     code, out, _ = cli("chat", tiny_model(), "--temperature", 0, "--max-tokens", 3)
     first, second, cleared = out.splitlines()
-    assert code == 0 and first == cleared != second
+    chat = treadle.Chat(tiny_model(), temperature=0, max_tokens=3)
+    assert code == 0 and [first, second] == [printable(chat.say(text)) for text in ("wool", "red loom")]
+    assert cleared == first != second

@@ -1,7 +1,6 @@
 """Each of the five scripts' command lines, on tiny stand-ins."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -56,7 +55,7 @@ def test_lora_pretokenized(ranks, command, tiny_model, tmp_path):
     variables |= {"DEEPSPEED_CONFIG": str(deepspeed_file(tmp_path, 3))} if ranks == 2 else {}
     stored = command(ranks, f"lora-pretokenized --dataset {tmp_path}/rows --max-steps 4 --save-steps 1", variables)
     assert (stored["train"]["global_batch"], stored["parallel"]["zero_stage"]) == (ranks, 3 if ranks == 2 else None)
-    assert len(os.listdir(tmp_path / "run/checkpoints")) == 4 and os.listdir(tmp_path / "logs")
+    assert len(list(tmp_path.glob("run/checkpoints/*"))) == 4 and any(tmp_path.glob("logs/*"))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

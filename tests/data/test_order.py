@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.data.batches import Batcher
+from treadle.data.documents import ShuffledDocuments
 from treadle.data.order import Blend, Epochs, permute
 from treadle.data.packing import best_fit, in_order
 from treadle.data.rows import Windows
@@ -103,3 +104,17 @@ def test_ranks_and_micro_batches_hold_each_token_once(layout, budget, world):
         assert batch.tokens <= budget or len(batch.lengths) == 1
         assert batch.target_counts == batch.lengths
         assert batch.target_ids.equal(batch.input_ids[batch.target_index] + 1)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.integers(2, 8), st.integers(0, 99))
+def test_shuffled_documents_stay_whole_and_come_once_a_lap(lengths, seq_len, seed):
+    offsets = np.cumsum([0, seq_len + 1, *lengths])
+    tokens = np.arange(offsets[-1])
+    rows = Windows("", tokens, seq_len, ring=True, shuffled=ShuffledDocuments(tokens, offsets, slice(None), seed))
+    read = [rows.row(slot, epoch) for epoch in range(5) for slot in range(len(rows))]
+    stream = np.concatenate([row.input_ids for row in read])
+    assert np.concatenate([row.labels for row in read])[:-1].tolist() == stream[1:].tolist()
+    laps = stream[: 2 * len(tokens)].reshape(2, -1)
+    for lap in laps:
+        assert sorted(lap) == tokens.tolist() and set(lap[1:][np.diff(lap) != 1]) <= set(offsets)
+    assert len(lengths) < 12 or laps[0].tolist() not in (laps[1].tolist(), tokens.tolist())

@@ -48,7 +48,10 @@ def test_gguf_holds_the_merged_weights(finetune, tmp_path):
 
 def test_the_card_records_base_data_and_recipe_without_local_paths(finetune, inputs, tmp_path):
     output = finetune().output
-    for folder, method in ((output / "final", "LoRA\n"), (treadle.export_model(output, "hf", tmp_path / "m"), "merged")):
+    for folder, method in (
+        (output / "final", "LoRA\n"),
+        (treadle.export_model(output, "hf", tmp_path / "m"), "merged"),
+    ):
         card = (folder / "README.md").read_text()
         assert "Base: `./llama`" in card and "Data: `./chats.jsonl`" in card and method in card
         assert yaml.safe_load(card.split("```yaml")[1].strip("`\n"))["optim"]["lr"] == 3e-3
@@ -59,7 +62,7 @@ def test_qlora_learns_with_an_evaluation_before_the_first_step(finetune, jobs, f
     changes = {"model.load_in_4bit": True, "train.steps": 20, "optim.lr": 0.01}
     evaluated = finetune(changes | {"eval.at_start": True}).output
     before, after = column(evaluated, split="valid")
-    assert after < 0.8 * before
+    assert after < before - 0.5
     on_two = jobs[2].train(helpers.recipe("finetune", finetuning, changes | {"output": tmp_path / "ddp"})).output
     assert column(on_two) == pytest.approx(column(evaluated), abs=1e-3)
     floats = finetune({"output": tmp_path / "float", "train.steps": 1}).output

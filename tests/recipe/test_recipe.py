@@ -1,11 +1,15 @@
+import json
 import runpy
 from pathlib import Path
 
+import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import InputError, Recipe
+from treadle.recipe.json_schema import json_schema
+from treadle.recipe.parsing import bundled_recipes, read_mapping
 
 
 def test_overrides_are_yaml():
@@ -82,3 +86,13 @@ def test_any_override_is_accepted_or_explained(key, text):
 def test_the_reference_page_is_current():
     docs = Path(__file__).parents[2] / "docs"
     assert runpy.run_path(docs / "generate_recipes.py")["page"]() == (docs / "recipes.md").read_text(encoding="utf-8")
+    assert (docs / "recipe.schema.json").read_text(encoding="utf-8") == json_schema()
+
+
+def test_the_json_schema_takes_recipes_as_people_write_them():
+    validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
+    for name, path in bundled_recipes().items():
+        validator.validate(read_mapping(path))
+        validator.validate(Recipe.load(name).to_dict())
+    validator.validate({"data": {"train": ["a.txt", {"path": "b.txt"}], "valid": "c.txt"}, "lora": None})
+    assert not any(map(validator.is_valid, [{"optim": {"lrr": 1}}, {"train": {"steps": 0}}, {"data": {"train": [{}]}}]))

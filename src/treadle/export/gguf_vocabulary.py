@@ -59,7 +59,7 @@ def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
 
-    adds_bos, adds_eos = _additions(tokenizer) or ()
+    adds_bos, adds_eos = _additions(tokenizer) or (False, False)
     writer.add_add_bos_token(adds_bos)
     writer.add_add_eos_token(adds_eos)
     stops = [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index is not None] or [0]

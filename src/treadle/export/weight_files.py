@@ -34,7 +34,8 @@ class WeightFiles:
         if self._pending:
             self._flush()
         single, index = weight_file_names(self._variant)
-        count, weight_map = len(self._written), {}
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._written, 1):
             file = single.replace(".safetensors", f"-{number:05d}-of-{count:05d}.safetensors") if count > 1 else single
             self._part(number).rename(self._folder / file)

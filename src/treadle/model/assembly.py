@@ -19,8 +19,11 @@ log = logging.getLogger(__name__)
 Fill = Callable[[list[nn.Module]], None]
 
 
-def takes_packed(config: Any, seq_len: int, trust_remote_code: bool) -> bool:
-    if reason := self_check.objection(config, seq_len, trust_remote_code):
+def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_adapted: bool = False) -> bool:
+    reason = (
+        "lora.targets has its head" if head_is_adapted else self_check.objection(config, seq_len, trust_remote_code)
+    )
+    if reason:
         log.warning("Using %s's own forward pass, one example at a time: %s.", config.model_type, reason)
     return not reason
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from treadle.model import cpu_kernels
+
 NAME = "treadle"
 
 
@@ -46,8 +48,9 @@ def packed_attention(
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
     fusable = not dropout and not softcap and q.shape[-1] == v.shape[-1]
-    if fusable and q.is_cpu:  # in fp32, since the CPU kernel's backward pass is slower in bf16
-        output = _cpu_attention(q.float(), k.float(), v.float(), bounds.lengths, scale, window)[0]
+    if fusable and q.is_cpu:
+        held = dtype if dtype in cpu_kernels.DTYPES else torch.float32
+        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, scale, window)[0]
     elif fusable and bounds.offsets is not None and dtype != torch.float32 and q.shape[-1] in range(8, 257, 8):
         output = _varlen_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window)
     else:
@@ -90,7 +93,10 @@ def _general_attention(
 def _cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    """One opaque operator, so that its loop over examples does not break a compiled block's graph."""
+    """One opaque operator, so that a compiled block stays one graph."""
+    if cpu_kernels.library():
+        return cpu_kernels.attention(q, k, v, lengths, scale, window)
+    dtype, (q, k, v) = q.dtype, (tensor.float() for tensor in (q, k, v))  # in which torch's backward pass is faster
     results = [
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             *tensors, is_causal=True, attn_mask=_mask(length, window, q) if 0 < window < length else None, scale=scale
@@ -98,7 +104,7 @@ def _cpu_attention(
         for length, tensors in _runs(lengths, q, k, v)
     ]
     output, log_sums = map(_join, zip(*results, strict=True))
-    return output, log_sums
+    return output.to(dtype), log_sums
 
 
 @torch.library.custom_op("treadle::cpu_attention_backward", mutates_args=())
@@ -113,13 +119,16 @@ def _cpu_attention_backward(
     scale: float,
     window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if cpu_kernels.library():
+        return cpu_kernels.attention_backward(grad, q, k, v, out, log_sums, lengths, scale, window)
+    dtype, (grad, q, k, v, out) = q.dtype, (tensor.float() for tensor in (grad, q, k, v, out))
     results = [
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *tensors, 0.0, True, attn_mask=_mask(length, window, q) if 0 < window < length else None, scale=scale
         )
         for length, tensors in _runs(lengths, grad, q, k, v, out, log_sums)
     ]
-    grad_q, grad_k, grad_v = map(_join, zip(*results, strict=True))
+    grad_q, grad_k, grad_v = (_join(runs).to(dtype) for runs in zip(*results, strict=True))
     return grad_q, grad_k, grad_v
 
 
@@ -133,7 +142,7 @@ def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple:
 
 
 _cpu_attention.register_autograd(_differentiate, setup_context=_remember)
-_cpu_attention.register_fake(lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.shape[:2])))
+_cpu_attention.register_fake(lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)))
 _cpu_attention_backward.register_fake(lambda grad, *rest: tuple(t.new_empty(t.shape) for t in rest[:3]))
 
 

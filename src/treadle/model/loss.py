@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.model import cpu_kernels
 from treadle.model.matmul import compute_dtype, product, uses_onednn
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
@@ -97,6 +98,17 @@ class CrossEntropy:
         mixed, terms = _HeadLoss.apply(hidden, weight, bias, targets, self, soft, torch.is_grad_enabled())
         return (mixed, *terms) if soft else mixed
 
+    def of_chunk(
+        self, logits: Tensor, targets: Tensor, with_gradient: bool, soft: tuple[Tensor, float, float] | None
+    ) -> tuple[Tensor, Any]:
+        operands = [logits, soft[0]] if soft else [logits]
+        is_plain = all(
+            each.is_cpu and each.dtype in cpu_kernels.DTYPES and each.shape == logits.shape for each in operands
+        )
+        if is_plain and not self.softcap and cpu_kernels.library():
+            return cpu_kernels.cross_entropy(logits, targets, self.scale, with_gradient, soft)
+        return self.chunk(logits, targets, self.scale, self.softcap, with_gradient, soft)
+
     def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
         """What a teacher gives for one chunk."""
         dtype = compute_dtype(hidden)
@@ -132,9 +144,7 @@ class _HeadLoss(torch.autograd.Function):
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
             teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
-            value, grad = loss.chunk(
-                product(hidden[rows], weight, bias), targets[rows], loss.scale, loss.softcap, any(needed), teaching
-            )
+            value, grad = loss.of_chunk(product(hidden[rows], weight, bias), targets[rows], any(needed), teaching)
             terms += value
             if grad_hidden is not None:
                 grad_hidden[rows] = product(grad, weight.T)

@@ -34,6 +34,7 @@ class Footprint:
     idle_experts: int  # what a token passes by
     for_muon: int
     head_trains: bool
+    head_is_adapted: bool
     teacher: "Footprint | None" = None
 
     @classmethod
@@ -60,6 +61,7 @@ class Footprint:
             idle_experts=idle_experts,
             for_muon=_count(trainable[name] for name in hidden_matrices(model) if name in trainable),
             head_trains=model.get_output_embeddings().weight.requires_grad,
+            head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
             teacher=teacher,
         )
 

@@ -55,7 +55,7 @@ class Quantizer:
             step.metrics["lambda"] = self._training_strength
         self.begin(progress.step + 1)
 
-    def _prepare(self, backbone: nn.Module, arguments: tuple) -> None:
+    def _prepare(self, backbone: Any, arguments: tuple) -> None:
         value = self._training_strength if backbone.training else 1.0  # only the fully quantised model can ship
         if value == self._prepared_at:
             return

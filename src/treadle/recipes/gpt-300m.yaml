@@ -1,5 +1,6 @@
 # A GPT of about 300M parameters from scratch, with its own BPE.
-#   treadle train gpt-300m --data book.txt        (--tiny for a trial; with no --data, Python's own help text)
+#   treadle train gpt-300m --data book.txt
+# --tiny makes it a trial. With no --data, it trains on Python's own help text.
 model:
   preset: gpt-300m
 tokenizer:

@@ -1,0 +1,275 @@
+// Attention and cross-entropy for CPUs, in GCC's portable vectors. All arithmetic is fp32. Each result is summed by one
+// thread in a fixed order, so it does not depend on the number of threads.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <new>
+#include <vector>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, ROWS = 8;
+#elif defined(__AVX__)
+constexpr int LANES = 8, ROWS = 4;  // half as many registers
+#else
+constexpr int LANES = 4, ROWS = 8;
+#endif
+constexpr int TILE = 2 * LANES;  // queries in a block
+constexpr int KEYS = 64;         // keys in a block
+constexpr float HIDDEN = -1e30f;
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
+
+template <typename T>
+struct Aligned {  // or most vectors would straddle two cache lines
+  using value_type = T;
+  T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), std::align_val_t(64))); }
+  void deallocate(T* values, size_t) { operator delete(values, std::align_val_t(64)); }
+};
+using Buffer = std::vector<float, Aligned<float>>;
+
+struct Rows {  // a tensor of [rows, heads, values], whose values are neighbours
+  void* data;
+  int64_t row_stride, head_stride, is_bf16;
+};
+
+static inline Floats& at(float* values) { return *reinterpret_cast<Floats*>(values); }
+static inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+static inline int64_t padded(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+
+static inline Floats exponential(Floats x) {  // for x up to about 0, to the last bit or two
+  Floats shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats p = ((((r * 1.9875691e-4f + 1.3981999e-3f) * r + 8.3334519e-3f) * r + 4.1665796e-2f) * r + 0.16666665f) * r;
+  Floats result = ((p + 0.5f) * r * r + r + 1.f) * (Floats)(((Words)shifted + 127) << 23);
+  return x < -60.f ? Floats{} : result;  // well clear of denormals, which are slow
+}
+
+static void read(const Rows& rows, int64_t row, int64_t head, int64_t size, float scale, float* to) {
+  int64_t start = row * rows.row_stride + head * rows.head_stride;
+  if (!rows.is_bf16)
+    for (int64_t i = 0; i < size; i++) to[i] = scale * static_cast<float*>(rows.data)[start + i];
+  else
+    for (int64_t i = 0; i < size; i++)
+      to[i] = scale * __builtin_bit_cast(float, uint32_t(static_cast<uint16_t*>(rows.data)[start + i]) << 16);
+}
+
+static void write(const Rows& rows, int64_t row, int64_t head, int64_t size, float scale, const float* from) {
+  int64_t start = row * rows.row_stride + head * rows.head_stride;
+  if (!rows.is_bf16)
+    for (int64_t i = 0; i < size; i++) static_cast<float*>(rows.data)[start + i] = scale * from[i];
+  else
+    for (int64_t i = 0; i < size; i++) {
+      uint32_t bits = __builtin_bit_cast(uint32_t, scale * from[i]);
+      uint32_t nearest = (bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+      static_cast<uint16_t*>(rows.data)[start + i] = nearest >> 16;
+    }
+}
+
+// c [rows, TILE] = or += a [rows, depth] times b [depth, TILE]. `rows` is a multiple of ROWS.
+template <bool ADDS>
+static inline void multiply(float* c, int64_t c_row, const float* a, int64_t a_row, int64_t a_step, float* b,
+                            int64_t b_row, int64_t rows, int64_t depth) {
+  for (int64_t row = 0; row < rows; row += ROWS, c += ROWS * c_row, a += ROWS * a_row) {
+    Floats left[ROWS], right[ROWS];
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++) {
+      left[r] = ADDS ? at(c + r * c_row) : Floats{};
+      right[r] = ADDS ? at(c + r * c_row + LANES) : Floats{};
+    }
+    for (int64_t k = 0; k < depth; k++) {
+      Floats b_left = at(b + k * b_row), b_right = at(b + k * b_row + LANES);
+#pragma GCC unroll 8
+      for (int r = 0; r < ROWS; r++) {
+        float factor = a[r * a_row + k * a_step];
+        left[r] += factor * b_left, right[r] += factor * b_right;
+      }
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++) at(c + r * c_row) = left[r], at(c + r * c_row + LANES) = right[r];
+  }
+}
+
+static void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t column = 0; column < columns; column++) to[column * rows + row] = from[row * columns + column];
+}
+
+struct Attention {
+  Rows q, k, v, out, grad_out, grad_q, grad_k, grad_v;  // the last two have as many heads as q
+  float* log_sums;                                      // [tokens, heads]
+  const int64_t* lengths;
+  int64_t examples, heads, shared_heads, size, window;
+  float scale;
+};
+
+// One head of one example. Scores are held as [keys, TILE], so a query has a lane, and softmax never crosses lanes.
+struct Head {
+  const Attention& a;
+  int64_t start, length, head, width = padded(a.size, TILE), window = a.window ? a.window : length;
+  Buffer k = gather(a.k, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
+  Buffer v = gather(a.v, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
+  Buffer q_columns = Buffer(width * TILE);
+  alignas(64) float scores[KEYS * TILE];
+
+  Buffer gather(const Rows& rows, int64_t of_head, int64_t first, int64_t count, float scale) const {
+    Buffer values(count * width);
+    for (int64_t i = 0; i < std::min(count, length - first); i++)
+      read(rows, start + first + i, of_head, a.size, scale, &values[i * width]);
+    return values;
+  }
+
+  // Calls `use` with each block of keys that the queries from `query` on can see, once its scores are ready.
+  template <typename Use>
+  void each_block(int64_t query, Use use) {
+    int64_t end = padded(std::min(query + TILE, length), ROWS);
+    for (int64_t key = std::max<int64_t>(0, query - window + 1) / ROWS * ROWS; key < end; key += KEYS) {
+      int64_t keys = std::min<int64_t>(KEYS, end - key);
+      multiply<false>(scores, TILE, &k[key * width], width, 1, q_columns.data(), TILE, keys, a.size);
+      for (int64_t j = 0; j < keys; j++)
+        if (int ahead = key + j - query; ahead > 0 || ahead + window < TILE)
+          for (int i = 0, behind = std::min<int64_t>(TILE, ahead + window); i < TILE; i++)
+            scores[j * TILE + i] = i < ahead || i >= behind ? HIDDEN : scores[j * TILE + i];
+      use(key, keys);
+    }
+  }
+
+  void forward() {
+    Buffer columns(width * TILE), rows(width * TILE);
+    for (int64_t query = 0; query < length; query += TILE) {
+      transpose(gather(a.q, head, query, TILE, a.scale).data(), TILE, width, q_columns.data());
+      std::fill(columns.begin(), columns.end(), 0.f);
+      float top[TILE], total[TILE] = {};
+      std::fill_n(top, TILE, HIDDEN / 2);
+      each_block(query, [&](int64_t key, int64_t keys) {
+        for (int lane = 0; lane < TILE; lane += LANES) {
+          Floats most = at(top + lane), sum{};
+          for (int64_t j = 0; j < keys; j++) most = larger(most, at(scores + j * TILE + lane));
+          for (int64_t j = 0; j < keys; j++) {
+            Floats& score = at(scores + j * TILE + lane);
+            sum += score = exponential(score - most);
+          }
+          Floats fade = exponential(at(top + lane) - most);
+          at(top + lane) = most, at(total + lane) = at(total + lane) * fade + sum;
+          for (int64_t d = 0; d < width; d++) at(&columns[d * TILE + lane]) *= fade;
+        }
+        multiply<true>(columns.data(), TILE, &v[key * width], 1, width, scores, TILE, padded(a.size, ROWS), keys);
+      });
+      transpose(columns.data(), width, TILE, rows.data());
+      for (int64_t i = 0; i < std::min<int64_t>(TILE, length - query); i++) {
+        write(a.out, start + query + i, head, a.size, 1 / total[i], &rows[i * width]);
+        a.log_sums[(start + query + i) * a.heads + head] = top[i] + std::log(total[i]);
+      }
+    }
+  }
+
+  void backward() {
+    Buffer grad_k(k.size()), grad_v(k.size()), grad_columns(width * TILE), grad_q(width * TILE);
+    alignas(64) float grad_scores[KEYS * TILE];
+    for (int64_t query = 0; query < length; query += TILE) {
+      int64_t queries = std::min<int64_t>(TILE, length - query);
+      Buffer q = gather(a.q, head, query, TILE, a.scale), grad = gather(a.grad_out, head, query, TILE, 1);
+      Buffer out = gather(a.out, head, query, TILE, 1);
+      float log_sum[TILE], mean[TILE] = {};
+      std::fill_n(log_sum, TILE, -HIDDEN);
+      for (int64_t i = 0; i < queries; i++) {
+        log_sum[i] = a.log_sums[(start + query + i) * a.heads + head];
+        Floats sum{};
+        for (int64_t d = i * width; d < (i + 1) * width; d += LANES) sum += at(&grad[d]) * at(&out[d]);
+        for (int lane = 0; lane < LANES; lane++) mean[i] += sum[lane];
+      }
+      transpose(q.data(), TILE, width, q_columns.data());
+      transpose(grad.data(), TILE, width, grad_columns.data());
+      std::fill(grad_q.begin(), grad_q.end(), 0.f);
+      each_block(query, [&](int64_t key, int64_t keys) {
+        multiply<false>(grad_scores, TILE, &v[key * width], width, 1, grad_columns.data(), TILE, keys, a.size);
+        for (int64_t i = 0; i < keys * TILE; i += LANES) {
+          at(scores + i) = exponential(at(scores + i) - at(log_sum + i % TILE));
+          at(grad_scores + i) = at(scores + i) * (at(grad_scores + i) - at(mean + i % TILE));
+        }
+        multiply<true>(grad_q.data(), TILE, &k[key * width], 1, width, grad_scores, TILE, padded(a.size, ROWS), keys);
+        for (int64_t d = 0; d < width; d += TILE) {
+          multiply<true>(&grad_v[key * width + d], width, scores, TILE, 1, &grad[d], width, keys, queries);
+          multiply<true>(&grad_k[key * width + d], width, grad_scores, TILE, 1, &q[d], width, keys, queries);
+        }
+      });
+      transpose(grad_q.data(), width, TILE, out.data());
+      for (int64_t i = 0; i < queries; i++) write(a.grad_q, start + query + i, head, a.size, a.scale, &out[i * width]);
+    }
+    for (int64_t j = 0; j < length; j++) {
+      write(a.grad_k, start + j, head, a.size, 1, &grad_k[j * width]);
+      write(a.grad_v, start + j, head, a.size, 1, &grad_v[j * width]);
+    }
+  }
+};
+
+extern "C" void attention(const Attention* a, int threads) {
+  std::vector<int64_t> starts(a->examples);
+  for (int64_t i = 1; i < a->examples; i++) starts[i] = starts[i - 1] + a->lengths[i - 1];
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int64_t task = 0; task < a->examples * a->heads; task++) {
+    Head head{*a, starts[task / a->heads], a->lengths[task / a->heads], task % a->heads};
+    a->grad_out.data ? head.backward() : head.forward();
+  }
+}
+
+// Turns `values` into log-probabilities, and fills `probabilities`. Both are padded to whole vectors.
+static void softmax(Buffer& values, int64_t size, Buffer& probabilities) {
+  std::fill(values.begin() + size, values.end(), HIDDEN);
+  Floats most = at(&values[0]);
+  for (int64_t i = 0; i < size; i += LANES) most = larger(most, at(&values[i]));
+  float top = most[0];
+  for (int lane = 0; lane < LANES; lane++) top = std::max(top, most[lane]);
+  double total = 0;
+  for (int64_t block = 0; block < size; block += 1024) {
+    Floats sum{};
+    for (int64_t i = block; i < std::min(size, block + 1024); i += LANES)
+      sum += at(&probabilities[i]) = exponential(at(&values[i]) -= top);
+    for (int lane = 0; lane < LANES; lane++) total += sum[lane];
+  }
+  float log_total = std::log(total), share = 1 / total;
+  for (int64_t i = 0; i < size; i += LANES) at(&values[i]) -= log_total, at(&probabilities[i]) *= share;
+}
+
+struct Loss {
+  Rows logits, teacher;
+  const int64_t* targets;
+  float* terms;  // [rows, 2]: cross-entropy and divergence
+  int64_t rows, size, with_gradient;
+  float scale, weight, temperature;
+};
+
+// As `chunk_loss` in loss.py, while each row is in the cache. The gradient replaces the logits.
+extern "C" void cross_entropy(const Loss* loss, int threads) {
+  const int64_t size = loss->size, room = padded(size, LANES), taught = loss->teacher.data ? room : 0;
+  const float weight = loss->weight, temperature = loss->temperature;
+#pragma omp parallel num_threads(threads)
+  {
+    Buffer logs(room), given(room), log_wanted(taught), wanted(taught), softened(taught);
+#pragma omp for
+    for (int64_t row = 0; row < loss->rows; row++) {
+      int64_t target = loss->targets[row];
+      read(loss->logits, row, 0, size, loss->scale, logs.data());
+      softmax(logs, size, given);
+      float chosen = logs[target], divergence = 0;
+      if (taught) {
+        read(loss->teacher, row, 0, size, 1 / temperature, log_wanted.data());
+        softmax(log_wanted, size, wanted);
+        if (temperature != 1) {
+          for (float& value : logs) value /= temperature;
+          softmax(logs, size, softened);
+        }
+        Floats sum{};
+        for (int64_t i = 0; i < size; i += LANES) {
+          sum += at(&wanted[i]) * (at(&log_wanted[i]) - at(&logs[i]));
+          Floats gap = at(temperature != 1 ? &softened[i] : &given[i]) - at(&wanted[i]);
+          at(&given[i]) = (1 - weight) * at(&given[i]) + weight * temperature * gap;
+        }
+        for (int lane = 0; lane < LANES; lane++) divergence += sum[lane];
+      }
+      given[target] = taught ? given[target] - (1 - weight) : std::expm1(chosen);
+      loss->terms[2 * row] = -chosen, loss->terms[2 * row + 1] = temperature * temperature * divergence;
+      if (loss->with_gradient) write(loss->logits, row, 0, size, loss->scale, given.data());
+    }
+  }
+}
