@@ -10,11 +10,15 @@ from pathlib import Path
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def run_python(*arguments):
+def run_python(*arguments, env=None):
     """The last line that the process printed, and its peak resident memory in GiB."""
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, stderr=errors, text=True
+            [sys.executable, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            env=os.environ | (env or {}),
         )
         lines = process.stdout.read().splitlines()
         _, status, usage = os.wait4(process.pid, 0)

@@ -245,3 +245,12 @@ def test_another_recipes_best_is_set_aside(finetune, pretrain, tmp_path):
         shutil.rmtree(output / name)
     pretrain({"data.split": [1, 0, 0]})
     assert not (output / "best").exists() and (tmp_path / "run.old-1/best/adapter_config.json").exists()
+
+
+def test_a_run_begun_with_a_former_default_resumes_with_it(pretrain, tmp_path):
+    former = {"optim.weight_decay": 0.1}
+    expected = pretrain(former | {"output": tmp_path / "unbroken"}).output
+    pretrain(former | {"train.stop_at": 4})
+    with pytest.raises(InputError, match=r"optim\.weight_decay was 0\.1 and is now 0\.25"):
+        pretrain({"optim.weight_decay": 0.25})
+    assert_identical_runs(pretrain().output, expected)

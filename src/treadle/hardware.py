@@ -110,7 +110,8 @@ def tune_allocator(device: torch.device, frugal: bool = False) -> None:
     in a heap would cost more than sharding saves.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # from malloc.h
+        fast_bins, trim_threshold, mmap_threshold, mmap_max = 1, -1, -3, -4  # from malloc.h
         settings = {mmap_max: 1 << 16, mmap_threshold: 1 << 18} if frugal else {mmap_max: 0, trim_threshold: -1}
-        for name, value in settings.items():
+        # Aligning a tensor leaves a sliver, which in a fast bin would keep its neighbours from merging when freed.
+        for name, value in (settings | {fast_bins: 0}).items():
             ctypes.CDLL(None).mallopt(name, value)

@@ -44,6 +44,8 @@ def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
     check_layout(recipe, ranks.size)
     if recipe.train.compile is True and not hardware.can_compile(device):
         raise InputError("train.compile=true needs a C++ compiler and a CPU or CUDA device. Use train.compile=false.")
+    if recipe.train.tf32 and device.type != "cuda":
+        log.warning("train.tf32 has no effect on %s.", device.type)
     if recipe.parallel.implied_backend == "deepspeed":
         import_deepspeed(device)
     if recipe.model.load_in_4bit:
@@ -71,6 +73,8 @@ def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: tor
 def place(fitted: Fit, layout: TernaryLayout | None, ranks: Ranks, device: torch.device, file: DeepSpeedFile) -> Placed:
     recipe, blueprint, dtype = fitted.recipe, fitted.blueprint, fitted.dtype
     train, trust, is_sharded = recipe.train, recipe.model.trust_remote_code, recipe.parallel.shards_weights
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = train.tf32
     hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
     model, fill, adapter_config = ranks.together(partial(_model, recipe, blueprint, dtype, device))
     scorer = make_scorer(model, fitted.packed[0], device, dtype)

@@ -19,6 +19,8 @@ COMPARED_OTHERWISE = {
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
     *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache"),
 }
+FORMER_DEFAULTS = {"optim.weight_decay": (0.1, 0.25)}
+"""Of a bundled recipe, before and now. The same command must still resume a run that began with the former."""
 
 
 def stored_recipe(checkpoint: Checkpoint) -> Recipe:
@@ -39,6 +41,9 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     )
     accepted = set(recipe.train.accept_changes) - {"optim.name"}  # another optimizer has no use for the stored state
     changes = {key: before[key] for key in derived if key in before and now.get(key, "") in (None, "auto")}
+    for key, values in FORMER_DEFAULTS.items():
+        if (before[key], now[key]) == values and key not in recipe.stated_keys():
+            changes[key] = before[key]
     if now["data.seq_len"] == checkpoint.state["requested"]["data.seq_len"]:
         changes["data.seq_len"] = before["data.seq_len"]
     if "optim.warmup_ratio" in accepted:

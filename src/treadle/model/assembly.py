@@ -87,4 +87,6 @@ def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
     # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
     for block in blocks:
         block.forward = torch.compile(block.forward, dynamic=ragged)
+    for member in filter(None, (scorer, scorer.teacher)):
+        member.shares_openings = ragged  # which would change the number of tokens
     scorer.cross_entropy.chunk = torch.compile(scorer.cross_entropy.chunk, dynamic=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from treadle.model import cpu_kernels
+from treadle.model import kernels
+from treadle.model.opening import places
 
 NAME = "treadle"
 
@@ -19,11 +20,12 @@ class Boundaries(NamedTuple):
     lengths: Tensor  # [examples], on the host
     offsets: Tensor | None  # [examples + 1], on the GPU, where it has the variable-length kernel
     longest: int
+    opening: Tensor | None = None  # on a CPU: the length of the opening that the examples share
 
 
-def boundaries(lengths: tuple[int, ...], device: torch.device) -> Boundaries:
+def boundaries(lengths: tuple[int, ...], device: torch.device, opening: int = 0) -> Boundaries:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return Boundaries(torch.tensor(lengths), None, 0)
+        return Boundaries(torch.tensor(lengths), None, 0, torch.tensor(opening))
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).pin_memory().to(device, non_blocking=True)
     # The kernel needs only a bound, and a power of two changes seldom.
     return Boundaries(torch.tensor(lengths), offsets, 1 << (max(lengths) - 1).bit_length())
@@ -49,12 +51,12 @@ def packed_attention(
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
     fusable = not dropout and not softcap and q.shape[-1] == v.shape[-1]
     if fusable and q.is_cpu:
-        held = dtype if dtype in cpu_kernels.DTYPES else torch.float32
-        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, scale, window)[0]
+        held = dtype if dtype in kernels.DTYPES else torch.float32
+        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.opening, scale, window)[0]
     elif fusable and bounds.offsets is not None and dtype != torch.float32 and q.shape[-1] in range(8, 257, 8):
         output = _varlen_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window)
     else:
-        output = _general_attention(q.to(dtype), k.to(dtype), v, bounds.lengths, scale, window, dropout, softcap)
+        output = _general_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window, dropout, softcap)
     return output.to(dtype)[None], None
 
 
@@ -72,10 +74,20 @@ def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, scale
 
 @torch.compiler.disable
 def _general_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int, dropout: float, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Boundaries,
+    scale: float,
+    window: int,
+    dropout: float,
+    softcap: float | None,
 ) -> Tensor:
+    if bounds.opening:
+        kept, source = places(tuple(bounds.lengths.tolist()), int(bounds.opening))
+        q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
     outputs = []
-    for length, (query, key, value) in _runs(lengths, q, k, v):
+    for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
         if softcap:
             scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + _mask(length, window, query)
@@ -86,64 +98,77 @@ def _general_attention(
                 query, key, value, mask, dropout, is_causal=mask is None, scale=scale
             )
         outputs.append(output)
-    return _join(outputs)
+    return _join(outputs).index_select(0, kept) if bounds.opening else _join(outputs)
 
 
 @torch.library.custom_op("treadle::cpu_attention", mutates_args=())
 def _cpu_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, opening: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """One opaque operator, so that a compiled block stays one graph."""
-    if cpu_kernels.library():
-        return cpu_kernels.attention(q, k, v, lengths, scale, window)
-    dtype, (q, k, v) = q.dtype, (tensor.float() for tensor in (q, k, v))  # in which torch's backward pass is faster
-    results = [
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *tensors, is_causal=True, attn_mask=_mask(length, window, q) if 0 < window < length else None, scale=scale
-        )
-        for length, tensors in _runs(lengths, q, k, v)
-    ]
-    output, log_sums = map(_join, zip(*results, strict=True))
-    return output.to(dtype), log_sums
+    attend = kernels.attention if kernels.can_take(q) else _torch_attention
+    if not opening:
+        return attend(q, k, v, lengths, scale, window)
+    kept, source = places(tuple(lengths.tolist()), int(opening))
+    q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
+    output, log_sums = attend(q, k, v, lengths, scale, window)
+    return output.index_select(0, kept), log_sums.index_select(0, kept)
 
 
 @torch.library.custom_op("treadle::cpu_attention_backward", mutates_args=())
 def _cpu_attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    log_sums: Tensor,
-    lengths: Tensor,
-    scale: float,
-    window: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if cpu_kernels.library():
-        return cpu_kernels.attention_backward(grad, q, k, v, out, log_sums, lengths, scale, window)
-    dtype, (grad, q, k, v, out) = q.dtype, (tensor.float() for tensor in (grad, q, k, v, out))
-    results = [
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, 0.0, True, attn_mask=_mask(length, window, q) if 0 < window < length else None, scale=scale
-        )
-        for length, tensors in _runs(lengths, grad, q, k, v, out, log_sums)
-    ]
-    grad_q, grad_k, grad_v = (_join(runs).to(dtype) for runs in zip(*results, strict=True))
-    return grad_q, grad_k, grad_v
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, opening: Tensor, scale: float, window: int
+) -> list[Tensor]:
+    """`saved` is q, k, v and the forward pass's two results."""
+    differentiate = kernels.attention_backward if kernels.can_take(grad) else _torch_attention_backward
+    if not opening:
+        return differentiate(grad, saved, lengths, scale, window)
+    kept, source = places(tuple(lengths.tolist()), int(opening))
+    grad = grad.new_zeros(len(source), *grad.shape[1:]).index_copy_(0, kept, grad)
+    grads = differentiate(grad, [tensor.index_select(0, source) for tensor in saved], lengths, scale, window)
+    results, copies = [each.index_select(0, kept) for each in grads], (source < opening).nonzero()[:, 0]
+    for result, whole in zip(results[1:], grads[1:], strict=True):  # every example attends to the opening
+        result[:opening] = whole.index_select(0, copies).unflatten(0, (len(lengths), -1)).sum(0)
+    return results
 
 
 def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
-    ctx.options = inputs[4:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.options = inputs[5:]
 
 
 def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple:
-    return *_cpu_attention_backward(grad, *ctx.saved_tensors, *ctx.options), None, None, None
+    *saved, lengths, opening = ctx.saved_tensors
+    return *_cpu_attention_backward(grad, saved, lengths, opening, *ctx.options), None, None, None, None
 
 
 _cpu_attention.register_autograd(_differentiate, setup_context=_remember)
 _cpu_attention.register_fake(lambda q, *rest: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)))
-_cpu_attention_backward.register_fake(lambda grad, *rest: tuple(t.new_empty(t.shape) for t in rest[:3]))
+_cpu_attention_backward.register_fake(lambda grad, saved, *rest: [each.new_empty(each.shape) for each in saved[:3]])
+
+
+def _torch_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int
+) -> tuple[Tensor, Tensor]:
+    """In fp32, since this kernel's backward pass is slower in bf16."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output, log_sums = _by_runs(kernel, [q, k, v], lengths, scale, window)
+    return output.to(q.dtype), log_sums
+
+
+def _torch_attention_backward(
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int
+) -> list[Tensor]:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return [each.to(grad.dtype) for each in _by_runs(kernel, [grad, *saved], lengths, scale, window)]
+
+
+def _by_runs(kernel: Any, tensors: list[Tensor], lengths: Tensor, scale: float, window: int) -> list[Tensor]:
+    results = [
+        kernel(*run, 0.0, True, attn_mask=_mask(length, window, run[0]) if 0 < window < length else None, scale=scale)
+        for length, run in _runs(lengths, *(tensor.float() for tensor in tensors))
+    ]
+    return list(map(_join, zip(*results, strict=True)))
 
 
 def _runs(lengths: Tensor, *tensors: Tensor) -> Iterator[tuple[int, list[Tensor]]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from treadle.model import cpu_kernels
+from treadle.model import kernels
 from treadle.model.matmul import compute_dtype, product, uses_onednn
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
@@ -71,7 +71,11 @@ def chunk_loss(
         value = torch.stack([value, divergence])
     if not with_gradient:
         return value, None
-    gradient = log_probabilities.exp_().scatter_(1, targets[:, None], chosen.expm1())
+    if torch.compiler.is_compiling():  # a scatter would end the fusion, and put the chunk in memory in fp32
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        gradient = torch.where(is_target, chosen.expm1(), log_probabilities.exp())
+    else:
+        gradient = log_probabilities.exp_().scatter_(1, targets[:, None], chosen.expm1())
     if soft:
         gradient = gradient.mul_(1 - weight).add_(log_given.exp_().sub_(wanted), alpha=weight * temperature)
     if softcap:
@@ -101,12 +105,9 @@ class CrossEntropy:
     def of_chunk(
         self, logits: Tensor, targets: Tensor, with_gradient: bool, soft: tuple[Tensor, float, float] | None
     ) -> tuple[Tensor, Any]:
-        operands = [logits, soft[0]] if soft else [logits]
-        is_plain = all(
-            each.is_cpu and each.dtype in cpu_kernels.DTYPES and each.shape == logits.shape for each in operands
-        )
-        if is_plain and not self.softcap and cpu_kernels.library():
-            return cpu_kernels.cross_entropy(logits, targets, self.scale, with_gradient, soft)
+        teacher = soft[0] if soft else logits
+        if not self.softcap and teacher.shape == logits.shape and kernels.can_take(logits, teacher):
+            return kernels.cross_entropy(logits, targets, self.scale, with_gradient, soft)
         return self.chunk(logits, targets, self.scale, self.softcap, with_gradient, soft)
 
     def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:

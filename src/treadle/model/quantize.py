@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from treadle.model import kernels
+
 SMALLEST_SCALE = 1e-5
 WEIGHTS_PER_BYTE = 4
 
@@ -14,13 +16,20 @@ def ternary_weights(weight: Tensor, dtype: torch.dtype = torch.float32) -> tuple
     layer. Every backend and every export then agrees on the weights that lie at a threshold.
     """
     weight = weight.detach().to(dtype).float()
-    scale = weight.abs().mean().clamp(min=SMALLEST_SCALE)
+    scale = scale_of(weight)
     return (weight / scale).round_().clamp_(-1, 1), scale
+
+
+def scale_of(weight: Tensor) -> Tensor:
+    mean = kernels.absolute_mean(weight) if kernels.can_take(weight) else weight.float().abs().mean()
+    return mean.clamp(min=SMALLEST_SCALE)
 
 
 def int8_activations(x: Tensor) -> tuple[Tensor, Tensor]:
     """Levels [tokens, width] in int8, and the size of a level [tokens, 1] in fp32."""
     x = x.detach()
+    if x.ndim == 2 and kernels.can_take(x):
+        return kernels.to_levels(x, SMALLEST_SCALE)
     levels_per_unit = 127 / x.abs().amax(-1, keepdim=True).float().clamp(min=SMALLEST_SCALE)
     return (x * levels_per_unit).round_().to(torch.int8), 1 / levels_per_unit
 

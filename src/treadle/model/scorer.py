@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model import attention
+from treadle.model.fused_layers import fuse_layers
 from treadle.model.loss import CrossEntropy, Head, SoftTargets, divergence_from
+from treadle.model.opening import places, shared_opening
 from treadle.types import Batch, Loss
 
 _TAUGHT_SUMS = ("mixed", "loss", "distill_loss")
@@ -30,11 +32,13 @@ class Scorer(nn.Module):
         self.teacher: Scorer | None = None
         self.packed, self.compute_dtype = packed, dtype
         self.cross_entropy = CrossEntropy.of(model.config.get_text_config())
+        self.shares_openings = True
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         if packed:
             model.set_attn_implementation(attention.NAME)
+            fuse_layers(model)
             if not isinstance(head := model.get_output_embeddings(), Head):
                 head.__class__ = Head
 
@@ -97,14 +101,19 @@ class Scorer(nn.Module):
         return lambda use: head(hidden, lambda *operands: use(partial(self.cross_entropy.scores, *operands)))
 
     def _hidden_at_targets(self, batch: Batch) -> tuple[Tensor, Any]:
+        ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
+        opening = shared_opening(batch) if self.shares_openings and ids.is_cpu and not self._has_router else 0
+        if opening:
+            kept, source = places(batch.lengths, opening)
+            ids, positions, targets = ids[kept], positions[kept], source[targets]
         output = self.model.base_model(
-            input_ids=batch.input_ids[None],
-            position_ids=batch.position_ids[None],
-            treadle_boundaries=attention.boundaries(batch.lengths, batch.input_ids.device),
+            input_ids=ids[None],
+            position_ids=positions[None],
+            treadle_boundaries=attention.boundaries(batch.lengths, ids.device, opening),
             **self._options,
         )
         hidden = output.last_hidden_state[0]
-        return hidden.index_select(0, batch.target_index) if len(batch.target_index) < len(hidden) else hidden, output
+        return hidden.index_select(0, targets) if opening or len(targets) < len(hidden) else hidden, output
 
     def _logits_by_example(self, batch: Batch) -> Iterator[tuple[slice, Tensor, Any]]:
         for tokens, targets in zip(_slices(batch.lengths), _slices(batch.target_counts), strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.model.fused_layers import is_swiglu
 from treadle.model.loss import CHUNK_LOGITS, MIN_CHUNK_ROWS
 from treadle.model.ternary_layout import linear_layers
 from treadle.model.weights import find_blocks, hidden_matrices
@@ -35,6 +36,7 @@ class Footprint:
     for_muon: int
     head_trains: bool
     head_is_adapted: bool
+    has_fused_layers: bool  # on a CPU
     teacher: "Footprint | None" = None
 
     @classmethod
@@ -62,6 +64,7 @@ class Footprint:
             for_muon=_count(trainable[name] for name in hidden_matrices(model) if name in trainable),
             head_trains=model.get_output_embeddings().weight.requires_grad,
             head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
+            has_fused_layers=any(map(is_swiglu, blocks.modules())),
             teacher=teacher,
         )
 
@@ -120,9 +123,12 @@ class MemoryModel:
     def token_bytes(self) -> int:
         """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
         model, size = self.footprint, self.dtype.itemsize
-        attention_size = 4 if self.recipe.train.device == "cpu" else size
-        block = model.hidden * (16 + 5 * size + 3 * attention_size) + model.inner * 4 * size
-        if self.recipe.train.recompute is True:
+        train = self.recipe.train
+        if train.compile is True or (train.device == "cpu" and model.has_fused_layers and not self.whole_logits):
+            block = model.hidden * (8 + 6 * size) + model.inner * 3 * size
+        else:
+            block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
+        if train.recompute is True:
             return 4 * model.layers * model.hidden + 2 * block
         return (model.layers + 1) * block
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.hardware import has_int8
+from treadle.model import kernels
 from treadle.model.loss import Head
 from treadle.model.matmul import compute_dtype, product
-from treadle.model.quantize import int8_activations, ternary_weights
+from treadle.model.quantize import int8_activations, scale_of, ternary_weights
 from treadle.model.ternary_layout import TernaryLayout
 from treadle.types import Progress, Step
 
@@ -49,6 +50,8 @@ class Quantizer:
         """To be called whenever the weights have changed."""
         self._training_strength = strength_at(step, self._warmup)
         self._prepared_at = None
+        for layer in self._layers:  # freed together, so that their successors fit in the same memory
+            layer.prepared = None
 
     def __call__(self, progress: Progress, step: Step) -> None:
         if step.metrics:
@@ -71,10 +74,15 @@ def strength_at(step: int, warmup: int) -> float:
 
 
 def _prepared(weight: Tensor, dtype: torch.dtype, strength: Strength, may_use_int8: bool) -> Prepared:
+    weight = weight.detach().to(dtype)
+    in_int8 = may_use_int8 and strength is None and has_int8(weight.device) and not any(n % 8 for n in weight.shape)
+    if kernels.can_take(weight):
+        scale = scale_of(weight := weight.contiguous())
+        share = 1.0 if strength is None else float(strength)
+        return Prepared(*kernels.to_ternary(weight, float(scale), share, in_int8), scale)
     signs, scale = ternary_weights(weight, dtype)
     if strength is not None:
-        return Prepared(weight.detach().float().lerp(signs.mul_(scale), strength).to(dtype), None, scale)
-    in_int8 = may_use_int8 and has_int8(weight.device) and not any(size % 8 for size in weight.shape)
+        return Prepared(weight.float().lerp(signs.mul_(scale), strength).to(dtype), None, scale)
     int8_signs = signs.to(torch.int8, memory_format=torch.contiguous_format) if in_int8 else None
     return Prepared(signs.mul_(scale).to(dtype), int8_signs, scale)
 
@@ -91,6 +99,8 @@ def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _restored(levels: Tensor, level_size: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype in kernels.DTYPES and kernels.can_take(level_size):
+        return kernels.scale_rows(levels, level_size, dtype)
     if dtype == torch.float16:  # whose range is too narrow for the size of a level
         return (levels * level_size).to(dtype)
     return levels.to(dtype).mul_(level_size.to(dtype))

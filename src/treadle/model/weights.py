@@ -88,6 +88,7 @@ def load_pretrained(
             config=config,
             dtype=dtype,
             use_safetensors=True,
+            use_kernels=False,  # or transformers 5.27 fetches code from the hub, and undoes `fuse_layers`
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # to be reported below, by name

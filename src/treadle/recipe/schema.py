@@ -223,6 +223,8 @@ class Train(Section):
     """Passes of `micro_batch` rows on each rank in a step: a way to give `global_batch`, at the first launch."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """`fp32`, `bf16` or `fp16`, for matmuls; what trains stays fp32. `auto` takes bf16 where the hardware has it."""
+    tf32: bool = False
+    """On CUDA, let fp32 matmuls use TF32: several times faster, but runs then agree only to about 1e-3."""
     compile: bool | Auto = "auto"
     """Compile each block. `auto` does where the run is long enough to repay it."""
     recompute: bool | Auto = "auto"

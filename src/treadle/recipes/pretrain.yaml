@@ -7,7 +7,7 @@ optim:
   lr: 5e-3
   warmup_ratio: 0.03
   schedule: wsd
-  weight_decay: 0.1
+  weight_decay: 0.25
 train:
   steps: 700
   global_batch: 16

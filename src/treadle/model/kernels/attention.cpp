@@ -1,70 +1,9 @@
-// Attention and cross-entropy for CPUs, in GCC's portable vectors. All arithmetic is fp32. Each result is summed by one
-// thread in a fixed order, so it does not depend on the number of threads.
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <new>
-#include <vector>
+// Causal attention within each example, block by block as in FlashAttention.
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16, ROWS = 8;
-#elif defined(__AVX__)
-constexpr int LANES = 8, ROWS = 4;  // half as many registers
-#else
-constexpr int LANES = 4, ROWS = 8;
-#endif
+constexpr int ROWS = LANES == 8 ? 4 : 8;  // of a product, held in registers; AVX2 has half as many
 constexpr int TILE = 2 * LANES;  // queries in a block
 constexpr int KEYS = 64;         // keys in a block
-constexpr float HIDDEN = -1e30f;
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
-
-template <typename T>
-struct Aligned {  // or most vectors would straddle two cache lines
-  using value_type = T;
-  T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), std::align_val_t(64))); }
-  void deallocate(T* values, size_t) { operator delete(values, std::align_val_t(64)); }
-};
-using Buffer = std::vector<float, Aligned<float>>;
-
-struct Rows {  // a tensor of [rows, heads, values], whose values are neighbours
-  void* data;
-  int64_t row_stride, head_stride, is_bf16;
-};
-
-static inline Floats& at(float* values) { return *reinterpret_cast<Floats*>(values); }
-static inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-static inline int64_t padded(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
-
-static inline Floats exponential(Floats x) {  // for x up to about 0, to the last bit or two
-  Floats shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats p = ((((r * 1.9875691e-4f + 1.3981999e-3f) * r + 8.3334519e-3f) * r + 4.1665796e-2f) * r + 0.16666665f) * r;
-  Floats result = ((p + 0.5f) * r * r + r + 1.f) * (Floats)(((Words)shifted + 127) << 23);
-  return x < -60.f ? Floats{} : result;  // well clear of denormals, which are slow
-}
-
-static void read(const Rows& rows, int64_t row, int64_t head, int64_t size, float scale, float* to) {
-  int64_t start = row * rows.row_stride + head * rows.head_stride;
-  if (!rows.is_bf16)
-    for (int64_t i = 0; i < size; i++) to[i] = scale * static_cast<float*>(rows.data)[start + i];
-  else
-    for (int64_t i = 0; i < size; i++)
-      to[i] = scale * __builtin_bit_cast(float, uint32_t(static_cast<uint16_t*>(rows.data)[start + i]) << 16);
-}
-
-static void write(const Rows& rows, int64_t row, int64_t head, int64_t size, float scale, const float* from) {
-  int64_t start = row * rows.row_stride + head * rows.head_stride;
-  if (!rows.is_bf16)
-    for (int64_t i = 0; i < size; i++) static_cast<float*>(rows.data)[start + i] = scale * from[i];
-  else
-    for (int64_t i = 0; i < size; i++) {
-      uint32_t bits = __builtin_bit_cast(uint32_t, scale * from[i]);
-      uint32_t nearest = (bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
-      static_cast<uint16_t*>(rows.data)[start + i] = nearest >> 16;
-    }
-}
 
 // c [rows, TILE] = or += a [rows, depth] times b [depth, TILE]. `rows` is a multiple of ROWS.
 template <bool ADDS>
@@ -176,7 +115,7 @@ struct Head {
         log_sum[i] = a.log_sums[(start + query + i) * a.heads + head];
         Floats sum{};
         for (int64_t d = i * width; d < (i + 1) * width; d += LANES) sum += at(&grad[d]) * at(&out[d]);
-        for (int lane = 0; lane < LANES; lane++) mean[i] += sum[lane];
+        mean[i] = total_of(sum);
       }
       transpose(q.data(), TILE, width, q_columns.data());
       transpose(grad.data(), TILE, width, grad_columns.data());
@@ -210,66 +149,5 @@ extern "C" void attention(const Attention* a, int threads) {
   for (int64_t task = 0; task < a->examples * a->heads; task++) {
     Head head{*a, starts[task / a->heads], a->lengths[task / a->heads], task % a->heads};
     a->grad_out.data ? head.backward() : head.forward();
-  }
-}
-
-// Turns `values` into log-probabilities, and fills `probabilities`. Both are padded to whole vectors.
-static void softmax(Buffer& values, int64_t size, Buffer& probabilities) {
-  std::fill(values.begin() + size, values.end(), HIDDEN);
-  Floats most = at(&values[0]);
-  for (int64_t i = 0; i < size; i += LANES) most = larger(most, at(&values[i]));
-  float top = most[0];
-  for (int lane = 0; lane < LANES; lane++) top = std::max(top, most[lane]);
-  double total = 0;
-  for (int64_t block = 0; block < size; block += 1024) {
-    Floats sum{};
-    for (int64_t i = block; i < std::min(size, block + 1024); i += LANES)
-      sum += at(&probabilities[i]) = exponential(at(&values[i]) -= top);
-    for (int lane = 0; lane < LANES; lane++) total += sum[lane];
-  }
-  float log_total = std::log(total), share = 1 / total;
-  for (int64_t i = 0; i < size; i += LANES) at(&values[i]) -= log_total, at(&probabilities[i]) *= share;
-}
-
-struct Loss {
-  Rows logits, teacher;
-  const int64_t* targets;
-  float* terms;  // [rows, 2]: cross-entropy and divergence
-  int64_t rows, size, with_gradient;
-  float scale, weight, temperature;
-};
-
-// As `chunk_loss` in loss.py, while each row is in the cache. The gradient replaces the logits.
-extern "C" void cross_entropy(const Loss* loss, int threads) {
-  const int64_t size = loss->size, room = padded(size, LANES), taught = loss->teacher.data ? room : 0;
-  const float weight = loss->weight, temperature = loss->temperature;
-#pragma omp parallel num_threads(threads)
-  {
-    Buffer logs(room), given(room), log_wanted(taught), wanted(taught), softened(taught);
-#pragma omp for
-    for (int64_t row = 0; row < loss->rows; row++) {
-      int64_t target = loss->targets[row];
-      read(loss->logits, row, 0, size, loss->scale, logs.data());
-      softmax(logs, size, given);
-      float chosen = logs[target], divergence = 0;
-      if (taught) {
-        read(loss->teacher, row, 0, size, 1 / temperature, log_wanted.data());
-        softmax(log_wanted, size, wanted);
-        if (temperature != 1) {
-          for (float& value : logs) value /= temperature;
-          softmax(logs, size, softened);
-        }
-        Floats sum{};
-        for (int64_t i = 0; i < size; i += LANES) {
-          sum += at(&wanted[i]) * (at(&log_wanted[i]) - at(&logs[i]));
-          Floats gap = at(temperature != 1 ? &softened[i] : &given[i]) - at(&wanted[i]);
-          at(&given[i]) = (1 - weight) * at(&given[i]) + weight * temperature * gap;
-        }
-        for (int lane = 0; lane < LANES; lane++) divergence += sum[lane];
-      }
-      given[target] = taught ? given[target] - (1 - weight) : std::expm1(chosen);
-      loss->terms[2 * row] = -chosen, loss->terms[2 * row + 1] = temperature * temperature * divergence;
-      if (loss->with_gradient) write(loss->logits, row, 0, size, loss->scale, given.data());
-    }
   }
 }

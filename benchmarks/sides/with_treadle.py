@@ -1,0 +1,27 @@
+"""treadle's side: an ordinary run. `plain_ternary` swaps in the straight-through layer that papers print."""
+
+import torch
+from turns import SETTINGS, finish_step
+
+import treadle
+from treadle import hooks
+from treadle.model import ternary
+
+
+def plain_layer(layer, x):
+    scale = layer.weight.abs().mean().clamp(min=1e-5)
+    weight = layer.weight + ((layer.weight / scale).round().clamp(-1, 1) * scale - layer.weight).detach()
+    levels = 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-5)
+    x = x + ((x * levels).round().clamp(-128, 127) / levels - x).detach()
+    return torch.nn.functional.linear(x, weight, layer.bias)
+
+
+def log_and_wait(hook, progress, step, log=hooks.LogSteps.__call__):
+    log(hook, progress, step)
+    finish_step(step.tokens, step.metrics["loss"], flops_per_token=hook.gauges.flops_per_token)
+
+
+if SETTINGS.pop("plain_ternary", False):
+    ternary._forward, ternary.Quantizer._prepare = plain_layer, lambda *_: None
+hooks.LogSteps.__call__ = log_and_wait
+treadle.train(treadle.Recipe.load(SETTINGS.pop("recipe"), SETTINGS))

@@ -1,0 +1,215 @@
+"""treadle's CPU kernels, and the only code that hands them pointers. They are built for this CPU on first use and kept
+in the cache; they need no torch headers, so that takes seconds."""
+
+import ctypes
+import logging
+import platform
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.errors import TreadleError, first_line
+from treadle.files import build_once, default_cache, digest, sha256
+
+log = logging.getLogger(__name__)
+
+FOLDER = Path(__file__).parent
+COMMAND = (
+    "g++",
+    "-std=c++17",
+    "-O3",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fno-trapping-math",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+)
+DTYPES = (torch.float32, torch.bfloat16)
+KINDS = (*DTYPES, torch.int8, torch.int32)
+ROWS_IN_A_BLOCK = 32
+
+
+def _structure(*groups: tuple[Any, str]) -> Any:
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
+_Rows = _structure((ctypes.c_void_p, "data"), (ctypes.c_int64, "row_stride head_stride kind"))
+_Attention = _structure(
+    (_Rows, "q k v out grad_out grad_q grad_k grad_v"),
+    (ctypes.c_void_p, "log_sums lengths"),
+    (ctypes.c_int64, "examples heads shared_heads size window"),
+    (ctypes.c_float, "scale"),
+)
+_Loss = _structure(
+    (_Rows, "logits teacher"),
+    (ctypes.c_void_p, "targets terms"),
+    (ctypes.c_int64, "rows size with_gradient"),
+    (ctypes.c_float, "scale weight temperature"),
+)
+_Layer = _structure(
+    (_Rows, "x other out grad_out grad_x grad_other"), (ctypes.c_int64, "rows size block"), (ctypes.c_float, "eps")
+)
+_Quantizing = _structure(
+    (_Rows, "x out signs"),
+    (ctypes.c_void_p, "by_row"),
+    (ctypes.c_int64, "rows size"),
+    (ctypes.c_float, "scale strength"),
+)
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """None where it can't be built, and torch's kernels must do."""
+    abilities = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+    sources = sorted(FOLDER.glob("*.cpp"))
+    key = digest(
+        list(map(sha256, [FOLDER / "vectors.h", *sources])), COMMAND, platform.machine(), platform.libc_ver(), abilities
+    )
+
+    def build(folder: Path) -> None:
+        try:
+            subprocess.run(
+                [*COMMAND, *sources, "-o", folder / "kernels.so"], check=True, capture_output=True, text=True
+            )
+        except FileNotFoundError:
+            raise TreadleError("there is no g++") from None
+        except subprocess.CalledProcessError as error:
+            raise TreadleError(error.stderr) from None
+
+    try:
+        return ctypes.CDLL(str(build_once(default_cache() / "kernels" / key, build) / "kernels.so"))
+    except (TreadleError, OSError) as error:
+        log.info("Using torch's slower CPU kernels, as treadle's can't be built: %s", first_line(error))
+        return None
+
+
+def can_take(*tensors: Tensor) -> bool:
+    """Never while a block is being compiled, as the compiler makes kernels of its own."""
+    if torch.compiler.is_compiling() or not all(tensor.is_cpu and tensor.dtype in DTYPES for tensor in tensors):
+        return False
+    return library() is not None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int) -> tuple[Tensor, Tensor]:
+    """The output [tokens, heads, size], and the log of each softmax's denominator [tokens, heads]."""
+    out, log_sums = v.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    _attend([q, k, v, out], log_sums, lengths, scale, window)
+    return out, log_sums
+
+
+def attention_backward(grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int) -> list[Tensor]:
+    q, k, v, out, log_sums = saved
+    is_grouped = q.shape != k.shape
+    grad_q = q.new_empty(q.shape)
+    by_query_head = [q.new_empty(q.shape, dtype=torch.float32 if is_grouped else each.dtype) for each in (k, v)]
+    _attend([q, k, v, out, grad, grad_q, *by_query_head], log_sums, lengths, scale, window)
+    grad_k, grad_v = (
+        each.unflatten(1, (k.shape[1], -1)).sum(2).to(like.dtype) if is_grouped else each
+        for each, like in zip(by_query_head, (k, v), strict=True)
+    )
+    return [grad_q, grad_k, grad_v]
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, scale: float, with_gradient: bool, soft: tuple[Tensor, float, float] | None
+) -> tuple[Tensor, Tensor | None]:
+    """As `loss.chunk_loss`, but the gradient replaces the logits."""
+    teacher, weight, temperature = soft or (None, 0, 1)
+    logits, targets, terms = logits.contiguous(), targets.contiguous(), torch.empty(len(logits), 2, dtype=torch.float32)
+    if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
+        raise IndexError("A target is beyond the head's rows.")
+    settings = *logits.shape, with_gradient, scale, weight, temperature
+    _call("cross_entropy", _Loss, [logits, teacher], targets.data_ptr(), terms.data_ptr(), *settings)
+    return terms.sum(0)[: 2 if soft else 1], logits if with_gradient else None
+
+
+class RmsNorm(torch.autograd.Function):
+    """Of [rows, size], with its result in `dtype`. It keeps nothing but its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        assert gain.shape == x.shape[1:]
+        ctx.save_for_backward(x, gain)
+        ctx.eps, out = eps, x.new_empty(x.shape, dtype=dtype)
+        _layer("rms_norm", [x, gain[None], out], eps)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain = ctx.saved_tensors
+        assert gain.shape == x.shape[1:]
+        grad_x, by_block = x.new_empty(x.shape), torch.empty(-(-len(x) // ROWS_IN_A_BLOCK), len(gain))
+        _layer("rms_norm", [x, gain[None], None, grad, grad_x, by_block], ctx.eps)
+        return grad_x, by_block.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+class SwiGlu(torch.autograd.Function):
+    """silu(gate) times up, both [rows, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        assert gate.shape == up.shape
+        ctx.save_for_backward(gate, up)
+        out = up.new_empty(up.shape)
+        _layer("swiglu", [gate, up, out])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        inputs = ctx.saved_tensors
+        grads = tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
+        _layer("swiglu", [*inputs, None, grad, *grads])
+        return grads
+
+
+def to_levels(x: Tensor, smallest_range: float) -> tuple[Tensor, Tensor]:
+    levels, level_size = x.new_empty(x.shape, dtype=torch.int8), torch.empty(len(x), 1, dtype=torch.float32)
+    _call("to_levels", _Quantizing, [x, levels, None], level_size.data_ptr(), *x.shape, smallest_range)
+    return levels, level_size
+
+
+def scale_rows(x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    out, factors = x.new_empty(x.shape, dtype=dtype), factors.float().reshape(len(x)).contiguous()
+    _call("scale_rows", _Quantizing, [x, out, None], factors.data_ptr(), *x.shape)
+    return out
+
+
+def absolute_mean(matrix: Tensor) -> Tensor:
+    sums = torch.empty(len(matrix), dtype=torch.float32)
+    _call("absolute_sums", _Quantizing, [matrix, None, None], sums.data_ptr(), *matrix.shape)
+    return (sums.sum(dtype=torch.float64) / matrix.numel()).float()
+
+
+def to_ternary(weight: Tensor, scale: float, strength: float, with_signs: bool) -> tuple[Tensor, Tensor | None]:
+    blended, signs = (
+        weight.new_empty(weight.shape),
+        weight.new_empty(weight.shape, dtype=torch.int8) if with_signs else None,
+    )
+    _call("to_ternary", _Quantizing, [weight, blended, signs], 0, *weight.shape, scale, strength)
+    return blended, signs
+
+
+def _layer(name: str, tensors: list[Any], eps: float = 0) -> None:
+    _call(name, _Layer, [*tensors, None, None, None][:6], *tensors[0].shape, ROWS_IN_A_BLOCK, eps)
+
+
+def _attend(tensors: list[Tensor], log_sums: Tensor, lengths: Tensor, scale: float, window: int) -> None:
+    q, k, v = tensors[:3]
+    assert len(q) == len(k) == lengths.sum() and k.shape == v.shape, "the kernel would read out of bounds"
+    sizes = len(lengths), q.shape[1], k.shape[1], q.shape[2], window
+    _call("attention", _Attention, [*tensors, *[None] * 4][:8], log_sums.data_ptr(), lengths.data_ptr(), *sizes, scale)
+
+
+def _call(name: str, structure: Any, tensors: list[Tensor | None], *settings: float) -> None:
+    held = [each if each is None or each.stride(-1) == 1 else each.contiguous() for each in tensors]
+    rows = [
+        _Rows() if each is None else _Rows(each.data_ptr(), *each.stride()[:2], KINDS.index(each.dtype))
+        for each in held
+    ]
+    getattr(library(), name)(ctypes.byref(structure(*rows, *settings)), torch.get_num_threads())
