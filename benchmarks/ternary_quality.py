@@ -5,11 +5,11 @@
 
 import argparse
 import tempfile
-from pathlib import Path
 
 from measure import DATA, print_table, read_metrics
 
 import treadle
+from treadle.recipe.parsing import parse_overrides
 
 COMMON = {
     "data.train": DATA / "wikitext2-valid.txt",
@@ -20,7 +20,7 @@ COMMON = {
     "log.samples": 0,
 }
 SHORT = {"model.path": "EleutherAI/pythia-70m", "train.steps": 64, "train.global_batch": 3, "eval.every": 0}
-LONG = {"model.path": "HuggingFaceTB/SmolLM2-135M", "train.steps": 120, "train.global_batch": 8, "eval.every": 15}
+LONG = {"model.path": "HuggingFaceTB/SmolLM2-135M", "train.steps": 96, "train.global_batch": 8, "eval.every": 16}
 
 ALONE = {"distill": None}
 METHODS = {
@@ -32,16 +32,15 @@ METHODS = {
         for norm in ("none", "all")
         for schedule in ("constant", "linear")
     },
-    "Schedule constant, norm none, distilled": {"ternary.schedule": "constant"},
     "Schedule linear, norm none, distilled": {"ternary.schedule": "linear"},
 }
 
 
 def validations(settings, overrides):
     with tempfile.TemporaryDirectory() as scratch:
-        recipe = treadle.Recipe.load("ternarize", overrides).replace(COMMON | settings | {"output": scratch})
-        treadle.train(recipe)
-        return [line for line in read_metrics(Path(scratch)) if line["split"] == "valid"]
+        values = COMMON | settings | {"output": scratch} | parse_overrides(overrides)
+        output = treadle.train(treadle.Recipe.load("ternarize", values)).output
+        return [line for line in read_metrics(output) if line["split"] == "valid"]
 
 
 def main():

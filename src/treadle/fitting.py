@@ -212,6 +212,8 @@ class Fit:
     def _repays_compiling(self) -> bool:
         # By the whole run's length, not what is left, so that a resumed run rounds the same way.
         flops = self.flops_per_token * (self.workload.total_rows or 0) * self.workload.mean_row / self.machine.ranks
+        if self.machine.device == "cpu" and self.footprint.has_fused_layers:
+            return False  # the CPU kernels leave it nothing to gain
         is_possible = self.takes_many and self.machine.can_compile and not self.recipe.model.load_in_4bit
         return is_possible and flops > FLOPS_THAT_REPAY_COMPILING.get(self.machine.device, math.inf)
 

@@ -86,7 +86,8 @@ class Single:
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         if gradients[0].is_cpu:
             # torch 2.13's CPU norm sums in one fp32 accumulator, which is off by 1e-3 on a large embedding.
-            return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+            by_row = (torch.linalg.vector_norm(gradient, dim=-1) for gradient in gradients)
+            return torch.stack([norms.square().sum() for norms in by_row]).sum().sqrt()
         return nn.utils.get_total_norm(gradients)
 
     def _shard(self, tensor: Tensor, number: int) -> Shard:

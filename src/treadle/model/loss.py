@@ -14,6 +14,12 @@ CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
 MIN_CHUNK_ROWS = 128  # with fewer, reading the head's weights costs more than multiplying by them
 
 
+def chunk_rows(device: str, vocabulary: int, hidden: int, head_trains: bool) -> int:
+    # Each chunk adds to the head's whole gradient, which on a CPU takes as long as multiplying 200 rows.
+    fewest = min(2 * hidden, 1024) if head_trains and device == "cpu" else 0
+    return max(MIN_CHUNK_ROWS, fewest, CHUNK_LOGITS[device] // vocabulary)
+
+
 class Head(nn.Linear):
     """Runs a loss as the head's own forward pass, which is when a sharding backend gathers its weights."""
 
@@ -140,8 +146,7 @@ class _HeadLoss(torch.autograd.Function):
         dtype = compute_dtype(hidden)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         terms = hidden.new_zeros(2 if soft else 1, dtype=torch.float32)
-        most = max(MIN_CHUNK_ROWS, CHUNK_LOGITS[hidden.device.type] // len(weight))
-        chunks = -(-len(hidden) // most)
+        chunks = -(-len(hidden) // chunk_rows(hidden.device.type, *weight.shape, needed[1]))
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
             teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
@@ -152,7 +157,8 @@ class _HeadLoss(torch.autograd.Function):
             if grad_weight is not None and dtype == torch.float32 and not uses_onednn(grad):
                 grad_weight.addmm_(grad.T, hidden[rows])
             elif grad_weight is not None:
-                grad_weight += product(grad.T, hidden[rows].T)
+                part = product(grad.T, hidden[rows].T)
+                grad_weight.add_(part) if number else grad_weight.copy_(part)  # which needs no converted copy
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
         ctx.mark_non_differentiable(terms)

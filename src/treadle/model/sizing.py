@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from treadle.model.fused_layers import is_swiglu
-from treadle.model.loss import CHUNK_LOGITS, MIN_CHUNK_ROWS
+from treadle.model.loss import chunk_rows
 from treadle.model.ternary_layout import linear_layers
 from treadle.model.weights import find_blocks, hidden_matrices
 from treadle.recipe import Recipe
@@ -157,7 +157,7 @@ class MemoryModel:
 
     def _loss(self, tokens: int) -> int:
         model, size = self.footprint, self.dtype.itemsize
-        chunk = max(MIN_CHUNK_ROWS, CHUNK_LOGITS[self.recipe.train.device] // model.vocabulary)
+        chunk = chunk_rows(self.recipe.train.device, model.vocabulary, model.hidden, model.head_trains)
         logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
         return logits * (size + 8) * (2 if model.teacher else 1) + model.head * model.head_trains * (4 + size)
 
