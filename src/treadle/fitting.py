@@ -114,9 +114,12 @@ class Fit:
 
     @property
     def memory_by_part(self) -> dict[str, int]:
-        rows, budget = self._rows_in_a_pass(), max(self.micro_tokens, self.workload.longest_example)
-        tokens = rows * self.workload.longest_row
-        return self._memory.by_part(tokens if self.micro_rows else min(tokens, budget))
+        workload = self.workload
+        tokens = self._rows_in_a_pass() * workload.longest_row
+        if not self.micro_rows:
+            unusable = 0 if workload.ragged else self.micro_tokens % workload.longest_example
+            tokens = min(tokens, max(self.micro_tokens - unusable, workload.longest_example))
+        return self._memory.by_part(tokens, is_only_pass=tokens == self._rows_on_a_rank() * workload.longest_row)
 
     @property
     def peak_memory(self) -> int:
@@ -195,9 +198,11 @@ class Fit:
     def _memory(self) -> MemoryModel:
         return MemoryModel(self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many)
 
+    def _rows_on_a_rank(self) -> int:
+        return math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
+
     def _rows_in_a_pass(self) -> int:
-        share = math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
-        return min(share, self.micro_rows or share)
+        return min(self._rows_on_a_rank(), self.micro_rows or self._rows_on_a_rank())
 
     def _tokens_that_fit(self) -> int:
         memory, most = self._memory, MOST_TOKENS[self.machine.device]

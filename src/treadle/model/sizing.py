@@ -16,6 +16,7 @@ from treadle.recipe import Recipe
 MIB = 1 << 20
 RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
 COMPILER_BYTES = 200 * MIB
+HEAP_SLACK = 1.25  # for the holes in a CPU's heap, which keeps what is freed
 FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
 
 
@@ -94,7 +95,7 @@ class MemoryModel:
     dtype: torch.dtype
     whole_logits: bool = False  # as in a model's own forward pass
 
-    def by_part(self, tokens: int) -> dict[str, int]:
+    def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
         """In bytes, with `tokens` in a pass."""
         model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
         parallel, on_cpu = recipe.parallel, recipe.train.device == "cpu"
@@ -115,6 +116,8 @@ class MemoryModel:
             "activations": tokens * self.token_bytes(),
             "loss": self._loss(tokens),
         }
+        if is_only_pass and parallel.backend in ("single", "fsdp"):  # gradients appear as activations are freed
+            parts["reused"] = -min(parts["gradients"], parts["activations"])
         return {name: int(value) for name, value in parts.items() if value}
 
     def peak(self, tokens: int) -> int:
@@ -124,13 +127,13 @@ class MemoryModel:
         """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
         model, size = self.footprint, self.dtype.itemsize
         train = self.recipe.train
-        if train.compile is True or (train.device == "cpu" and model.has_fused_layers and not self.whole_logits):
-            block = model.hidden * (8 + 6 * size) + model.inner * 3 * size
+        on_cpu, is_sharded = train.device == "cpu", self.recipe.parallel.shards_weights
+        if train.compile is True or (on_cpu and model.has_fused_layers and not self.whole_logits):
+            block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + model.inner * 3 * size
         else:
             block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
-        if train.recompute is True:
-            return 4 * model.layers * model.hidden + 2 * block
-        return (model.layers + 1) * block
+        held = 4 * model.layers * model.hidden + 2 * block if train.recompute is True else (model.layers + 1) * block
+        return int(held * HEAP_SLACK) if on_cpu and not is_sharded else held
 
     def _share(self, stage: int) -> float:
         """Of the kind of state that this ZeRO stage shards."""
@@ -159,7 +162,10 @@ class MemoryModel:
         model, size = self.footprint, self.dtype.itemsize
         chunk = chunk_rows(self.recipe.train.device, model.vocabulary, model.hidden, model.head_trains)
         logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
-        return logits * (size + 8) * (2 if model.teacher else 1) + model.head * model.head_trains * (4 + size)
+        is_in_place = self.recipe.train.device == "cpu" and not self.whole_logits
+        of_head = size if self.recipe.parallel.shards_weights else 4 + size  # or the rest is a working copy
+        for_logits = logits * (size if is_in_place else size + 8) * (2 if model.teacher else 1)
+        return for_logits + model.head * model.head_trains * of_head
 
 
 def _count(parameters: Iterable[torch.Tensor]) -> int:
