@@ -22,7 +22,17 @@ from treadle.model.config import preset_config
 
 PEERS = Path(__file__).parents[1] / ".peers"
 TRL, LITGPT = (str(PEERS / name / "bin/python") for name in ("trl", "litgpt"))
-COLUMNS = ["Work", "Trainer", "Tokens/s", "Range", "First step, s", "Peak GiB", "Last loss", "Share of peak"]
+COLUMNS = [
+    "Work",
+    "Trainer",
+    "Tokens/s",
+    "Range",
+    "First step, s",
+    "Peak GiB",
+    "Loss, step 3",
+    "Last loss",
+    "Share of peak",
+]
 LONG_ROWS = {
     "hidden_size": 512,
     "intermediate_size": 2048,
@@ -50,7 +60,7 @@ class Bench:
         litgpt = partial(peer, script="with_litgpt.py", python=LITGPT, family="litgpt")
         sides = [
             self._ours(model, text, False, 3e-4, 2, {"data.seq_len": 1024}),
-            peer("Trainer's defaults: batch 2, fp32", batch=2, bf16=False),
+            peer("Trainer's defaults: batch 2, fp32", batch=2, bf16=False, alone=True),
             peer("Trainer, batch 1", batch=1),
             peer("Trainer, batch 2, compiled", batch=2, compile="whole"),
             litgpt("litgpt, batch 1", batch=1),
@@ -77,7 +87,10 @@ class Bench:
             model, rows, True, 2e-4, 1, "Trainer, recompute", batch=1, recompute=True, bf16_weights=self.bf16
         )
         theirs.allocator = False  # which would raise its peak
-        self._compare("LoRA, 8,192 tokens", [ours, theirs], "Half the memory", steps=1)
+        self._race("LoRA, 8,192 tokens", [ours, theirs], steps=1)
+        self.verdicts.append(
+            ["LoRA, 8,192 tokens", "Half the memory", f"{ours.memory / theirs.memory:.2f} of Trainer's"]
+        )
 
     def shakespeare(self):
         text = DATA / "tinyshakespeare.txt"
@@ -100,16 +113,18 @@ class Bench:
         result = (
             f"{plain_seconds / seconds:.2f} times: {runs[0][2]:.2f} in {seconds:.0f} s, against {plain_bits:.2f} in "
         )
-        self.verdicts.append(["Shakespeare to 2.71 bits a byte", "3 times sooner", f"{result}{plain_seconds:.0f} s"])
+        result += f"{plain_seconds:.0f} s" + ", but treadle did not reach 2.71" * (runs[0][2] > 2.71)
+        self.verdicts.append([f"Shakespeare to 2.71 bits a byte, with `{' '.join(quick)}`", "3 times sooner", result])
         seconds, overhead, bits = ours()
         self.verdicts.append(["Shakespeare, the defaults", "2.12 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])
-        self.verdicts.append(["Its data, logging and saving", "Under 3%", f"{overhead / seconds:.1%}"])
+        self.verdicts.append(["Its batches, logging and saving", "Under 3%", f"{overhead / seconds:.1%}"])
 
     def gpu_pretraining(self):
         model, text, rows = self._random_model("llama-1b", {}, 2048, 32)
-        theirs = self._peer(model, rows, False, 3e-4, 32, "Trainer, batch 4, compiled", batch=4, compile=True)
+        peer = partial(self._peer, model, rows, False, 3e-4, 32, batch=4)
+        theirs = peer("Trainer, batch 4"), peer("Trainer, batch 4, compiled", compile=True)
         ours = self._ours(model, text, False, 3e-4, 32, {"data.seq_len": 2048})
-        self._compare("Pretraining llama-1b", [ours, theirs], "45% of peak")
+        self._compare("Pretraining llama-1b", [ours, *theirs], "45% of peak")
 
     def gpu_lora(self):
         model, text, rows = self._random_model("llama-8b", {}, 2048, 8)
@@ -126,7 +141,7 @@ class Bench:
         peer = partial(self._peer, model, data, lora, lr, 8, family="TRL", bf16_weights=self.bf16 and lora)
         sides = [
             self._ours(model, data, lora, lr, 8, {}),
-            peer("TRL's defaults: batch 8, recompute", batch=8, recompute=True, bf16_weights=False),
+            peer("TRL's defaults: batch 8, recompute", batch=8, recompute=True, bf16_weights=False, alone=True),
             peer("TRL, batch 1", batch=1),
             peer("TRL, batch 1, compiled", batch=1, compile=True),
             peer("TRL, packed", batch=1, packing=True),
@@ -145,7 +160,7 @@ class Bench:
         python = more.pop("python", TRL if self.device.type == "cpu" else sys.executable)
         settings = {"model": model, "data": data, "lora": lora, "lr": lr, "rows_per_step": rows_per_step}
         settings |= {"steps": self.steps + 2, "bf16": self.bf16, "device": self.device.type}
-        return Side(name, script, settings | more, python, family)
+        return Side(name, script, settings | more, python, family, alone=more.get("alone", False))
 
     def _random_model(self, preset, changes, length, rows_per_step):
         """A model, and tokens with the frequencies of words: as text for treadle, and as the same rows for peers."""
@@ -165,8 +180,8 @@ class Bench:
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows.tolist()))
         return folder / "model", folder / "text.txt", folder / "rows.jsonl"
 
-    def _compare(self, work, sides, target, steps=None):
-        share, ours = self._race(work, sides, steps), sides[0]
+    def _compare(self, work, sides, target):
+        share, ours = self._race(work, sides), sides[0]
         best = min((fastest(sides, side.family) for side in sides[1:]), key=partial(lead, ours))
         result = (
             f"{lead(ours, best):.2f} times the speed of {best.name}, in {ours.memory / best.memory:.2f} of its memory"
@@ -181,8 +196,9 @@ class Bench:
         for side, share in zip(sides, shares, strict=True):
             speeds = f"{median(side.speeds):,.0f}", f"{min(side.speeds):,.0f} to {max(side.speeds):,.0f}"
             loss = f"{side.steps[-1]['loss']:.3f}" if len(side.steps) == steps else ""
+            early = f"{side.steps[1]['loss']:.3f}" if len(side.steps) > 1 else ""
             costs = f"{side.seconds_to_first_step:.0f}", f"{side.memory / 2**30:.2f}"
-            self.rows.append([work * (side is sides[0]), side.name, *speeds, *costs, loss, f"{share:.0%}"])
+            self.rows.append([work * (side is sides[0]), side.name, *speeds, *costs, early, loss, f"{share:.0%}"])
         return shares[0]
 
 
@@ -192,12 +208,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=works, default="cpu")
     parser.add_argument("--only", action="append", choices=works["cpu"] + works["cuda"])
-    parser.add_argument("--steps", type=int, default=5, help="timed steps of each side")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps of each side")
     args = parser.parse_args()
+    # One GPU, or Trainer would spread over all of them.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch finds no CUDA GPU here. `make bench` measures the CPU.")
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"  # so that no side starts warm
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/compiled"  # so that no compile starts warm
         bench = Bench(torch.device(args.device), args.steps, scratch)
         try:
             for work in args.only or works[args.device]:

@@ -26,6 +26,7 @@ class Side:
     python: str = sys.executable
     family: str | None = None  # of a family's settings, only the fastest runs to the end
     allocator: bool = True
+    alone: bool = False  # too large to stay in memory beside the others, so it takes one timed step, first
     steps: list[dict] = field(default_factory=list)
 
     def start(self):
@@ -78,15 +79,18 @@ def race(sides, steps, device, dtype):
                 side.step()
             side.stop()
         return peak_flops(device, dtype)
-    for side in sides:
+    for side in sorted(sides, key=lambda side: not side.alone):
         side.start()
-    running, peaks = list(sides), []
+        if side.alone:
+            side.step()
+            side.stop()
+    running, peaks = [side for side in sides if not side.alone], []
     for number in range(1, steps + 1):
         for side in running:
             side.step()
             peaks.append(peak_flops.__wrapped__(device, dtype, 0.2))
         for side in list(running) if number == SWEEP_STEPS else ():
-            if side.family and side is not fastest(sides, side.family):
+            if side.family and side is not fastest(running, side.family):
                 side.stop()
                 running.remove(side)
     for side in running:

@@ -1,17 +1,20 @@
 import json
 import os
 import random
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import settings
 
 import treadle
 from tests import helpers
 from tests.jobs import jobs  # noqa: F401
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU tests need none, and an offline host may lack it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

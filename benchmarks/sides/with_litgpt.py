@@ -29,6 +29,9 @@ class Rows(DataModule):
 
 lightning.Fabric.log_dict = lambda _, metrics, step: finish_step(SETTINGS["rows_per_step"] * LENGTH, metrics["loss"])
 pretrain.validate = lambda *_, **__: torch.zeros(())  # its check of the settings would compile a second time
+pretrain.instantiate_torch_optimizer = lambda _, weights, **__: torch.optim.AdamW(  # on a CPU, it would not fuse it
+    weights, SETTINGS["lr"], weight_decay=0, fused=True
+)
 if not SETTINGS.get("compile"):
     torch.compile = lambda model: model
 del sys.argv[1:]
@@ -56,7 +59,6 @@ pretrain.setup(
         tie_embeddings=True,
     ),
     eval=EvalArgs(interval=1000, max_iters=1),
-    optimizer={"class_path": "torch.optim.AdamW", "init_args": {"lr": SETTINGS["lr"], "weight_decay": 0.0}},
     devices=1,
     logger_name="csv",
 )

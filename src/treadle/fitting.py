@@ -12,6 +12,7 @@ from treadle import hardware
 from treadle.data.rows import Windows
 from treadle.errors import InputError
 from treadle.inputs import Blueprint
+from treadle.model import kernels
 from treadle.model.assembly import takes_packed
 from treadle.model.config import with_vocabulary
 from treadle.model.sizing import Footprint, MemoryModel
@@ -37,6 +38,11 @@ class Machine:
     ranks: int
     has_bf16: bool
     can_compile: bool
+    has_kernels: bool = False  # treadle's own, for CPUs
+
+    @staticmethod
+    def abilities(device: torch.device) -> tuple[bool, bool, bool]:
+        return hardware.has_bf16(device), hardware.can_compile(device), device.type == "cpu" and bool(kernels.library())
 
 
 @dataclass(frozen=True)
@@ -195,8 +201,14 @@ class Fit:
         return gibibytes(self.peak_memory) + ("" if self.fits else ", still too much")
 
     @property
+    def _uses_kernels(self) -> bool:
+        return self.machine.has_kernels and self.takes_many and self.dtype in kernels.DTYPES
+
+    @property
     def _memory(self) -> MemoryModel:
-        return MemoryModel(self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many)
+        return MemoryModel(
+            self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many, self._uses_kernels
+        )
 
     def _rows_on_a_rank(self) -> int:
         return math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
@@ -217,7 +229,7 @@ class Fit:
     def _repays_compiling(self) -> bool:
         # By the whole run's length, not what is left, so that a resumed run rounds the same way.
         flops = self.flops_per_token * (self.workload.total_rows or 0) * self.workload.mean_row / self.machine.ranks
-        if self.machine.device == "cpu" and self.footprint.has_fused_layers:
+        if self._uses_kernels and self.footprint.has_fused_layers:
             return False  # the CPU kernels leave it nothing to gain
         is_possible = self.takes_many and self.machine.can_compile and not self.recipe.model.load_in_4bit
         return is_possible and flops > FLOPS_THAT_REPAY_COMPILING.get(self.machine.device, math.inf)

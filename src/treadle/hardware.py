@@ -71,6 +71,10 @@ def prefers_onednn(device: torch.device) -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
+def onednn_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def can_compile(device: torch.device) -> bool:
     if device.type == "cuda":
         from torch.utils._triton import has_triton

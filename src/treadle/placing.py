@@ -57,7 +57,7 @@ def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
 def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: torch.device) -> Fit:
     """Settle what `auto` means, the same on every rank, and say so."""
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
-    abilities = (all(ranks.gather(can(device))) for can in (hardware.has_bf16, hardware.can_compile))
+    abilities = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
     machine = Machine(device.type, memory, ranks.size, *abilities)
     result = fit(blueprint.recipe, blueprint, machine, workload)
     recipe, footprint = result.recipe, result.footprint

@@ -64,8 +64,7 @@ def _machine(device_name: str, ranks: int, memory: int | float | str | None) -> 
             device = hardware.choose_device(device_name)
         except InputError:
             raise InputError(f"There is no {device_name} device here. To plan for one, add --memory 80GiB.") from None
-        size = hardware.memory_bytes(device, ranks)
-        return Machine(device.type, size, ranks, hardware.has_bf16(device), hardware.can_compile(device))
+        return Machine(device.type, hardware.memory_bytes(device, ranks), ranks, *Machine.abilities(device))
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([mgt])(i?b?))?", str(memory).strip().lower())
     if not found or not float(found[1]):
         raise InputError(f"--memory {memory}: expected a size such as 80GiB, 24GB or 512MiB.")
@@ -76,7 +75,7 @@ def _machine(device_name: str, ranks: int, memory: int | float | str | None) -> 
     device = hardware.choose_device(device_name) if device_name == "auto" else torch.device(device_name)
     if device.type == "cuda":
         return Machine("cuda", size, ranks, has_bf16=True, can_compile=True)
-    return Machine(device.type, size, ranks, hardware.has_bf16(device), hardware.can_compile(device))
+    return Machine(device.type, size, ranks, *Machine.abilities(device))
 
 
 def _why_no_data(recipe: Recipe) -> str | None:

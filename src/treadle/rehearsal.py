@@ -17,9 +17,8 @@ log = logging.getLogger(__name__)
 
 
 def rehearse_rank(recipe: Recipe) -> Outcome:
-    needs_group = recipe.parallel.implied_backend not in ("auto", "single")
     with (
-        cluster.joined(recipe.train.device, needs_group) as (ranks, device),
+        cluster.joined(recipe.train.device, recipe.parallel.needs_group) as (ranks, device),
         logs.console(speak=ranks.leads, info_on_stdout=True),
     ):
         recipe = with_absolute_model_paths(recipe)

@@ -50,8 +50,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
     stopper = Stopper(recipe.train)
     with ExitStack() as stack:
         stack.enter_context(stopper.catching(signal.SIGUSR1))
-        needs_group = recipe.parallel.implied_backend not in ("auto", "single")
-        ranks, device = stack.enter_context(cluster.joined(recipe.train.device, needs_group))
+        ranks, device = stack.enter_context(cluster.joined(recipe.train.device, recipe.parallel.needs_group))
         stack.enter_context(logs.console(speak=ranks.leads, info_on_stdout=True))
         rank_log = stack.enter_context(logs.rank_log(ranks.rank))
 

@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import helpers
 from treadle.data.batches import collate
+from treadle.hardware import precision_for
 from treadle.model import attention, loss, self_check
 from treadle.model.assembly import make_scorer, takes_packed
 from treadle.model.config import preset_config
@@ -123,3 +124,9 @@ def test_a_preset_starts_as_transformers_would_start_it(pretrain):
     for (name, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
         assert mine.square().mean().item() == pytest.approx(other.square().mean().item(), rel=0.15), name
     assert not ours.transformer.h[0].mlp.c_fc.weight.equal(ours.transformer.h[1].mlp.c_fc.weight)
+
+
+def test_auto_keeps_pythia_out_of_bf16():
+    pythia, llama = (AutoConfig.for_model(name, dtype="float16") for name in ("gpt_neox", "llama"))
+    assert [precision_for("auto", device, True, pythia) for device in ("cpu", "cuda")] == ["fp32", "fp16"]
+    assert precision_for("auto", "cpu", True, llama) == precision_for("bf16", "cpu", True, pythia) == "bf16"

@@ -57,9 +57,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = PROBE_
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:
         started = time.perf_counter()
-        result = (
-            torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], "") if by_onednn else matrix @ matrix.T
-        )
+        result = hardware.onednn_product(matrix, matrix, None) if by_onednn else matrix @ matrix.T
         result[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

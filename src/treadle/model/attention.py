@@ -53,7 +53,13 @@ def packed_attention(
     if fusable and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
         output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.opening, scale, window)[0]
-    elif fusable and bounds.offsets is not None and dtype != torch.float32 and q.shape[-1] in range(8, 257, 8):
+    elif (
+        fusable
+        and bounds.offsets is not None
+        and dtype != torch.float32
+        and q.shape[-1] % 8 == 0
+        and q.shape[-1] <= 256
+    ):
         output = _varlen_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window)
     else:
         output = _general_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window, dropout, softcap)
@@ -106,7 +112,9 @@ def _cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, opening: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """One opaque operator, so that a compiled block stays one graph."""
-    attend = kernels.attention if kernels.can_take(q) else _torch_attention
+    # Ours gives a thread a whole head of an example. torch's forward pass divides those further.
+    fills_threads = 2 * len(lengths) * q.shape[1] >= torch.get_num_threads()
+    attend = kernels.attention if fills_threads and kernels.can_take(q) else _torch_attention
     if not opening:
         return attend(q, k, v, lengths, scale, window)
     kept, source = places(tuple(lengths.tolist()), int(opening))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.hardware import prefers_onednn
+from treadle.hardware import onednn_product, prefers_onednn
 
 ONEDNN = prefers_onednn(torch.device("cpu"))
 
@@ -19,15 +19,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [m, k] times the transpose of weight [n, k], for use outside autograd."""
     if not uses_onednn(x):
         return nn.functional.linear(x, weight, bias)
-    return (_opaque_onednn if torch.compiler.is_compiling() else _onednn)(x, weight, bias)
-
-
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return (_opaque_onednn if torch.compiler.is_compiling() else onednn_product)(x, weight, bias)
 
 
 # torch 2.13's compiler fails on oneDNN's operator unless the weight is a constant.
-_opaque_onednn = torch.library.custom_op("treadle::onednn_linear", _onednn, mutates_args=())
+_opaque_onednn = torch.library.custom_op("treadle::onednn_linear", onednn_product, mutates_args=())
 _opaque_onednn.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from treadle.errors import first_line
+from treadle.model.opening import SHORTEST
 from treadle.model.scorer import Scorer
 from treadle.model.ternary_layout import linear_layers
 from treadle.model.weights import build_empty, kind_of
@@ -128,8 +129,9 @@ def _batch() -> Batch:
     positions = torch.cat([torch.arange(length) for length in LENGTHS])
     targets = (positions >= 2).nonzero()[:, 0]
     counts = tuple(length - 2 for length in LENGTHS)
-    # Positions do not always show the boundaries: here they run on into the last example, and restart within it.
-    positions[-LENGTHS[-1] : -4] += LENGTHS[-2]
+    ids = torch.where(positions < SHORTEST, ids[positions], ids)  # a shared opening
+    # Positions do not always show the boundaries: here they jump and restart within the last example.
+    positions[SHORTEST - LENGTHS[-1] : -4] += LENGTHS[-2]
     positions[-4:] = torch.arange(4)
     return Batch(ids, positions, targets, ids.flip(0)[targets], LENGTHS, counts)
 

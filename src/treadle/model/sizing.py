@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from treadle.model.fused_layers import is_swiglu
-from treadle.model.loss import chunk_rows
+from treadle.model.loss import CrossEntropy, chunk_rows
 from treadle.model.ternary_layout import linear_layers
 from treadle.model.weights import find_blocks, hidden_matrices
 from treadle.recipe import Recipe
@@ -37,6 +37,7 @@ class Footprint:
     for_muon: int
     head_trains: bool
     head_is_adapted: bool
+    caps_logits: bool
     has_fused_layers: bool  # on a CPU
     teacher: "Footprint | None" = None
 
@@ -65,6 +66,7 @@ class Footprint:
             for_muon=_count(trainable[name] for name in hidden_matrices(model) if name in trainable),
             head_trains=model.get_output_embeddings().weight.requires_grad,
             head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
+            caps_logits=bool(CrossEntropy.of(config).softcap),
             has_fused_layers=any(map(is_swiglu, blocks.modules())),
             teacher=teacher,
         )
@@ -74,7 +76,8 @@ class Footprint:
         return self.vocabulary * self.hidden
 
     def flops_per_token(self, context: float = 0, target_share: float = 1, training: bool = True) -> float:
-        """What the model needs, without recomputing. `context` is the length of the example that a token is in."""
+        """What the model needs, without recomputing. `context` is the length of the example that a token is in.
+        Attention counts in full, as is usual for MFU, though a causal kernel skips half."""
         active = 1 - self.idle_experts / max(1, self.in_blocks)
         head, attention = 2 * self.head * target_share, 4 * self.layers * self.hidden * context
         forward = 2 * self.in_blocks * active + head
@@ -94,6 +97,7 @@ class MemoryModel:
     ranks: int
     dtype: torch.dtype
     whole_logits: bool = False  # as in a model's own forward pass
+    uses_kernels: bool = False
 
     def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
         """In bytes, with `tokens` in a pass."""
@@ -128,7 +132,7 @@ class MemoryModel:
         model, size = self.footprint, self.dtype.itemsize
         train = self.recipe.train
         on_cpu, is_sharded = train.device == "cpu", self.recipe.parallel.shards_weights
-        if train.compile is True or (on_cpu and model.has_fused_layers and not self.whole_logits):
+        if train.compile is True or (self.uses_kernels and model.has_fused_layers):
             block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + model.inner * 3 * size
         else:
             block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
@@ -162,7 +166,7 @@ class MemoryModel:
         model, size = self.footprint, self.dtype.itemsize
         chunk = chunk_rows(self.recipe.train.device, model.vocabulary, model.hidden, model.head_trains)
         logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
-        is_in_place = self.recipe.train.device == "cpu" and not self.whole_logits
+        is_in_place = self.uses_kernels and not model.caps_logits
         of_head = size if self.recipe.parallel.shards_weights else 4 + size  # or the rest is a working copy
         for_logits = logits * (size if is_in_place else size + 8) * (2 if model.teacher else 1)
         return for_logits + model.head * model.head_trains * of_head

@@ -271,6 +271,11 @@ class Parallel(Section):
         return "fsdp" if self.shard_size or self.offload else "auto"
 
     @property
+    def needs_group(self) -> bool:
+        """Whether even one process needs a process group."""
+        return self.implied_backend not in ("auto", "single")
+
+    @property
     def shards_weights(self) -> bool:
         return self.backend == "fsdp" or self.zero_stage == 3
 
