@@ -63,6 +63,14 @@ def test_following_the_advice_makes_it_fit(plan, cli, eight_billion):
     assert "does not fit" in shown and before["advice"][-1] in shown and "activations" in shown
 
 
+def test_advice_keeps_the_global_batch(plan):
+    words = "gpt-300m", "--data", "absent.txt", "--batch_size", 32, "--nproc", 2, "--backend", "ddp"
+    words += "train.device=cuda", "--memory", "6GiB"
+    advice = plan(*words)["advice"][-1].partition(":")[0]
+    after = plan(*words, *advice.split())
+    assert "micro_batch=1" in advice and (after["global_batch"], after["fits"]) == (64, True)
+
+
 def test_running_out_of_memory_gives_the_plans_advice(plan, cli, pretraining, monkeypatch):
     words = "pretrain", *arguments(pretraining), "model.config.num_hidden_layers=24", "data.seq_len=128"
     words += "train.micro_batch=64", "train.global_batch=64"

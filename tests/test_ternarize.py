@@ -171,3 +171,17 @@ def test_a_ternary_model_trains_on_from_its_latent_weights(backend, ternarize, f
         ternarize(EVERYTHING | again | {"model.path": treadle.export_model(first, "hf", tmp_path / "packed")})
     second = ternarize(EVERYTHING | again | {"distill": None}).output
     torch.testing.assert_close(helpers.weights(second / "final"), helpers.weights(first / "final"), rtol=0, atol=0)
+
+
+def test_no_export_in_which_transformers_would_overflow(ternarize, tmp_path):
+    with pytest.raises(treadle.InputError, match="overflows in f16"):
+        treadle.export_model(ternarize({"train.steps": 1}).output, "hf", tmp_path / "half", dtype="f16")
+
+
+def test_a_teacher_without_embeddings_for_new_tokens_is_refused(ternarize, tmp_path):
+    base, tokenizer = helpers.save_tiny_model("llama", tmp_path / "base"), helpers.make_tokenizer()
+    tokenizer.add_tokens(["red thread"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    data = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"question": "a", "answer": "red thread"}] * 9)
+    with pytest.raises(treadle.InputError, match="has no embedding for token id"):
+        ternarize({"model.path": base, "data.train": data})

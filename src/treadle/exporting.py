@@ -35,7 +35,7 @@ def export_model(
     overrides: Overrides | None = None,
 ) -> Path:
     """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the float weights."""
-    format, out = format.lower(), Path(out).expanduser().absolute()
+    format, out = format.lower(), Path(out).expanduser().resolve()
     if format not in DTYPES:
         raise InputError(f"--format must be hf or gguf, not {format}.")
     dtype = (dtype or DTYPES[format][0]).lower().replace("fp", "f")
@@ -52,6 +52,11 @@ def export_model(
             others = [f"--format {name} works." for name, reason in reasons.items() if not reason]
             advice = others[0] if others else "`treadle generate` and `treadle eval` run it as it is."
             raise InputError(f"{saved.path} can't be exported to {format}: {reasons[format]}. {advice}")
+        if layout and (format, dtype) == ("hf", "f16"):
+            raise InputError("transformers' BitNet layer overflows in f16, and gives zeros. Use --dtype bf16 or f32.")
+        if saved.tokenizer.vocab_size > saved.vocab_size:
+            sizes = f"{saved.tokenizer.vocab_size:,} tokens, and the model {saved.vocab_size:,} embeddings"
+            raise InputError(f"The tokenizer has {sizes}. Check tokenizer.path.")
         network = saved.weights()
         if format == "gguf":
             with writing(out), replacing(out) as draft:
@@ -76,7 +81,9 @@ def _check_destination(out: Path, format: str, saved: Saved, overwrite: bool) ->
         return
     if any(Path(source).resolve().is_relative_to(out.resolve()) for source in filter(None, (saved.path, saved.base))):
         raise InputError(f"{out} holds the model that is being exported. Set another --out.")
-    if not (Notes.read(out).exported if out.is_dir() else out.suffix.lower() == ".gguf"):
+    if not (Notes.read(out).exported if out.is_dir() else gguf_file.is_export(out)):
         raise InputError(f"{out} exists and is not an earlier export. Set another --out.")
+    if out.is_dir() and (added := sorted({path.name for path in out.iterdir()} - set(Notes.read(out).files))):
+        raise InputError(f"{out} holds {added[0]}, which no export wrote. Move it away, or set another --out.")
     if not overwrite:
         raise InputError(f"{out} exists. Add --overwrite to replace it, or set another --out.")

@@ -153,7 +153,7 @@ class Fit:
         for key, value in (("train.micro_batch", 1), ("train.recompute", True), *self._layouts()):
             if (tried := best._with({key: value})) and tried.peak_memory < 0.95 * best.peak_memory:
                 best = tried
-                settings.append(f"{key}={str(value).lower()}")
+                settings += self._words(key, value)
                 lines.append(f"{' '.join(settings)}: {best._verdict()}")
                 if best.fits and not self.fits:
                     return lines
@@ -161,6 +161,17 @@ class Fit:
             if tried and tried.peak_memory < 0.95 * best.peak_memory:
                 lines.append(f"{'that, with ' * bool(settings)}{text}: {tried._verdict()}")
         return lines or ["a smaller model, or a device with more memory"]
+
+    def _words(self, key: str, value: Any) -> list[str]:
+        """What to add to the command line for one change."""
+        if key == "parallel.backend":
+            return [f"--backend {value}"]
+        words, stated = [f"{key}={str(value).lower()}"], self.asked.stated_keys()
+        if key == "train.micro_batch" and self.asked.train.micro_batch != "auto":  # the global batch may follow from it
+            if self.workload.step_rows and "train.global_batch" not in stated:
+                words.append(f"train.global_batch={self.workload.step_rows}")
+            words += ["train.accumulation=null"] * ("train.accumulation" in stated)
+        return words
 
     def _layouts(self) -> Iterator[tuple[str, Any]]:
         if self.recipe.parallel.zero_stage:

@@ -127,6 +127,12 @@ def prepare(recipe: Recipe, stored_tokenizer: Path | None = None) -> Inputs:
     is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
     if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
         blueprint = replace(blueprint, grown_vocab_size=limit)
+    largest = max(source.store.largest_id for source in corpus.sources)
+    if recipe.distill and largest >= blueprint.teacher_config.get_text_config().vocab_size:
+        raise InputError(
+            f"distill.teacher: {recipe.distill.teacher} has no embedding for token id {largest}, which the data holds. "
+            "Fine-tune it on the new tokens first, or set distill=null."
+        )
     return Inputs(**vars(blueprint), tokenizer=tokenizer, corpus=corpus)
 
 

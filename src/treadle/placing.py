@@ -19,7 +19,7 @@ from treadle.fitting import Fit, Machine, Workload, check_layout, fit, gibibytes
 from treadle.inputs import Blueprint
 from treadle.model.assembly import Fill, make_scorer, make_trainee
 from treadle.model.by_block import BlockLoader
-from treadle.model.four_bit import load_in_four_bits
+from treadle.model.four_bit import load_in_four_bits, preload_bitsandbytes
 from treadle.model.ternary import Quantizer
 from treadle.model.ternary_layout import TernaryLayout
 from treadle.model.weights import build_empty, embedding_parameters, hidden_matrices, initialize, load_pretrained
@@ -49,6 +49,7 @@ def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
     if recipe.parallel.implied_backend == "deepspeed":
         import_deepspeed(device)
     if recipe.model.load_in_4bit:
+        preload_bitsandbytes()
         import_extra("bitsandbytes", "qlora")
     if "wandb" in recipe.log.to:
         import_extra("wandb")
@@ -62,7 +63,8 @@ def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: tor
     result = fit(blueprint.recipe, blueprint, machine, workload)
     recipe, footprint = result.recipe, result.footprint
     counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
-    log.info("Model: %s (%s), %s", recipe.model.preset or recipe.model.path, blueprint.config.model_type, counts)
+    name = recipe.model.path or ("from scratch" if recipe.model.config else recipe.model.preset)
+    log.info("Model: %s (%s), %s", name, blueprint.config.model_type, counts)
     log.info("Running on %s", result.summary())
     if not result.fits:
         sizes = gibibytes(result.peak_memory), gibibytes(memory)

@@ -111,6 +111,10 @@ def _starting_point(recipe: Recipe, restart: bool, ranks: Ranks) -> Checkpoint |
     output = Path(recipe.output)
     if not restart:
         if checkpoint := newest_checkpoint(output / "checkpoints", ranks):
+            if recipe.train.resume:
+                log.warning(
+                    "train.resume has no effect, as %s has a checkpoint. To go back, set another output.", output
+                )
             return checkpoint
         if ranks.lead((output / "final").exists):
             raise InputError(f"{output} holds a finished run with no checkpoint. Add --restart, or set another output.")

@@ -17,6 +17,7 @@ from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError, first_line
 from treadle.export.folder import BUFFERS, Notes, adapter_key
 from treadle.model.config import stored_config
+from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.quantize import plainest_latent, ternary_weights
 from treadle.model.ternary import Quantizer
 from treadle.model.ternary_layout import TernaryLayout
@@ -24,6 +25,7 @@ from treadle.model.weights import build_empty, cast, initialize, load_pretrained
 from treadle.ranks import Ranks
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
+from treadle.recipe.schema import known_keys
 from treadle.run_folder import is_run
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,10 @@ LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "to
 def command_settings(overrides: Overrides | None, command: str, *more_keys: str) -> Recipe:
     """The keys of a command that takes a MODEL, where most of a recipe has no meaning."""
     changes = dict(leaves(parse_overrides(overrides or ())))
-    recipe = Recipe.from_dict(overridden({}, changes))
     keys = (*LOADING_KEYS, *more_keys)
-    if unused := [key for key in changes if not key.startswith(keys)]:
+    if unused := [key for key in changes if key in known_keys() and not key.startswith(keys)]:
         raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
-    return recipe
+    return Recipe.from_dict(overridden({}, changes))
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Saved:
 
         if not self.checkpoint and not _file(self.path, "adapter_model.safetensors"):
             raise InputError(f"{self.path} has no adapter_model.safetensors. treadle never unpickles weights.")
+        preload_bitsandbytes()
         config = PeftConfig.from_pretrained(self.path)
         try:
             if self.checkpoint:

@@ -66,8 +66,10 @@ def with_global_batch(recipe: Recipe, ranks: int, resuming: bool) -> Recipe:
     if not resuming and not train.global_batch:
         changes |= {"train.global_batch": micro * passes * ranks, "train.micro_batch": micro}
     elif not resuming and train.global_batch and "train.accumulation" in stated:
-        if "train.micro_batch" not in stated or train.micro_batch == "auto":
+        if train.micro_batch == "auto":
             changes["train.micro_batch"] = math.ceil(train.global_batch / (passes * ranks))
+        elif train.global_batch != micro * passes * ranks and "train.micro_batch" not in stated:
+            log.warning("An accumulation of %d has no effect: it follows from the global batch.", passes)
         elif train.global_batch != micro * passes * ranks:
             raise InputError(
                 f"The global batch is {train.global_batch}, but a micro-batch of {micro}, accumulation of {passes} and "

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -73,3 +75,36 @@ def test_qlora_learns_with_an_evaluation_before_the_first_step(finetune, jobs, f
 def test_backends_that_cannot_take_four_bits_refuse(backend, finetune):
     with pytest.raises(treadle.InputError, match="use the ddp backend"):
         finetune({"model.load_in_4bit": True, "parallel.backend": backend})
+
+
+def test_overwriting_replaces_only_what_an_export_wrote(tiny_model, tmp_path):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "link").symlink_to("target")
+    (tmp_path / "other.gguf").write_bytes(b"GGUF of another program")
+    for _ in range(2):
+        treadle.export_model(tiny_model(), "hf", tmp_path / "link", overwrite=True)
+        treadle.export_model(tiny_model(), "gguf", tmp_path / "no-suffix", overwrite=True)
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "target/config.json").exists()
+    (tmp_path / "target/notes.txt").touch()
+    for format, out, cause in (("hf", "target", "holds notes"), ("gguf", "other.gguf", "not an earlier export")):
+        with pytest.raises(treadle.InputError, match=cause):
+            treadle.export_model(tiny_model(), format, tmp_path / out, overwrite=True)
+
+
+@pytest.mark.parametrize("format", ["hf", "gguf"])
+def test_a_tokenizer_beyond_the_embeddings_is_refused(format, tmp_path):
+    with pytest.raises(treadle.InputError, match="300 embeddings"):
+        treadle.export_model(helpers.save_tiny_model("llama", tmp_path / "m", vocab_size=300), format, tmp_path / "out")
+
+
+def test_a_trained_tokenizer_reopens_as_it_was_whatever_the_architecture(pretrain, text):
+    qwen = {"model.config.model_type": "qwen2", "model.config.num_key_value_heads": 4, "data.valid": text}
+    output = pretrain(qwen | {"train.steps": 2}).output
+    assert treadle.evaluate(output, text, ["train.precision=fp32"]).loss == pytest.approx(
+        column(output, split="valid")[0]
+    )
+
+
+def test_lora_asks_the_hub_for_no_code(finetuning):
+    code = "import kernels, os; kernels.get_kernel = lambda *_, **__: os._exit(9); from treadle.cli import main; main()"
+    subprocess.run([sys.executable, "-c", code, "plan", "finetune", *helpers.arguments(finetuning)], check=True)

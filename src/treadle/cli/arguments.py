@@ -25,8 +25,12 @@ def recipe_of(
     name = "" if config else words.pop(0)
     aliases = EVERY_RECIPE | ({} if Path(name).is_file() else ALIASES.get(name, {}))
     flags, settings = _split(words, aliases, name or "--config")
-    stated = dict(leaves(parse_overrides(settings))) | ({"parallel.backend": backend} if backend else {})
+    stated = dict(leaves(parse_overrides(settings)))
     notices: list[str] = []
+    if backend:
+        if stated.get("parallel.backend", backend) != backend:
+            notices.append(f"parallel.backend has no effect beside --backend {backend}.")
+        stated["parallel.backend"] = backend
     ranks = launched_ranks() if launched_ranks() > 1 else nproc or 1
 
     values = {}
@@ -87,6 +91,8 @@ def _read(alias: Alias, words: list[str], origin: str) -> Any:
 
 def _unknown(typed: str, flag: str, aliases: dict[str, Alias], recipe: str) -> InputError:
     known = [*aliases, "nproc", "backend", "restart"]
+    if flag in known:
+        return InputError(f"This command takes no {typed}. Leave it out.")
     if owners := [name for name, table in ALIASES.items() if flag in table]:
         hint = f"It belongs to the bundled {' and '.join(owners)}. "
     else:

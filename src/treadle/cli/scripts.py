@@ -101,8 +101,11 @@ def _megatron_data(line: Translation) -> None:
             line.notices.append(
                 f"The weights in --{split}-data-path have no effect: each source is scored by its size."
             )
-    if (most := values.pop("@max_length", None)) is not None and values.setdefault("data.seq_len", most) > most:
-        raise InputError(f"--seq-length {values['data.seq_len']} is above --model-max-length {most}. Change one.")
+    if (most := values.pop("@max_length", None)) is not None:
+        if most < (Recipe.load("lora-megatron").data.seq_len or 0):
+            values.setdefault("data.seq_len", most)
+        if isinstance(length := line.get("data.seq_len"), int) and length > most:
+            raise InputError(f"--seq-length {length} is above --model-max-length {most}. Change one.")
 
 
 def _megatron_length(line: Translation) -> int | None:

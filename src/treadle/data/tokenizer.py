@@ -1,24 +1,38 @@
 """Loading a tokenizer, and how much text each token stands for."""
 
+import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from treadle.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 
 def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if type(tokenizer) is not TokenizersBackend and _was_saved_as_plain(Path(path)):
+            # For qwen2 and a few others, transformers 5.27 puts the architecture's splitting in place of the stored one.
+            log.warning("AutoTokenizer would misread the tokenizer of %s. Open it with TokenizersBackend.", path)
+            tokenizer = TokenizersBackend.from_pretrained(path)
     except Exception as error:  # transformers raises a dozen kinds for a folder that it can't use
         raise InputError(f"Can't load a tokenizer from {path}: {first_line(error)} Check tokenizer.path.") from None
     # Given a config and no tokenizer files, transformers 5 returns a tokenizer of special tokens alone.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise InputError(f"{path} has no tokenizer that the `tokenizers` library can run. Set tokenizer.path.")
     return tokenizer
+
+
+def _was_saved_as_plain(folder: Path) -> bool:
+    if not (folder / "treadle.json").is_file():
+        return False
+    return json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class") == "TokenizersBackend"
 
 
 def read_template(path: str) -> str:

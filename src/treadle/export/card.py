@@ -34,7 +34,7 @@ def model_card(recipe: dict[str, Any], step: int | None, is_adapter: bool) -> st
         "tags": ["treadle", *(name for name in ("lora", "ternary") if recipe.get(name))],
     }
     header |= {"base_model": base} if base and not base.startswith(".") else {}
-    header |= {"datasets": ids} if (ids := [path for path in sources if not path.startswith(".")]) else {}
+    header |= {"datasets": ids} if (ids := [path for path in sources if not path.startswith((".", "builtin:"))]) else {}
     method = "in full" if base else "from scratch"
     if recipe.get("lora"):
         method = ("QLoRA" if recipe["model"].get("load_in_4bit") else "LoRA") + ("" if is_adapter else ", merged")
@@ -43,7 +43,7 @@ def model_card(recipe: dict[str, Any], step: int | None, is_adapter: bool) -> st
     if recipe.get("distill"):
         method += f", distilled from {_code(recipe['distill']['teacher'])}"
     facts = {
-        "Base": _code(base) if base else f"none; the {recipe['model']['preset']} preset",
+        "Base": _code(base) if base else "none",
         "Data": ", ".join(map(_code, sources)),
         "Method": method,
         "Steps": f"{step:,}" if step is not None else "not recorded",

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Notes:
     config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
     vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
     exported: bool = False  # by `treadle export`, which may so replace it
+    files: list[str] = field(default_factory=list)  # that the export wrote; any others are the user's
     recipe: dict[str, Any] | None = None  # for the model card, without local paths
 
     @classmethod
@@ -51,6 +52,9 @@ class Notes:
             return cls(**values)
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{folder / NOTES} is damaged. Restore it, or delete it.") from None
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / NOTES, json.dumps(asdict(self), indent=2))
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class ModelWriter:
         # Not `save_pretrained`, which refuses harmless settings that published models have.
         self._generation_config().to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
-        write_text(folder / NOTES, json.dumps(asdict(self.notes) | {"step": step}, indent=2))
+        replace(self.notes, step=step).write(folder)
 
     def describe_checkpoint(self, folder: Path, step: int) -> None:
         self.describe(folder, step)
@@ -96,6 +100,9 @@ class ModelWriter:
                 if self.notes.recipe:
                     write_text(draft_of(folder) / CARD, model_card(self.notes.recipe, step, bool(self.adapter_config)))
                 (self._write_adapter if self.adapter_config else self._write_model)(draft_of(folder), groups)
+                if self.notes.exported:
+                    files = sorted(path.name for path in draft_of(folder).iterdir())
+                    replace(self.notes, step=step, files=files).write(draft_of(folder))
                 publish(folder)
 
         groups = ({name: whole(name) for name in names} for names in self._names_by_block())

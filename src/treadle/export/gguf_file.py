@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 DTYPES = ("f16", "q8_0", "bf16", "f32")
+MARK = "treadle.format_version"
 BLOCK, TERNARY_BLOCK = 32, 256  # weights that share a scale in Q4_0 and Q8_0, and in TQ2_0
 
 
@@ -44,12 +45,19 @@ def objection(config: Any, tokenizer: Any, layout: TernaryLayout | None) -> str 
     return gguf_vocabulary.objection(tokenizer)
 
 
+def is_export(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(256)
+    return head.startswith(b"GGUF") and MARK.encode() in head
+
+
 def write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str, dtype: str) -> None:
     """`dtype` is that of the matrices which are not ternary. `model` is in fp32, with latent weights if ternary."""
     gguf = import_extra("gguf")
     config, layout = model.config, TernaryLayout.of(model.config)
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, architecture)
+    writer.add_uint32(MARK, 1)
     writer.add_name(name)
     _write_settings(writer, config)
     gguf_vocabulary.write(writer, tokenizer, config.vocab_size, stop_ids)
@@ -57,12 +65,14 @@ def write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     ternary = {layer.weight for layer in layout.layers(model).values()} if layout else set()
     counts: Counter[str] = Counter()
+    odd = 0
     for key, parameter in model.named_parameters():
         tensor = parameter.detach()
         if architecture == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
             tensor = _pairs_side_by_side(tensor, _head_size(config))
         data, kind = _ternary(tensor) if parameter in ternary else _float(key, tensor, dtype)
         counts[kind] += tensor.ndim > 1
+        odd += kind == "F16" and (parameter in ternary or dtype == "q8_0")
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=gguf.GGMLQuantizationType[kind])
     if config.rope_parameters["rope_type"] == "llama3":
         size = _head_size(config)
@@ -80,7 +90,7 @@ def write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str
     log.info("Matrices: %s.", ", ".join(f"{count} in {kind}" for kind, count in counts.most_common() if count))
     if counts["Q4_0"]:
         log.info("Q4_0 holds ternary weights exactly. TQ2_0 is half the size, but needs widths that divide by 256.")
-    if (layout or dtype == "q8_0") and (odd := sum(p.ndim > 1 and p.shape[1] % BLOCK > 0 for p in model.parameters())):
+    if odd:
         log.warning("%d matrices have a width that does not divide by %d, and so are written in F16.", odd, BLOCK)
 
 

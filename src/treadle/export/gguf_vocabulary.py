@@ -55,7 +55,10 @@ def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(description["pre_tokenizer"]["prepend_scheme"] != "never")
-        log.info("llama.cpp puts SentencePiece's space before every text, even one that already starts with a space.")
+        log.warning(
+            "llama.cpp puts SentencePiece's space before every text, even one that starts with a space, and after "
+            "every special token. Ids in those places may differ from those trained on."
+        )
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
 

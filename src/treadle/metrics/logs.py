@@ -35,8 +35,6 @@ def console(speak: bool = True, info_on_stdout: bool = False) -> Iterator[None]:
     verbosity, had_bars = library.get_verbosity(), library.is_progress_bar_enabled()
     library.set_verbosity_error()
     library.disable_progress_bar()
-    # PEFT imports it, and version 0.50 then warns of an optional kernel for inference.
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False

@@ -1,6 +1,8 @@
 """QLoRA's frozen base: NF4 weights, through bitsandbytes."""
 
 import logging
+import sys
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +12,21 @@ from treadle.errors import InputError, import_extra
 from treadle.model.weights import hidden_matrices, kind_of, load_pretrained
 
 log = logging.getLogger(__name__)
+
+
+def preload_bitsandbytes() -> None:
+    """Before PEFT or transformers does. Version 0.50 would fetch code from the hub as it is imported, through the
+    `kernels` package, and warn if it could not."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    hidden, modules["kernels"] = modules.get("kernels"), None
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del modules["kernels"]
+        modules.update({"kernels": hidden} if hidden else {})
 
 
 def load_in_four_bits(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
+from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.matmul import compute_dtype, product
 from treadle.model.ternary_layout import linear_layers
 from treadle.model.weights import is_mamba_mixer
@@ -22,6 +23,7 @@ ADAPTER = "default"
 def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     """Freeze the model and adapt it in place. Returns the configuration that PEFT needs to open the result."""
     _check_targets(model, settings.targets)
+    preload_bitsandbytes()
     config = LoraConfig(
         r=settings.r,
         lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,

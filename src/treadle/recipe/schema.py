@@ -421,13 +421,13 @@ class Recipe(Section):
         return self
 
 
-def _known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
+def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Section):
-                keys += _known_keys(kind, f"{prefix}{name}.")
+                keys += known_keys(kind, f"{prefix}{name}.")
     return keys
 
 
@@ -436,11 +436,11 @@ def _nearest_key(key: str) -> str:
         pairs = [(key.lower(), known), (key.lower().rpartition(".")[2], known.rpartition(".")[2])]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
-    return max(_known_keys(), key=likeness)
+    return max(known_keys(), key=likeness)
 
 
 def _explain(error: ValidationError) -> str:
-    known = _known_keys()
+    known = known_keys()
     problems: dict[str, list[str]] = {}
     for problem in error.errors():
         key = ".".join(str(part) for part in problem["loc"] if not isinstance(part, int))
