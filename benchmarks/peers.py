@@ -100,24 +100,27 @@ class Bench:
             last_line, _ = run_python(*command, env=ALLOCATOR | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=self.scratch)})
             return time.perf_counter() - started, float(last_line)
 
-        def ours(*overrides):
-            output = Path(tempfile.mkdtemp(dir=self.scratch))
+        def ours(name, *overrides, command="pretrain"):
+            output = Path(self.scratch) / name
             settings = f"data.train={text}", "data.split=[90,10,0]", f"output={output}", *overrides
-            return *timed(SIDES / "clocked.py", "pretrain", *settings), read_metrics(output)[-1]["bits_per_byte"]
+            return *timed(SIDES / "clocked.py", command, *settings), read_metrics(output)[-1]["bits_per_byte"]
 
         quick = "train.steps=100", "data.seq_len=64", "optim.lr=1e-2", "eval.every=0"
-        runs = [ours(*quick)]
+        runs = [ours("quick", *quick)]
         plain_seconds, plain_bits = timed(SIDES / "plain_loop.py", text)
-        runs.append(ours(*quick))
+        runs.append(ours("quick-again", *quick))
         seconds = median(run[0] for run in runs)
         result = (
             f"{plain_seconds / seconds:.2f} times: {runs[0][2]:.2f} in {seconds:.0f} s, against {plain_bits:.2f} in "
         )
         result += f"{plain_seconds:.0f} s" + ", but treadle did not reach 2.71" * (runs[0][2] > 2.71)
         self.verdicts.append([f"Shakespeare to 2.71 bits a byte, with `{' '.join(quick)}`", "3 times sooner", result])
-        seconds, overhead, bits = ours()
+        seconds, overhead, bits = ours("plays")
         self.verdicts.append(["Shakespeare, the defaults", "2.12 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])
         self.verdicts.append(["Its batches, logging and saving", "Under 3%", f"{overhead / seconds:.1%}"])
+        seconds, _, ternary = ours("plays-ternary", f"model.path={self.scratch}/plays", command="ternarize")
+        result = f"{ternary:.3f}, or {ternary / bits - 1:+.1%}, in {seconds:.0f} s"
+        self.verdicts.append(["That model, ternarized", "Within 2% in 300 s", result])
 
     def gpu_pretraining(self):
         model, text, rows = self._random_model("llama-1b", {}, 2048, 32)

@@ -25,7 +25,7 @@ LONG = {"model.path": "HuggingFaceTB/SmolLM2-135M", "train.steps": 96, "train.gl
 ALONE = {"distill": None}
 METHODS = {
     "The float model": ALONE | {"ternary": None, "optim.lr": 0, "train.steps": 1},
-    "Float control": ALONE | {"ternary": None, "optim.lr": 2e-4},
+    "Float control": ALONE | {"ternary": None, "optim.lr": 2e-5},
     "Rounding alone": ALONE | {"optim.lr": 0, "train.steps": 1},
     **{
         f"Schedule {schedule}, norm {norm}": ALONE | {"ternary.schedule": schedule, "ternary.norm": norm}

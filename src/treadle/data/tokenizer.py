@@ -18,7 +18,7 @@ def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         if type(tokenizer) is not TokenizersBackend and _was_saved_as_plain(Path(path)):
-            # For qwen2 and a few others, transformers 5.27 puts the architecture's splitting in place of the stored one.
+            # For qwen2 and some others, transformers 5.27 puts the architecture's splitting in place of the stored one.
             log.warning("AutoTokenizer would misread the tokenizer of %s. Open it with TokenizersBackend.", path)
             tokenizer = TokenizersBackend.from_pretrained(path)
     except Exception as error:  # transformers raises a dozen kinds for a folder that it can't use

@@ -146,7 +146,7 @@ class _HeadLoss(torch.autograd.Function):
         dtype = compute_dtype(hidden)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         terms = hidden.new_zeros(2 if soft else 1, dtype=torch.float32)
-        chunks = -(-len(hidden) // chunk_rows(hidden.device.type, *weight.shape, needed[1]))
+        chunks = -(-len(hidden) // chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1]))
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
             teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
