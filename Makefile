@@ -5,7 +5,7 @@ BIN := .venv/bin
 # A GPU host is often offline, so there .venv is used if it exists, and else the host's own Python.
 ON_GPU := PYTHONPATH=src HF_HUB_OFFLINE=1 $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-gpu test-llama-cpp lint bench bench-gpu
+.PHONY: demo test test-all test-gpu test-llama-cpp lint bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/treadle pretrain data.train=builtin:python-help output=runs/demo train.steps=400 log.every=50
@@ -13,6 +13,9 @@ demo: .venv/installed
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-all: test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
 
 test-gpu:
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA GPU here.")'

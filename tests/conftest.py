@@ -17,6 +17,12 @@ with suppress(ImportError):  # the GPU tests need none, and an offline host may 
     settings.load_profile("seeded")
 
 
+# Otherwise gloo's polling thread preempts the one whose lock it needs, and spins, whenever ranks outnumber cores.
+if hasattr(os, "SCHED_BATCH"):
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -51,6 +51,7 @@ def test_resuming_within_the_schedule_is_exact(precision, ternarize, tmp_path):
     assert ternarize(changes | {"train.steps": 24}).step == 24  # which keeps the derived warm-up
 
 
+@pytest.mark.exhaustive
 def test_from_scratch_and_compiled(pretrain, tmp_path):
     changes = EVERYTHING | {"ternary.warmup_steps": 3, "train.steps": 8}
     eager = pretrain(changes).output

@@ -1,6 +1,7 @@
 """The first promise: the same run on any backend and number of ranks."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -21,13 +22,17 @@ LAYOUTS = {
     "hybrid": {"parallel.shard_size": 2},
     "hybrid-offload": {"parallel.shard_size": 2, "parallel.offload": True},
 }
-# Every layout meets tied and untied weights, in full and with LoRA, and each of those four on two ranks and on three.
-EVERY_LAYOUT = [
-    (layout, 4 if "hybrid" in layout else 2 + (lora == (model == "llama")), model, lora)
-    for layout in LAYOUTS
-    for model in ("llama", "qwen3")
-    for lora in (False, True)
-]
+
+
+def matrix(*axes):
+    """Every combination. `make test` runs every other one, as on a chessboard, and `make test-all` the rest too."""
+    cases = []
+    for cell in product(*map(enumerate, axes)):
+        values = [part for _, value in cell for part in (value if isinstance(value, tuple) else [value])]
+        cases.append(pytest.param(*values, marks=[pytest.mark.exhaustive] * (sum(index for index, _ in cell) % 2)))
+    return cases
+
+
 # Five rows divide by no number of ranks here, and one at a time gives the ranks unequal numbers of passes.
 TWENTY_STEPS = {
     "train.steps": 20,
@@ -69,30 +74,32 @@ def assert_same_model(output, expected):
     torch.testing.assert_close(plain_logits(output / "final"), plain_logits(expected / "final"), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("layout", "size", "model", "lora"), EVERY_LAYOUT)
-def test_twenty_steps(layout, size, model, lora, compare, finetuning, tiny_model):
+@pytest.mark.parametrize(("layout", "model", "lora"), matrix(LAYOUTS, ["llama", "qwen3"], [False, True]))
+def test_twenty_steps(layout, model, lora, compare, finetuning, tiny_model):
+    size = 4 if "hybrid" in layout else 2 + (model == "qwen3")  # whose weights are not tied
     changes = TWENTY_STEPS | {"model.path": tiny_model(model)} | ({} if lora else FULL)
     assert_same_model(*compare("finetune", finetuning, changes, layout, size))
 
 
 @pytest.mark.parametrize(
-    ("layout", "size"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3), ("fsdp-offload", 2), ("hybrid", 4)]
+    ("layout", "size"), matrix([("ddp", 2), ("ddp", 3), ("fsdp", 3), ("fsdp", 2), ("fsdp-offload", 2), ("hybrid", 4)])
 )
 def test_muon_from_scratch(layout, size, compare, pretraining):
     assert_same_model(*compare("pretrain", pretraining, TWENTY_STEPS, layout, size))
 
 
-@pytest.mark.parametrize(("layout", "size"), [("ddp", 2), ("fsdp", 3), ("zero2", 2), ("zero3", 3)])
+METHODS = {
+    "ternary-distilled": {"ternary.norm": "all", "ternary.head": True, "train.recompute": True},
+    "ternary-conv1d": {"model.path": "gpt2", "distill": None},
+    "distilled": {"ternary": None, "distill.teacher": "qwen3"},
+}
+
+
 @pytest.mark.parametrize(
-    "changes",
-    [
-        {"ternary.norm": "all", "ternary.head": True, "train.recompute": True},
-        {"model.path": "gpt2", "distill": None},
-        {"ternary": None, "distill.teacher": "qwen3"},
-    ],
-    ids=["ternary-distilled", "ternary-conv1d", "distilled"],
+    ("method", "layout", "size"), matrix(METHODS, [("fsdp", 3), ("ddp", 2), ("zero3", 2), ("zero2", 3)])
 )
-def test_ternary_and_distilled(changes, layout, size, compare, ternarizing, tiny_model):
+def test_ternary_and_distilled(method, layout, size, compare, ternarizing, tiny_model):
+    changes = METHODS[method]
     is_float = "ternary" in changes
     schedule = {} if is_float else {"ternary.schedule": "linear", "ternary.warmup_steps": 4}
     changes = {key: tiny_model(value) if key.endswith(("path", "teacher")) else value for key, value in changes.items()}
@@ -117,19 +124,22 @@ def test_from_scratch_without_clipping(layout, size, compare, pretraining):
     compare("pretrain", pretraining, {"optim.name": "adamw", "optim.clip": None, "train.steps": 5}, layout, size)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
 @pytest.mark.parametrize(
-    ("model", "lora"),
-    [("gpt2", True), ("gpt_neox", False), ("mixtral", False), ("mixtral", True), ("qwen3_5_text", False)],
+    ("layout", "model", "lora"),
+    matrix(
+        ["fsdp", "zero3", "ddp"],
+        [("gpt2", True), ("gpt_neox", False), ("mixtral", False), ("mixtral", True), ("qwen3_5_text", False)],
+    ),
 )
 def test_other_architectures_with_recompute(model, lora, layout, compare, finetuning, tiny_model):
     changes = {"model.path": tiny_model(model), "train.steps": 3, "train.recompute": True} | ({} if lora else FULL)
     assert_same_model(*compare("finetune", finetuning, changes, layout, 2))
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2", "zero2-offload", "zero3"])
+@pytest.mark.parametrize(
+    ("layout", "precision", "lora"),
+    matrix(["ddp", "fsdp", "zero1", "zero2", "zero2-offload", "zero3"], ["bf16", "fp16"], [False, True]),
+)
 def test_half_precision_trains_and_resumes(layout, precision, lora, jobs, compare, finetuning):
     changes = {"train.precision": precision, "train.steps": 4, "optim.lr": 1e-3} | ({"lora.alpha": 4} if lora else FULL)
     first_half = helpers.recipe("finetune", finetuning, changes | LAYOUTS[layout] | {"train.stop_at": 2})
@@ -204,7 +214,7 @@ def test_ranks_agree_to_pass_over_a_truncated_checkpoint(jobs, finetune, finetun
     )
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "zero3"])
+@pytest.mark.parametrize("layout", matrix(["fsdp", "zero3"]))
 def test_compiled_blocks(layout, compare, jobs, pretraining, tmp_path):
     changes = {"optim.name": "adamw", "train.steps": 3, "train.global_batch": 10, "train.micro_batch": 5}
     expected = treadle.train(helpers.recipe("pretrain", pretraining, changes | {"output": tmp_path / "eager"})).output
@@ -284,8 +294,7 @@ def test_half_precision_starts_from_exact_weights(layout, jobs, finetuning, tiny
     torch.testing.assert_close(helpers.weights(output / "final"), helpers.weights(tiny_model()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize(("layout", "lora"), matrix(["ddp", "fsdp", "zero3"], [False, True]))
 def test_a_vision_tower_that_gets_no_gradient(layout, lora, compare, finetuning, inputs):
     text = helpers.tiny_config("qwen3").to_dict() | {"model_type": "gemma3_text", "rope_parameters": None}
     vision = {
