@@ -100,7 +100,7 @@ def test_a_short_answer_does_not_weigh_as_much_as_a_long_one(finetune, tiny_mode
         assert column(output, "grad_norm") == pytest.approx(norms, rel=1e-5)
 
 
-@pytest.mark.parametrize("job", ["pretrain", "finetune"])
+@pytest.mark.parametrize("job", ["pretrain", pytest.param("finetune", marks=pytest.mark.exhaustive)])
 def test_compiling_changes_nothing_and_resumes_exactly(job, request, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 

@@ -121,6 +121,7 @@ def test_bad_input_exits_2_once(flags, cause, cli, pretraining, tmp_path):
     assert code == 2 and err.count(cause) == 1 and not (tmp_path / "run").exists()
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_two_nodes_that_lost_a_rank(pretrain, pretraining, tmp_path):
     expected = pretrain(LONG | {"output": tmp_path / "whole"}).output
     node = [*TORCHRUN, "--nnodes", 2, "--max-restarts", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]

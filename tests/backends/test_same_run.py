@@ -165,7 +165,7 @@ def test_fewer_rows_than_ranks(rows, layout, compare, finetuning, pairs, tmp_pat
     compare("finetune", finetuning, changes, layout, 2)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", matrix([False, True]))
 def test_one_run_through_every_backend(lora, jobs, finetune, finetuning, tmp_path):
     changes = TWENTY_STEPS | ({} if lora else FULL)
     expected = finetune(changes | {"output": tmp_path / "whole"}).output

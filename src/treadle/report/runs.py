@@ -54,7 +54,8 @@ def _read(folder: Path, name: str, recipe: dict[str, Any]) -> Run:
     for text in filter(bytes.strip, (folder / "metrics.jsonl").read_bytes().splitlines()):
         try:
             line = json.loads(text)
-            lines[line["split"]].append(line | {"step": int(line["step"]), "loss": float(line["loss"])})
+            figures = {key: float(line[key]) for key in ("seconds", "tokens_per_s") if key in line}
+            lines[line["split"]].append(line | figures | {"step": int(line["step"]), "loss": float(line["loss"])})
         except (ValueError, KeyError, TypeError):  # a kill can tear the last one
             unreadable += 1
     stored: dict[str, Any] = {"step": None, "samples": []}
