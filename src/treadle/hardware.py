@@ -45,6 +45,11 @@ def has_int8(device: torch.device) -> bool:
     return _CPU_HAS_VNNI if device.type == "cpu" else device.type == "cuda" and _cuda_has_int8(device.index or 0)
 
 
+def prefers_lookups(device: torch.device) -> bool:
+    """Whether tables of sums are the fastest way to multiply by ternary weights in fp32. AVX2 has no int8 matmul."""
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 @torch.compiler.assume_constant_result
 def _cuda_has_int8(index: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(index) >= (8, 0)

@@ -12,7 +12,7 @@ from transformers.integrations.bitnet import pack_weights
 from transformers.pytorch_utils import Conv1D
 
 from tests import helpers
-from treadle.model import loss, quantize, self_check, ternary
+from treadle.model import kernels, loss, quantize, self_check, ternary
 from treadle.model.distill import Distillation
 from treadle.model.scorer import Scorer
 from treadle.model.ternary_choice import choose_layout
@@ -50,10 +50,11 @@ def converted(name, strength, dtype=torch.float32, sharded=False, **settings):
 
 @pytest.mark.parametrize("strength", [0, 0.5, 1])
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("way", ["float", "int8", "lookup"])
 @pytest.mark.parametrize(("name", "norm"), [("llama", "none"), ("phi", "all"), ("gpt2", "none"), ("gpt2", "all")])
-def test_outputs_and_gradients_match_the_reference(name, norm, int8, sharded, strength, monkeypatch):
-    monkeypatch.setattr(ternary, "has_int8", lambda device: int8)
+def test_outputs_and_gradients_match_the_reference(name, norm, way, sharded, strength, monkeypatch):
+    monkeypatch.setattr(ternary, "has_int8", lambda device: way == "int8")
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "lookup")
     model, layout, _ = converted(name, strength, sharded=sharded, norm=norm, head=True)
     assert model.get_output_embeddings() in layout.layers(model).values()
     for layer in layout.layers(model).values():
@@ -83,7 +84,8 @@ def test_half_precision_is_near_the_reference(dtype, strength):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_the_backward_pass_keeps_int8_activations_and_no_copy_of_a_sharded_weight(sharded):
+def test_the_backward_pass_keeps_int8_activations_and_no_copy_of_a_sharded_weight(sharded, monkeypatch):
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: False)
     layer = converted("llama", 1, sharded=sharded)[0].model.layers[0].mlp.up_proj
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
@@ -91,6 +93,17 @@ def test_the_backward_pass_keeps_int8_activations_and_no_copy_of_a_sharded_weigh
     assert [tensor.dtype for tensor in saved if tensor.shape == (7, 32)] == [torch.int8]
     assert [tensor is layer.weight for tensor in saved if tensor.shape == (48, 32)] == [sharded]
     assert (layer.prepared is None) == sharded
+
+
+@given(st.integers(0, 70), st.integers(1, 600), st.integers(1, 80), st.booleans())
+def test_looking_up_is_multiplying_and_exact_for_int8(rows, inputs, outputs, extreme):
+    torch.manual_seed(rows)
+    levels, signs = torch.randint(-128, 128, (rows, inputs)), torch.randint(-1, 2, (outputs, inputs)).float()
+    if extreme:  # the largest sums, which are the first to overflow
+        levels, signs = (-128 + 255 * (levels[:, :1] > 0)).repeat(1, inputs), signs[:, :1].repeat(1, inputs)
+    (forward, backward), grad, factors = kernels.to_codes(signs, 1), torch.randn(rows, outputs), torch.rand(rows, 1)
+    assert torch.equal(kernels.look_up(levels.to(torch.int8), forward, factors), levels.float() @ signs.T * factors)
+    torch.testing.assert_close(kernels.look_up(grad, backward, torch.tensor(0.25)), grad @ signs / 4)
 
 
 def test_an_input_that_changes_in_place_is_quantised_again():

@@ -138,8 +138,9 @@ class _HeadLoss(torch.autograd.Function):
         training: bool,
     ) -> tuple[Tensor, Tensor]:
         needed = [training and flag for flag in ctx.needs_input_grad[:3]]
+        allocate = torch.empty_like if len(hidden) else torch.zeros_like  # the first chunk overwrites them
         grads: list[Any] = [
-            torch.zeros_like(tensor, dtype=torch.float32) if flag else None
+            allocate(tensor, dtype=torch.float32) if flag else None
             for tensor, flag in zip((hidden, weight, bias), needed, strict=True)
         ]
         ctx.grads = grad_hidden, grad_weight, grad_bias = grads
@@ -152,15 +153,15 @@ class _HeadLoss(torch.autograd.Function):
             teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
             value, grad = loss.of_chunk(product(hidden[rows], weight, bias), targets[rows], any(needed), teaching)
             terms += value
+            gather = Tensor.add_ if number else Tensor.copy_
             if grad_hidden is not None:
                 grad_hidden[rows] = product(grad, weight.T)
             if grad_weight is not None and dtype == torch.float32 and not uses_onednn(grad):
-                grad_weight.addmm_(grad.T, hidden[rows])
+                grad_weight.addmm_(grad.T, hidden[rows], beta=min(number, 1))
             elif grad_weight is not None:
-                part = product(grad.T, hidden[rows].T)
-                grad_weight.add_(part) if number else grad_weight.copy_(part)  # which needs no converted copy
+                gather(grad_weight, product(grad.T, hidden[rows].T))
             if grad_bias is not None:
-                grad_bias += grad.sum(0, dtype=torch.float32)
+                gather(grad_bias, grad.sum(0, dtype=torch.float32))
         ctx.mark_non_differentiable(terms)
         return terms[0].lerp(terms[1], soft.weight) if soft else terms.sum(), terms
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.hardware import has_int8
+from treadle.hardware import has_int8, prefers_lookups
 from treadle.model import kernels
 from treadle.model.loss import Head
 from treadle.model.matmul import compute_dtype, product
@@ -25,6 +25,14 @@ class Prepared(NamedTuple):
 
     blended: Tensor  # in the compute type
     signs: Tensor | None  # in int8, where that is the faster way
+    scale: Tensor
+
+
+class Coded(NamedTuple):
+    """The same for a layer that looks its products up, which needs no float copy."""
+
+    forward: Tensor
+    backward: Tensor
     scale: Tensor
 
 
@@ -66,7 +74,11 @@ class Quantizer:
         self.strength = None if value == 1 else torch.full((), value, device=backbone.device)
         for layer in () if self._sharded else self._layers:  # a whole copy would defeat the sharding
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            layer.prepared = _prepared(weight, self._dtype, self.strength, not isinstance(layer, Head))
+            is_inner = not isinstance(layer, Head)
+            if is_inner and value == 1 and _can_look_up(weight, self._dtype):
+                layer.prepared = _coded(weight)
+            else:
+                layer.prepared = _prepared(weight, self._dtype, self.strength, is_inner)
 
 
 def strength_at(step: int, warmup: int) -> float:
@@ -85,6 +97,16 @@ def _prepared(weight: Tensor, dtype: torch.dtype, strength: Strength, may_use_in
         return Prepared(weight.float().lerp(signs.mul_(scale), strength).to(dtype), None, scale)
     int8_signs = signs.to(torch.int8, memory_format=torch.contiguous_format) if in_int8 else None
     return Prepared(signs.mul_(scale).to(dtype), int8_signs, scale)
+
+
+def _can_look_up(weight: Tensor, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and prefers_lookups(weight.device) and kernels.can_take(weight)
+
+
+def _coded(weight: Tensor) -> Coded:
+    scale = scale_of(weight := weight.detach().contiguous())
+    forward, backward = kernels.to_codes(weight, float(scale))
+    return Coded(forward, backward, scale)
 
 
 def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,7 +160,7 @@ class _StraightThrough(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             grad_x = _through_requantised(grad, weight.T if ctx.transposed else weight, strength)
         x = x if level_size is None else _restored(x, level_size, grad.dtype)
-        return grad_x, product(x.T, grad.T) if ctx.transposed else product(grad.T, x.T), None, None, None, None
+        return grad_x, _for_weight(grad, x, ctx.transposed), None, None, None, None
 
 
 @torch.library.custom_op("treadle::through_requantised", mutates_args=())
@@ -150,6 +172,31 @@ def _through_requantised(grad: Tensor, weight: Tensor, strength: Tensor | None) 
 _through_requantised.register_fake(lambda grad, weight, strength: grad.new_empty(grad.shape[0], weight.shape[1]))
 
 
+class _LookedUp(torch.autograd.Function):
+    """`_StraightThrough` at λ = 1, where both products with the weights are looked up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, levels: Tensor, level_size: Tensor, layer: Any) -> Tensor:
+        forward, backward, scale = layer.prepared
+        ctx.transposed = isinstance(layer, Conv1D)
+        ctx.save_for_backward(backward, scale, levels, level_size)
+        return _look_up(levels, forward, level_size * scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scale, levels, level_size = ctx.saved_tensors
+        grad_x = _look_up(grad, codes, scale) if ctx.needs_input_grad[0] else None
+        return grad_x, _for_weight(grad, _restored(levels, level_size, grad.dtype), ctx.transposed), None, None, None
+
+
+_look_up = torch.library.custom_op("treadle::look_up", kernels.look_up, mutates_args=())
+_look_up.register_fake(lambda x, codes, factors: factors.new_empty(x.shape[0], codes.shape[1]))
+
+
+def _for_weight(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    return product(x.T, grad.T) if transposed else product(grad.T, x.T)
+
+
 def _normed(layer: Any, x: Tensor) -> Tensor:
     if not hasattr(layer, "rms_norm"):
         return x
@@ -159,7 +206,9 @@ def _normed(layer: Any, x: Tensor) -> Tensor:
 def _forward(layer: Any, x: Tensor) -> Tensor:
     dtype = compute_dtype(x)
     x = _normed(layer, x)
-    result = _StraightThrough.apply(x.flatten(0, -2), layer.weight, *_levels(x), layer, dtype)
+    operands = x.flatten(0, -2), layer.weight, *_levels(x), layer
+    is_coded = isinstance(layer.prepared, Coded)
+    result = _LookedUp.apply(*operands) if is_coded else _StraightThrough.apply(*operands, dtype)
     result = result if layer.bias is None else result + layer.bias.to(dtype)
     return result.unflatten(0, x.shape[:-1])
 

@@ -32,6 +32,7 @@ COMMAND = (
 DTYPES = (torch.float32, torch.bfloat16)
 KINDS = (*DTYPES, torch.int8, torch.int32)
 ROWS_IN_A_BLOCK = 32
+INPUTS_IN_A_BLOCK = 36
 
 
 def _structure(*groups: tuple[Any, str]) -> Any:
@@ -60,6 +61,9 @@ _Quantizing = _structure(
     (ctypes.c_void_p, "by_row"),
     (ctypes.c_int64, "rows size"),
     (ctypes.c_float, "scale strength"),
+)
+_Lookup = _structure(
+    (_Rows, "x out"), (ctypes.c_void_p, "codes by_row"), (ctypes.c_int64, "rows inputs outputs transposed")
 )
 
 
@@ -193,6 +197,25 @@ def to_ternary(weight: Tensor, scale: float, strength: float, with_signs: bool) 
     )
     _call("to_ternary", _Quantizing, [weight, blended, signs], 0, *weight.shape, scale, strength)
     return blended, signs
+
+
+def to_codes(weight: Tensor, scale: float) -> list[Tensor]:
+    """What `look_up` needs to multiply by the signs of `weight` [out, in]: from in to out, and from out to in."""
+    signs, both = weight.new_empty(weight.shape, dtype=torch.int8), []
+    _call("to_ternary", _Quantizing, [weight, None, signs], 0, *weight.shape, scale, 1)
+    for transposed, (outputs, inputs) in enumerate((signs.shape, signs.T.shape)):
+        codes = torch.empty(-(-inputs // INPUTS_IN_A_BLOCK), outputs, INPUTS_IN_A_BLOCK // 3, dtype=torch.uint16)
+        _call("to_codes", _Lookup, [signs, None], codes.data_ptr(), 0, 0, inputs, outputs, transposed)
+        both.append(codes)
+    return both
+
+
+def look_up(x: Tensor, codes: Tensor, factors: Tensor) -> Tensor:
+    """x, in int8 or fp32, times ternary weights, and times one factor or one for each row."""
+    assert len(codes) == -(-x.shape[1] // INPUTS_IN_A_BLOCK), "the kernel would read out of bounds"
+    out, factors = torch.empty(len(x), codes.shape[1], dtype=torch.float32), factors.expand(len(x), 1).contiguous()
+    _call("look_up", _Lookup, [x, out], codes.data_ptr(), factors.data_ptr(), *x.shape, codes.shape[1])
+    return out
 
 
 def _layer(name: str, tensors: list[Any], eps: float = 0) -> None:

@@ -29,11 +29,6 @@ static inline void multiply(float* c, int64_t c_row, const float* a, int64_t a_r
   }
 }
 
-static void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
-  for (int64_t row = 0; row < rows; row++)
-    for (int64_t column = 0; column < columns; column++) to[column * rows + row] = from[row * columns + column];
-}
-
 struct Attention {
   Rows q, k, v, out, grad_out, grad_q, grad_k, grad_v;  // the last two have as many heads as q
   float* log_sums;                                      // [tokens, heads]

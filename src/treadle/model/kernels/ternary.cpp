@@ -53,7 +53,7 @@ extern "C" void to_ternary(const Quantizing* a, int threads) {
       Floats sign = steps > 0.5f ? one : steps < -0.5f ? -one : Floats{};
       at(&x[i]) = a->strength * sign + (1 - a->strength) * steps;
     }
-    write(a->out, row, 0, a->size, a->scale, x.data());
+    if (a->out.data) write(a->out, row, 0, a->size, a->scale, x.data());
     if (a->signs.data) write(a->signs, row, 0, a->size, 1, x.data());
   });
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <new>
+#include <utility>
 #include <vector>
 
 #if defined(__AVX512F__)
@@ -47,6 +48,30 @@ static inline float largest_of(Floats values) {
   return most;
 }
 static inline int64_t padded(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+
+// Both sizes are multiples of LANES. In each square, ever smaller squares swap across the diagonal.
+static inline void transpose(float* from, int64_t rows, int64_t columns, float* to) {
+  Words lane;
+  for (int i = 0; i < LANES; i++) lane[i] = i;
+  for (int64_t row = 0; row < rows; row += LANES)
+    for (int64_t column = 0; column < columns; column += LANES) {
+      Floats square[LANES];
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) square[i] = at(from + (row + i) * columns + column);
+#pragma GCC unroll 4
+      for (uint32_t size = LANES / 2; size; size /= 2)
+#pragma GCC unroll 16
+        for (uint32_t i = 0; i < LANES; i++)
+          if (!(i & size)) {
+            Words picks = (lane & size) ? lane - size + LANES : lane;
+            Floats upper = square[i], lower = square[i + size];
+            square[i] = __builtin_shuffle(upper, lower, picks);
+            square[i + size] = __builtin_shuffle(upper, lower, picks + size);
+          }
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) at(to + (column + i) * rows + row) = square[i];
+    }
+}
 
 static inline Floats exponential(Floats x) {  // for x up to about 0, to the last bit or two
   Floats shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
