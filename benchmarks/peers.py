@@ -60,7 +60,7 @@ class Bench:
         litgpt = partial(peer, script="with_litgpt.py", python=LITGPT, family="litgpt")
         sides = [
             self._ours(model, text, False, 3e-4, 2, {"data.seq_len": 1024}),
-            peer("Trainer's defaults: batch 2, fp32", batch=2, bf16=False, alone=True),
+            peer("Trainer's defaults: batch 2, fp32", batch=2, bf16=False, only_shown=True),
             peer("Trainer, batch 1", batch=1),
             peer("Trainer, batch 2, compiled", batch=2, compile="whole"),
             litgpt("litgpt, batch 1", batch=1),
@@ -144,7 +144,7 @@ class Bench:
         peer = partial(self._peer, model, data, lora, lr, 8, family="TRL", bf16_weights=self.bf16 and lora)
         sides = [
             self._ours(model, data, lora, lr, 8, {}),
-            peer("TRL's defaults: batch 8, recompute", batch=8, recompute=True, bf16_weights=False, alone=True),
+            peer("TRL's defaults: batch 8, recompute", batch=8, recompute=True, bf16_weights=False, only_shown=True),
             peer("TRL, batch 1", batch=1),
             peer("TRL, batch 1, compiled", batch=1, compile=True),
             peer("TRL, packed", batch=1, packing=True),
@@ -163,7 +163,7 @@ class Bench:
         python = more.pop("python", TRL if self.device.type == "cpu" else sys.executable)
         settings = {"model": model, "data": data, "lora": lora, "lr": lr, "rows_per_step": rows_per_step}
         settings |= {"steps": self.steps + 2, "bf16": self.bf16, "device": self.device.type}
-        return Side(name, script, settings | more, python, family, alone=more.get("alone", False))
+        return Side(name, script, settings | more, python, family, only_shown=more.get("only_shown", False))
 
     def _random_model(self, preset, changes, length, rows_per_step):
         """A model, and tokens with the frequencies of words: as text for treadle, and as the same rows for peers."""
@@ -222,7 +222,9 @@ def main():
         bench = Bench(torch.device(args.device), args.steps, scratch)
         try:
             for work in args.only or works[args.device]:
+                known = len(bench.verdicts)
                 getattr(bench, work)()
+                print(*bench.verdicts[known:], sep="\n", file=sys.stderr)
         finally:
             peaks = ", ".join(f"{peak / 1e9:,.0f}" for peak in bench.peaks)
             print(

@@ -24,9 +24,10 @@ class Side:
     script: str
     settings: dict
     python: str = sys.executable
-    family: str | None = None  # of a family's settings, only the fastest runs to the end
+    family: str | None = None  # of a family's settings, only the fastest goes on to the race
     allocator: bool = True
-    alone: bool = False  # too large to stay in memory beside the others, so it takes one timed step, first
+    only_shown: bool = False  # known to be slow, so it takes one timed step
+    seconds_to_first_step: float | None = None
     steps: list[dict] = field(default_factory=list)
 
     def start(self):
@@ -43,8 +44,9 @@ class Side:
                 text=True,
                 env=os.environ | (ALLOCATOR if self.allocator else {}),
             )
-        self.first = self._report()
-        self.seconds_to_first_step = time.perf_counter() - started
+        self.first, self.steps = self._report(), []
+        # A second start finds its compiled code ready, so only the first counts.
+        self.seconds_to_first_step = self.seconds_to_first_step or time.perf_counter() - started
 
     def step(self):
         print(file=self._process.stdin, flush=True)
@@ -54,6 +56,12 @@ class Side:
         self._process.stdin.close()
         self._process.wait()
         self._scratch.cleanup()
+
+    def run_alone(self, steps):
+        self.start()
+        for _ in range(steps):
+            self.step()
+        self.stop()
 
     @property
     def speeds(self):
@@ -74,25 +82,18 @@ def race(sides, steps, device, dtype):
     """Runs an untimed step and `steps` timed ones. Returns the matmul peak, as measured between the rounds."""
     if device.type == "cuda":  # they would not fit on it together
         for side in sides:
-            side.start()
-            for _ in range(steps):
-                side.step()
-            side.stop()
+            side.run_alone(steps)
         return peak_flops(device, dtype)
-    for side in sorted(sides, key=lambda side: not side.alone):
+    swept = [side for side in sides if side.family and sum(other.family == side.family for other in sides) > 1]
+    for side in swept:  # one at a time, as a whole sweep does not fit in memory
+        side.run_alone(1 if side.only_shown else SWEEP_STEPS)
+    running, peaks = [side for side in sides if side not in swept or side is fastest(swept, side.family)], []
+    for side in running:
         side.start()
-        if side.alone:
-            side.step()
-            side.stop()
-    running, peaks = [side for side in sides if not side.alone], []
-    for number in range(1, steps + 1):
+    for _ in range(steps):
         for side in running:
             side.step()
             peaks.append(peak_flops.__wrapped__(device, dtype, 0.2))
-        for side in list(running) if number == SWEEP_STEPS else ():
-            if side.family and side is not fastest(running, side.family):
-                side.stop()
-                running.remove(side)
     for side in running:
         side.stop()
     return median(peaks)

@@ -106,6 +106,14 @@ def test_looking_up_is_multiplying_and_exact_for_int8(rows, inputs, outputs, ext
     torch.testing.assert_close(kernels.look_up(grad, backward, torch.tensor(0.25)), grad @ signs / 4)
 
 
+def test_only_training_looks_products_up(monkeypatch):
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: True)
+    model, ids = converted("llama", 1)[0], torch.ones(1, 2, dtype=torch.long)
+    for training in (False, True):
+        model.train(training)(ids)
+        assert isinstance(model.model.layers[0].mlp.up_proj.prepared, ternary.Coded) == training
+
+
 def test_an_input_that_changes_in_place_is_quantised_again():
     layer, x = converted("llama", 1)[0].model.layers[0].mlp.up_proj, torch.randn(3, 32)
     first = layer(x)

@@ -43,7 +43,7 @@ class Quantizer:
         self.strength: Strength = None
         self._dtype, self._sharded, self._warmup = dtype, sharded, warmup
         self._training_strength = 1.0
-        self._prepared_at: float | None = None
+        self._prepared_for: tuple[float, bool] | None = None
         layout.store_in(model.config)
         layout.add_norms(model)
         self._layers = list(layout.layers(model).values())
@@ -57,7 +57,7 @@ class Quantizer:
     def begin(self, step: int) -> None:
         """To be called whenever the weights have changed."""
         self._training_strength = strength_at(step, self._warmup)
-        self._prepared_at = None
+        self._prepared_for = None
         for layer in self._layers:  # freed together, so that their successors fit in the same memory
             layer.prepared = None
 
@@ -68,14 +68,18 @@ class Quantizer:
 
     def _prepare(self, backbone: Any, arguments: tuple) -> None:
         value = self._training_strength if backbone.training else 1.0  # only the fully quantised model can ship
-        if value == self._prepared_at:
+        # Tables pay for themselves over many rows, and generation multiplies one.
+        looks_up = (
+            backbone.training and value == 1 and self._dtype == torch.float32 and prefers_lookups(backbone.device)
+        )
+        if (value, looks_up) == self._prepared_for:
             return
-        self._prepared_at = value
+        self._prepared_for = value, looks_up
         self.strength = None if value == 1 else torch.full((), value, device=backbone.device)
         for layer in () if self._sharded else self._layers:  # a whole copy would defeat the sharding
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             is_inner = not isinstance(layer, Head)
-            if is_inner and value == 1 and _can_look_up(weight, self._dtype):
+            if is_inner and looks_up and kernels.can_take(weight):
                 layer.prepared = _coded(weight)
             else:
                 layer.prepared = _prepared(weight, self._dtype, self.strength, is_inner)
@@ -97,10 +101,6 @@ def _prepared(weight: Tensor, dtype: torch.dtype, strength: Strength, may_use_in
         return Prepared(weight.float().lerp(signs.mul_(scale), strength).to(dtype), None, scale)
     int8_signs = signs.to(torch.int8, memory_format=torch.contiguous_format) if in_int8 else None
     return Prepared(signs.mul_(scale).to(dtype), int8_signs, scale)
-
-
-def _can_look_up(weight: Tensor, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and prefers_lookups(weight.device) and kernels.can_take(weight)
 
 
 def _coded(weight: Tensor) -> Coded:

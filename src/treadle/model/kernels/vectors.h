@@ -18,7 +18,7 @@ constexpr int LANES = 4;
 constexpr float HIDDEN = -1e30f;
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 template <typename T>
 struct Aligned {  // or most vectors would straddle two cache lines
