@@ -29,9 +29,11 @@ def test_the_schedule_is_logged_and_validation_is_always_fully_quantised(ternari
     assert column(ramp, "distill_loss")[0] < column(flat, "distill_loss")[0]
 
 
-def test_weights_are_quantised_once_a_step(ternarize, monkeypatch):
-    calls = []
-    monkeypatch.setattr(ternary, "_prepared", lambda *all, real=ternary._prepared: calls.append(1) or real(*all))
+@pytest.mark.parametrize("way", ["_prepared", "_coded"])
+def test_weights_are_quantised_once_a_step(way, ternarize, monkeypatch):
+    calls, real = [], getattr(ternary, way)
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "_coded")
+    monkeypatch.setattr(ternary, way, lambda *all: calls.append(1) or real(*all))
     ternarize({"train.steps": 3, "train.micro_batch": 1, "train.recompute": True, "data.split": [1, 0, 0]})
     assert len(calls) == 3 * 14
 
@@ -53,7 +55,8 @@ def test_resuming_within_the_schedule_is_exact(precision, ternarize, tmp_path):
 
 @pytest.mark.exhaustive
 def test_from_scratch_and_compiled(pretrain, tmp_path):
-    changes = EVERYTHING | {"ternary.warmup_steps": 3, "train.steps": 8}
+    # Few steps: once rounding has moved one weight of so small a model, the two runs drift apart.
+    changes = EVERYTHING | {"ternary.warmup_steps": 3, "train.steps": 4}
     eager = pretrain(changes).output
     assert column(eager)[-1] < column(eager)[0] - 0.2
     compiled = pretrain(changes | {"train.compile": True, "train.recompute": True, "output": tmp_path / "compiled"})

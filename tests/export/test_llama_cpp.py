@@ -37,8 +37,12 @@ def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
     for sample in (text, AWKWARD.lstrip() if is_sentencepiece else AWKWARD):
         assert json.loads(run("llama-tokenize", sample, "--ids").stdout) == saved.tokenizer.encode(sample)
     text = text.rstrip()
-    done = run("llama-perplexity", text, "-c", str(CONTEXT), "--device", "none", "--no-op-offload", "-t", "1")
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    for _ in range(5):  # on a tiny model it can exit before its log is written out
+        done = run("llama-perplexity", text, "-c", str(CONTEXT), "--device", "none", "--no-op-offload", "-t", "1")
+        if estimate := re.search(r"Final estimate: PPL = ([\d.]+) ", done.stdout + done.stderr):
+            break
+    assert estimate, done.stderr
+    theirs = float(estimate[1])
 
     ids = torch.tensor(saved.tokenizer.encode(text))
     windows = ids[: len(ids) // CONTEXT * CONTEXT].view(-1, CONTEXT)
