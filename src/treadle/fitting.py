@@ -229,8 +229,8 @@ class Fit:
 
     def _tokens_that_fit(self) -> int:
         memory, most = self._memory, MOST_TOKENS[self.machine.device]
-        fixed = memory.peak(most) - most * memory.token_bytes()
-        return max(0, int(USABLE_MEMORY * self.machine.memory) - fixed) // memory.token_bytes()
+        fixed = memory.peak(most) - most * memory.resident_token_bytes()
+        return max(0, int(USABLE_MEMORY * self.machine.memory) - fixed) // memory.resident_token_bytes()
 
     def _needs_recompute(self) -> bool:
         workload = self.workload

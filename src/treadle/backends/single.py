@@ -28,6 +28,11 @@ class Single:
         self._scaling = recipe.train.precision == "fp16"
         for optimizer in self._optimizers:
             prime_adam(optimizer, 0)
+        # Made during a pass, adapters' many small gradients would pin the gaps between its activations in glibc's
+        # heap, and the next pass could reuse none of that memory.
+        self._keeps_gradients = bool(recipe.lora) and device.type == "cpu" and not recipe.parallel.shards_weights
+        for parameter in self._trainable.values() if self._keeps_gradients else ():
+            parameter.grad = torch.zeros_like(parameter)
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
@@ -77,6 +82,9 @@ class Single:
         return trainee.module
 
     def _clear_gradients(self, gradients: list[Tensor]) -> None:
+        if self._keeps_gradients:
+            torch._foreach_zero_(gradients)
+            return
         for parameter in self._trainable.values():
             parameter.grad = None
 

@@ -17,6 +17,7 @@ MIB = 1 << 20
 RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
 COMPILER_BYTES = 200 * MIB
 HEAP_SLACK = 1.25  # for the holes in a CPU's heap, which keeps what is freed
+FP32_HEAP_SLACK = 1.3  # on top of that, as measured: a later pass fits fewer of the holes than in half precision
 FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
 
 
@@ -117,7 +118,7 @@ class MemoryModel:
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
             "working copies": self._working_copies(),
-            "activations": tokens * self.token_bytes(),
+            "activations": tokens * self.resident_token_bytes(),
             "loss": self._loss(tokens),
         }
         if is_only_pass and parallel.backend in ("single", "fsdp"):  # gradients appear as activations are freed
@@ -138,6 +139,10 @@ class MemoryModel:
             block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
         held = 4 * model.layers * model.hidden + 2 * block if train.recompute is True else (model.layers + 1) * block
         return int(held * HEAP_SLACK) if on_cpu and not is_sharded else held
+
+    def resident_token_bytes(self) -> int:
+        on_heap = self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
+        return int(self.token_bytes() * (FP32_HEAP_SLACK if on_heap and self.dtype == torch.float32 else 1))
 
     def _share(self, stage: int) -> float:
         """Of the kind of state that this ZeRO stage shards."""
