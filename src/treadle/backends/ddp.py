@@ -15,6 +15,7 @@ from treadle.types import Trainee
 
 class Ddp(Single):
     model: DistributedDataParallel
+    _keeps_gradients = True  # they are DDP's buckets; new ones would be a second copy
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self.model.no_sync()
@@ -33,9 +34,6 @@ class Ddp(Single):
         if self.device.type == "cpu" and self.data_size > 2:
             model.register_comm_hook(mesh.get_group("data"), _average_exactly)
         return model
-
-    def _clear_gradients(self, gradients: list[Tensor]) -> None:
-        torch._foreach_zero_(gradients)  # they are DDP's buckets; new ones would be a second copy
 
 
 def _average_exactly(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -16,6 +16,7 @@ from treadle.types import OptimizerFactory, Shard, Trainee, Update
 class Single:
     data_rank = 0
     data_size = 1
+    _keeps_gradients = False  # zeroed after a step, not freed
 
     def __init__(self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device) -> None:
         self.device = device
@@ -28,11 +29,12 @@ class Single:
         self._scaling = recipe.train.precision == "fp16"
         for optimizer in self._optimizers:
             prime_adam(optimizer, 0)
-        # Made during a pass, adapters' many small gradients would pin the gaps between its activations in glibc's
-        # heap, and the next pass could reuse none of that memory.
-        self._keeps_gradients = bool(recipe.lora) and device.type == "cpu" and not recipe.parallel.shards_weights
-        for parameter in self._trainable.values() if self._keeps_gradients else ():
-            parameter.grad = torch.zeros_like(parameter)
+        if recipe.lora and device.type == "cpu" and not recipe.parallel.shards_weights:
+            # Made during a pass, adapters' many small gradients would pin the gaps between its activations in glibc's
+            # heap, and the next pass could reuse none of that memory.
+            self._keeps_gradients = True
+            for parameter in self._trainable.values():
+                parameter.grad = torch.zeros_like(parameter)
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()

@@ -131,18 +131,22 @@ class MemoryModel:
     def token_bytes(self) -> int:
         """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
         model, size = self.footprint, self.dtype.itemsize
-        train = self.recipe.train
-        on_cpu, is_sharded = train.device == "cpu", self.recipe.parallel.shards_weights
+        train, is_sharded = self.recipe.train, self.recipe.parallel.shards_weights
         if train.compile is True or (self.uses_kernels and model.has_fused_layers):
             block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + model.inner * 3 * size
         else:
             block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
         held = 4 * model.layers * model.hidden + 2 * block if train.recompute is True else (model.layers + 1) * block
-        return int(held * HEAP_SLACK) if on_cpu and not is_sharded else held
+        return int(held * HEAP_SLACK) if self._heap_has_holes else held
 
     def resident_token_bytes(self) -> int:
-        on_heap = self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
-        return int(self.token_bytes() * (FP32_HEAP_SLACK if on_heap and self.dtype == torch.float32 else 1))
+        return int(
+            self.token_bytes() * (FP32_HEAP_SLACK if self._heap_has_holes and self.dtype == torch.float32 else 1)
+        )
+
+    @property
+    def _heap_has_holes(self) -> bool:
+        return self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
 
     def _share(self, stage: int) -> float:
         """Of the kind of state that this ZeRO stage shards."""
