@@ -16,6 +16,7 @@ import torch
 from treadle.errors import InputError, TreadleError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
 _CPU_HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
@@ -113,14 +114,32 @@ def explaining_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
 
 
 def tune_allocator(device: torch.device, frugal: bool = False) -> None:
-    """On a CPU, stop glibc from returning activations to the kernel, which would fault them in again at every step.
+    """On CUDA, turn on expandable segments. On a CPU, stop glibc from returning activations to the kernel, which would
+    fault them in again at every step.
 
-    `frugal` returns every large block at once. Sharding gathers and frees whole layers, and the holes that they leave
-    in a heap would cost more than sharding saves.
+    `frugal` makes glibc return every large block at once. Sharding gathers and frees whole layers, and the holes that
+    they leave in a heap would cost more than sharding saves.
     """
+    if device.type == "cuda":
+        _use_expandable_segments()
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         fast_bins, trim_threshold, mmap_threshold, mmap_max = 1, -1, -3, -4  # from malloc.h
         settings = {mmap_max: 1 << 16, mmap_threshold: 1 << 18} if frugal else {mmap_max: 0, trim_threshold: -1}
         # Aligning a tensor leaves a sliver, which in a fast bin would keep its neighbours from merging when freed.
         for name, value in (settings | {fast_bins: 0}).items():
             ctypes.CDLL(None).mallopt(name, value)
+
+
+def _use_expandable_segments() -> None:
+    """Batches differ in length, and fragment fixed segments until memory runs out with gigabytes reserved but unused.
+
+    torch has read its variables by now, so setting one would do nothing.
+    """
+    stated = [os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ]
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):  # not in torch 2.11; it also knows what a script has set
+        stated.insert(0, torch._C._accelerator_getAllocatorSettings())
+    if any(re.search(r"expandable_segments|backend:(?!native)", text.replace(" ", "")) for text in stated):
+        return
+    # torch 2.11 to 2.13 reset max_split_size_mb and others at each call, so the user's settings are given again.
+    in_force = stated[0].strip(", ") if stated else ""
+    torch._C._accelerator_setAllocatorSettings(f"{in_force},expandable_segments:True".lstrip(","))
