@@ -10,12 +10,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from treadle.backends.single import Single
 from treadle.backends.state import data_mesh
-from treadle.types import Trainee
+from treadle.muon import Muon
+from treadle.recipe import Recipe
+from treadle.types import OptimizerFactory, Trainee
 
 
 class Ddp(Single):
     model: DistributedDataParallel
     _keeps_gradients = True  # they are DDP's buckets; new ones would be a second copy
+
+    def __init__(self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(trainee, optimizers, recipe, device)
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, Muon):
+                optimizer.share_among(self.model.process_group)
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self.model.no_sync()
