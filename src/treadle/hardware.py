@@ -17,6 +17,7 @@ from treadle.errors import InputError, TreadleError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
+_PROC = Path("/proc/self")
 _CPU_HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
@@ -97,10 +98,62 @@ def memory_bytes(device: torch.device, local_ranks: int = 1) -> int:
     """One rank's share of the device's memory."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError, ValueError):  # a container's limit, where there is one
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits) // local_ranks
+    if device.type == "mps":  # beyond this share of the RAM, macOS swaps
+        return torch.mps.recommended_max_memory() // local_ranks
+    return total_host_memory() // local_ranks
+
+
+def available_memory(device: torch.device) -> int:
+    """The bytes that this process could still allocate on the device, with what torch has cached but does not use."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return available_host_memory()
+
+
+def total_host_memory() -> int:
+    """The bytes of RAM, or the limit of the container or Slurm job if that is lower."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
+
+
+def available_host_memory() -> int:
+    """The bytes of RAM that can still be had within every limit. Page cache counts, as the kernel gives it back."""
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_memory())]))
+
+
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """The limit of each cgroup that has one, and its use apart from page cache."""
+    for folder, is_v2 in _memory_cgroups():
+        try:
+            limit = int((folder / ("memory.max" if is_v2 else "memory.limit_in_bytes")).read_text())
+        except (OSError, ValueError):  # no limit is "max", or no file
+            continue
+        used = 0
+        with suppress(OSError, ValueError):  # a sandbox may show the limit alone
+            used = int((folder / ("memory.current" if is_v2 else "memory.usage_in_bytes")).read_text())
+            stat = {name: int(size) for name, size in map(str.split, (folder / "memory.stat").read_text().splitlines())}
+            prefix = "" if is_v2 else "total_"
+            used -= stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+            limit = min(limit, stat.get("hierarchical_memory_limit", limit))  # v1 tells of hidden ancestors too
+        yield limit, used
+
+
+def _memory_cgroups() -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroup and its ancestors, where Slurm sets its limit, and whether each is v2."""
+    try:
+        memberships, mounts = (os.fsdecode((_PROC / name).read_bytes()) for name in ("cgroup", "mountinfo"))
+    except OSError:  # not Linux
+        return
+    for is_v2, membership, file_system in (
+        (True, r"^0::(.*)", r"cgroup2 "),
+        (False, r"^\d+:[^:]*\bmemory\b[^:]*:(.*)", r"cgroup \S+ \S*\bmemory\b"),
+    ):
+        for path in map(Path, re.findall(membership, memberships, re.MULTILINE)):
+            for root, mount in re.findall(rf"^\S+ \S+ \S+ (\S+) (\S+) .* - {file_system}", mounts, re.MULTILINE):
+                inner = path.relative_to(root) if path.is_relative_to(root) else Path()  # a container mounts a subtree
+                yield from ((mount / each, is_v2) for each in (inner, *inner.parents))
 
 
 @contextmanager

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
+from treadle import hardware
 from treadle.recipe import Recipe
 from treadle.saved import Saved
 from treadle.settle import Job
@@ -18,11 +18,12 @@ log = logging.getLogger(__name__)
 
 OPENING_TOKENS = 12
 TEMPERATURE = 0.7
+DEVICE_HEADROOM = 1.25  # over the weights, for the KV cache and activations
 
 
 def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, str]]:
     """From `final/`, opened as any user would open it."""
-    if 3 * 4 * parameters > psutil.virtual_memory().available:
+    if not _has_room(recipe, parameters):
         log.info("The report has no samples, as the model is too large to load beside the run.")
         return []
     settings = Recipe().replace(
@@ -40,6 +41,16 @@ def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, st
             text, _ = speaker.write(ids, recipe.log.sample_tokens, TEMPERATURE)
             samples.append({"prompt": job.tokenizer.decode(ids), "text": text})
     return samples
+
+
+def _has_room(recipe: Recipe, parameters: int) -> bool:
+    """Whether a second copy of the model fits: it is loaded and merged on the host in fp32, then cast and moved."""
+    device = hardware.choose_device(recipe.train.device)
+    weight_bytes = 2 if device.type == "cuda" else 4
+    if recipe.ternary:
+        weight_bytes += 4 + 1  # the latent weights and their signs
+    fits_device = DEVICE_HEADROOM * weight_bytes * parameters <= hardware.available_memory(device)
+    return fits_device and 3 * 4 * parameters <= hardware.available_host_memory()
 
 
 def _openings(job: Job, count: int) -> list[list[int]]:
