@@ -1,6 +1,7 @@
 """Checkpoints that belong to no backend: safetensors and JSON, keyed by parameter name.
 
-Each rank writes the ranges that it holds to one file. `manifest.json` lists every file's checksum and every range.
+Each rank writes the ranges that it holds to files of its own. `manifest.json` lists every file's checksum and every
+range.
 """
 
 import json
@@ -8,18 +9,18 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from treadle import hardware
 from treadle.errors import InputError, TreadleError
 from treadle.files import digest, discard, draft_of, new_draft, publish, sha256, sync, writing
 from treadle.ranks import Ranks
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+FILE_BYTES = 1 << 30  # of tensors in one file, and so the most that a save in place moves to the host at a time
 
 
 class DamagedError(InputError):
@@ -96,8 +98,16 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)), key=_step)
 
 
+class _File(NamedTuple):
+    """A file of tensors that has been written and synced."""
+
+    name: str
+    checksum: str
+    ranges: dict[str, tuple[tuple[int, ...], int, int]]  # by tensor: the shape of the whole, start and stop
+
+
 class CheckpointWriter:
-    """Saves in the background when host memory has room for a copy of the state, and else in place."""
+    """Saves in the background when host memory has room for a copy of the state, and else in place, file by file."""
 
     def __init__(self, folder: Path, keep: int | None, ranks: Ranks, describe: Callable[[Path, int], None]) -> None:
         """`describe` writes the files that go beside the tensors: recipe, configuration and tokenizer."""
@@ -110,51 +120,51 @@ class CheckpointWriter:
         self._ranks.lead(lambda: self._begin(path))
         mine = {name: shard for name, shard in shards.items() if shard.saved_here and len(shard.values)}
         size = sum(shard.values.nbytes for shard in mine.values())
-        wait = self._ranks.any(wait or 4 * size * self._ranks.local_size > psutil.virtual_memory().available)
-        tensors = {name: shard.values.to("cpu", copy=not wait) for name, shard in mine.items()}
-        ranges = {name: (shard.shape, shard.start, shard.start + len(shard.values)) for name, shard in mine.items()}
+        if self._ranks.any(wait or 4 * size * self._ranks.local_size > hardware.available_host_memory()):
+            self._finish(path, state, lambda: self._write(path, mine), prune=True)
+            return
+        copies = {name: replace(shard, values=shard.values.to("cpu", copy=True)) for name, shard in mine.items()}
         thread = ThreadPoolExecutor(1)
-        self._pending = path, state, thread.submit(self._write, path, tensors, ranges)
+        self._pending = path, state, thread.submit(self._write, path, copies)
         thread.shutdown(wait=False)
-        if wait:
-            self.settle(wait)
 
     def settle(self, wait: bool, prune: bool = True) -> None:
-        """Publish the checkpoint in flight, if every rank has synced its file or `wait` says to wait for that."""
+        """Publish the checkpoint in flight, if every rank has synced its files or `wait` says to wait for that."""
         if self._pending is None:
             return
         path, state, written = self._pending
         if not wait and self._ranks.any(not written.done()):
             return
         self._pending = None
-        try:
-            parts = self._ranks.each(written.result)
-            self._ranks.lead(lambda: self._commit(path, state, parts, prune))
-        except TreadleError:
-            shutil.rmtree(draft_of(path), ignore_errors=True)  # on a full disk, this gives the space back
-            raise
+        self._finish(path, state, written.result, prune)
 
     def _begin(self, path: Path) -> None:
         with writing(path):
             new_draft(path)
 
-    def _write(self, path: Path, tensors: dict[str, Tensor], ranges: dict[str, tuple]) -> tuple[str, str, dict]:
-        file = draft_of(path) / f"rank-{self._ranks.rank:05d}.safetensors"
-        for name, (shape, start, stop) in ranges.items():
-            if stop - start == math.prod(shape):
-                tensors[name] = tensors[name].view(shape)
-        with writing(path):
-            save_file(tensors, file)
-            sync(file)
-            return file.name, sha256(file), ranges
+    def _write(self, path: Path, shards: Mapping[str, Shard]) -> list[_File]:
+        written = []
+        for number, part in enumerate(_parts(shards)):
+            suffix = f"-{number:05d}" if number else ""
+            with writing(path):
+                written.append(_write_file(part, draft_of(path) / f"rank-{self._ranks.rank:05d}{suffix}.safetensors"))
+        return written
 
-    def _commit(self, path: Path, state: dict[str, Any], parts: list[tuple[str, str, dict]], prune: bool) -> None:
+    def _finish(self, path: Path, state: dict[str, Any], write: Callable[[], list[_File]], prune: bool) -> None:
+        try:
+            written = [file for files in self._ranks.each(write) for file in files]
+            self._ranks.lead(lambda: self._commit(path, state, written, prune))
+        except TreadleError:
+            shutil.rmtree(draft_of(path), ignore_errors=True)  # on a full disk, this gives the space back
+            raise
+
+    def _commit(self, path: Path, state: dict[str, Any], written: list[_File], prune: bool) -> None:
         draft = draft_of(path)
-        files = {file: checksum for file, checksum, _ in parts}
+        files = {file.name: file.checksum for file in written}
         tensors: dict[str, dict[str, Any]] = {}
-        for file, _, ranges in parts:
-            for name, (shape, start, stop) in ranges.items():
-                tensors.setdefault(name, {"shape": shape, "ranges": []})["ranges"].append([file, start, stop])
+        for file in written:
+            for name, (shape, start, stop) in file.ranges.items():
+                tensors.setdefault(name, {"shape": shape, "ranges": []})["ranges"].append([file.name, start, stop])
         with writing(path):
             self._describe(draft, _step(path))
             files |= {file.name: sha256(file) for file in draft.iterdir() if file.is_file() and file.name not in files}
@@ -166,6 +176,33 @@ class CheckpointWriter:
             for old in whole[: -self._keep] if self._keep and prune else []:
                 discard(old)
         log.debug("Saved %s", path)
+
+
+def _parts(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
+    """The contents of each file, and of at least one. Only a shard that is larger than a file is cut."""
+    part: dict[str, Shard] = {}
+    size = 0
+    for name, shard in shards.items():
+        most = FILE_BYTES // shard.values.itemsize
+        for first in range(0, len(shard.values), most):
+            values = shard.values[first : first + most]
+            if size + values.nbytes > FILE_BYTES:
+                yield part
+                part, size = {}, 0
+            part[name] = replace(shard, values=values, start=shard.start + first)
+            size += values.nbytes
+    yield part
+
+
+def _write_file(shards: Mapping[str, Shard], file: Path) -> _File:
+    tensors, ranges = {}, {}
+    for name, shard in shards.items():
+        values = shard.values.to("cpu")
+        tensors[name] = values.view(shard.shape) if len(values) == math.prod(shard.shape) else values
+        ranges[name] = shard.shape, shard.start, shard.start + len(values)
+    save_file(tensors, file)
+    sync(file)
+    return _File(file.name, sha256(file), ranges)
 
 
 def _step(path: Path) -> int:
