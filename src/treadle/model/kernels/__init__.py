@@ -3,8 +3,11 @@ in the cache; they need no torch headers, so that takes seconds."""
 
 import ctypes
 import logging
+import os
 import platform
 import subprocess
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,18 +20,19 @@ from treadle.files import build_once, default_cache, digest, sha256
 
 log = logging.getLogger(__name__)
 
+
+def _command(system: str, machine: str) -> tuple[str, ...]:
+    common = "-std=c++17", "-O3", "-ffp-contract=fast", "-fno-trapping-math", "-shared", "-fPIC"
+    if system != "Darwin":
+        return "g++", *common, "-march=native", "-fopenmp"
+    # Apple's clang has no OpenMP runtime and refuses a bare -fopenmp. None is linked, because a second copy beside
+    # torch's aborts the process: the calls are bound to torch's when the library is loaded.
+    native = "-mcpu=native" if machine == "arm64" else "-march=native"
+    return "clang++", *common, native, "-Xpreprocessor", "-fopenmp", "-Wl,-undefined,dynamic_lookup"
+
+
 FOLDER = Path(__file__).parent
-COMMAND = (
-    "g++",
-    "-std=c++17",
-    "-O3",
-    "-march=native",
-    "-ffp-contract=fast",
-    "-fno-trapping-math",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-)
+COMMAND = _command(platform.system(), platform.machine())
 DTYPES = (torch.float32, torch.bfloat16)
 KINDS = (*DTYPES, torch.int8, torch.int32)
 ROWS_IN_A_BLOCK = 32
@@ -82,15 +86,25 @@ def library() -> ctypes.CDLL | None:
                 [*COMMAND, *sources, "-o", folder / "kernels.so"], check=True, capture_output=True, text=True
             )
         except FileNotFoundError:
-            raise TreadleError("there is no g++") from None
+            raise TreadleError(f"there is no {COMMAND[0]}") from None
         except subprocess.CalledProcessError as error:
             raise TreadleError(error.stderr) from None
 
+    if platform.system() == "Darwin":
+        _expose_torchs_openmp()
     try:
         return ctypes.CDLL(str(build_once(default_cache() / "kernels" / key, build) / "kernels.so"))
     except (TreadleError, OSError) as error:
         log.info("Using torch's slower CPU kernels, as treadle's can't be built: %s", first_line(error))
         return None
+
+
+def _expose_torchs_openmp() -> None:
+    """Make the symbols of the OpenMP runtime that torch has loaded global. RTLD_NOLOAD rules out a second copy."""
+    for prefix in (Path(torch.__file__).parent, Path(sys.prefix)):  # a wheel's, then conda's
+        with suppress(OSError):
+            ctypes.CDLL(str(prefix / "lib" / "libomp.dylib"), os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+            return
 
 
 def can_take(*tensors: Tensor) -> bool:

@@ -1,5 +1,5 @@
-// What the kernels share, in GCC's portable vectors. All arithmetic is fp32. Each result is summed by one thread in a
-// fixed order, so it does not depend on the number of threads.
+// What the kernels share, in the portable vectors of GCC and clang. All arithmetic is fp32. Each result is summed by
+// one thread in a fixed order, so it does not depend on the number of threads.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -49,6 +49,18 @@ static inline float largest_of(Floats values) {
 }
 static inline int64_t padded(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
+// Lane i of the result is lane picks[i] of `a` and `b` laid end to end.
+static inline Floats shuffle(Floats a, Floats b, Words picks) {
+#ifdef __clang__  // it has no __builtin_shuffle, but makes one of this loop where the picks are constant
+  Floats result;
+#pragma unroll
+  for (int i = 0; i < LANES; i++) result[i] = picks[i] < LANES ? a[picks[i]] : b[picks[i] - LANES];
+  return result;
+#else
+  return __builtin_shuffle(a, b, picks);
+#endif
+}
+
 // Both sizes are multiples of LANES. In each square, ever smaller squares swap across the diagonal.
 static inline void transpose(float* from, int64_t rows, int64_t columns, float* to) {
   Words lane;
@@ -65,8 +77,8 @@ static inline void transpose(float* from, int64_t rows, int64_t columns, float* 
           if (!(i & size)) {
             Words picks = (lane & size) ? lane - size + LANES : lane;
             Floats upper = square[i], lower = square[i + size];
-            square[i] = __builtin_shuffle(upper, lower, picks);
-            square[i + size] = __builtin_shuffle(upper, lower, picks + size);
+            square[i] = shuffle(upper, lower, picks);
+            square[i + size] = shuffle(upper, lower, picks + size);
           }
 #pragma GCC unroll 16
       for (int i = 0; i < LANES; i++) at(to + (column + i) * rows + row) = square[i];
