@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from plotly.offline import get_plotlyjs
 
+from treadle.errors import InputError
 from treadle.recipe.parsing import to_yaml
 from treadle.report.charts import MOST_POINTS, charts, colour_of
 from treadle.report.runs import Run
@@ -28,8 +28,19 @@ def render(runs: Sequence[Run]) -> str:
         differences=_differences(runs),
         charts=charts(runs),
         most_points=MOST_POINTS if any(len(run.lines["train"]) > MOST_POINTS for run in runs) else None,
-        plotly=get_plotlyjs(),
+        plotly=_plotly_script(),
     )
+
+
+def _plotly_script() -> str:
+    """plotly is imported only here, so that a host without it can still train."""
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        raise InputError(
+            "plotly is not installed. Run `pip install plotly`, then `treadle report` on the run's folder."
+        ) from None
+    return get_plotlyjs()
 
 
 def _summary(run: Run) -> dict[str, str]:
