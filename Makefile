@@ -2,10 +2,37 @@ PYTHON ?= python3
 CONDA ?= micromamba
 LLAMA_CPP ?= .llama-cpp
 BIN := .venv/bin
-# A GPU host is often offline, so there .venv is used if it exists, and else the host's own Python.
-ON_GPU := PYTHONPATH=src HF_HUB_OFFLINE=1 $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-all test-gpu test-llama-cpp lint bench bench-gpu
+# `make gpu-wheels` gathers for this Python and these platforms. Empty values mean those of PYTHON itself.
+WHEEL_PYTHON ?= 3.12
+WHEEL_PLATFORMS ?= $(foreach glibc,_2_28 _2_27 _2_24 _2_17 2014,manylinux$(glibc)_x86_64)
+# 41 of the 55 MiB, and only for QLoRA. `EXTRA_WHEELS=` leaves it out.
+EXTRA_WHEELS ?= bitsandbytes
+WHEELS ?= .wheels
+# Beside the wheels and not among them, so that what is carried to a host stays small.
+WHEEL_SITE = $(WHEELS)-site
+
+RESULTS ?= gpu-results.md
+DEVICE ?= auto
+BUDGET ?= 480
+STAGES ?=
+
+# A GPU host is often offline, so nothing is built there: a stated PYTHON is used, else .venv if it exists, else python3.
+GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed)),$(BIN)/python,$(PYTHON))
+NEEDS_WHEELS := $(filter-out $(abspath $(BIN))/%,$(abspath $(GPU_PYTHON)))
+ON_GPU := PYTHONPATH="$(CURDIR)/src$(if $(NEEDS_WHEELS),:$(abspath $(WHEEL_SITE)))" HF_HUB_OFFLINE=1 $(GPU_PYTHON)
+
+# pyenv's python3.12 is on the PATH but fails unless that version is selected, so each candidate is tried.
+FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/versions/3.12*/bin/python; do \
+	$$python -V >/dev/null 2>&1 && echo $$python && exit; done; echo $(PYTHON))
+# The floor has wheels of its own, as its Python or platform may not be the host's.
+IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
+FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
+	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp'
+FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/model
+
+.PHONY: demo test test-all test-gpu test-llama-cpp lint bench bench-gpu gpu gpu-wheels install-wheels
+.PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu
 
 demo: .venv/installed
 	$(BIN)/treadle pretrain data.train=builtin:python-help output=runs/demo train.steps=400 log.every=50
@@ -17,9 +44,59 @@ test: lint
 test-all: test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
 
-test-gpu:
+test-gpu: install-wheels
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA GPU here.")'
 	$(ON_GPU) -m pytest tests/test_gpu.py
+
+gpu: install-wheels
+	$(ON_GPU) benchmarks/gpu.py --device $(DEVICE) --budget $(BUDGET) --results "$(RESULTS)" $(STAGES)
+
+# Into a new folder, so that no older version stays and a failed download loses nothing.
+gpu-wheels:
+	rm -rf $(WHEELS)-new
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS)-new \
+		$(addprefix --python-version ,$(WHEEL_PYTHON)) $(addprefix --platform ,$(WHEEL_PLATFORMS)) \
+		--constraint constraints.txt --requirement benchmarks/gpu-requirements.txt $(EXTRA_WHEELS)
+	mkdir -p $(WHEELS) && rm -f $(WHEELS)/*.whl && mv $(WHEELS)-new/*.whl $(WHEELS) && rmdir $(WHEELS)-new
+	@du -sh $(WHEELS)
+
+# By the wheels' names and not their dates, which copying to a host changes.
+install-wheels:
+ifneq ($(NEEDS_WHEELS),)
+	@set -e; wheels=$$(ls $(WHEELS)/*.whl 2>/dev/null || true); wanted="$$($(GPU_PYTHON) -V) $$wheels"; \
+	if [ "$$wanted" != "$$(cat $(WHEEL_SITE)/installed 2>/dev/null)" ]; then \
+		rm -rf $(WHEEL_SITE); \
+		if [ -z "$$wheels" ]; then echo "$(WHEELS) has no wheels. If an import fails, run make gpu-wheels."; exit; fi; \
+		$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir \
+			--disable-pip-version-check --target $(WHEEL_SITE) $$wheels; \
+		echo "$$wanted" >$(WHEEL_SITE)/installed; \
+	fi
+endif
+
+# Opt-in, as the GPU host's stack is a download of about 6 GB.
+test-floor: test-floor-values test-floor-traced test-floor-gpu
+
+test-floor-values: floor
+	$(FLOOR_PYTEST) $(FLOOR_TESTS)
+
+test-floor-traced: floor
+	$(FLOOR_PYTEST) tests/cuda
+
+test-floor-gpu: floor
+	$(MAKE) $(IN_FLOOR) gpu DEVICE=cpu
+
+floor: .floor/installed .floor/wheels/gathered
+	@$(MAKE) $(IN_FLOOR) install-wheels
+
+.floor/wheels/gathered: benchmarks/gpu-requirements.txt constraints.txt | .floor/installed
+	$(MAKE) $(IN_FLOOR) gpu-wheels WHEEL_PYTHON= WHEEL_PLATFORMS=
+	touch $@
+
+.floor/installed: benchmarks/floor-requirements.txt
+	test -x .floor/bin/python || $(FLOOR_PYTHON) -m venv .floor
+	.floor/bin/pip install --quiet --requirement $<
+	@! .floor/bin/python -I -c 'import pydantic' 2>/dev/null || { echo ".floor has pydantic, which the host lacks."; false; }
+	touch $@
 
 # Opt-in, as llama.cpp is a download of about 1 GB from conda-forge.
 test-llama-cpp: .venv/installed $(LLAMA_CPP)/bin/llama-perplexity
@@ -37,8 +114,8 @@ lint: .venv/installed
 bench: .venv/installed .peers/trl/installed .peers/litgpt/installed
 	$(BIN)/python benchmarks/peers.py
 
-bench-gpu:
-	$(ON_GPU) benchmarks/peers.py --device cuda
+bench-gpu: install-wheels
+	$(ON_GPU) benchmarks/gpu.py --device cuda --budget 1800 --results "$(RESULTS)" pretraining lora
 
 .peers/%/installed: benchmarks/%-requirements.txt
 	$(PYTHON) -m venv .peers/$*

@@ -41,4 +41,8 @@ def machine():
 
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|", flush=True)
+        print_row(row)
+
+
+def print_row(cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

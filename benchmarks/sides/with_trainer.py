@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
-from turns import SETTINGS, finish_step
+from turns import SETTINGS, finish_step, wait_for_start
 
 
 class Turns(TrainerCallback):
@@ -18,6 +18,7 @@ class Turns(TrainerCallback):
         self.tokens = seen
 
 
+wait_for_start()
 on_gpu, batch = SETTINGS["device"] == "cuda", SETTINGS["batch"]
 model = AutoModelForCausalLM.from_pretrained(
     SETTINGS["model"],
@@ -70,5 +71,5 @@ if SETTINGS.get("compile") == "whole":
     model.compile()
 elif SETTINGS.get("compile"):  # since 30 layers with changing lengths take many minutes to compile as one
     for block in model.model.layers:
-        block.compile(dynamic=is_chat)
+        block.compile(dynamic=is_chat, backend=SETTINGS.get("compiler", "inductor"))
 trainer.train()

@@ -1,7 +1,10 @@
-"""treadle's side: an ordinary run. `plain_ternary` swaps in the straight-through layer that papers print."""
+"""treadle's side: an ordinary run. `plain_ternary` swaps in the straight-through layer that papers print.
+
+With `plan`, each report also holds what `treadle plan` says of the run.
+"""
 
 import torch
-from turns import SETTINGS, finish_step
+from turns import SETTINGS, finish_step, wait_for_start
 
 import treadle
 from treadle import hooks
@@ -18,10 +21,20 @@ def plain_layer(layer, x):
 
 def log_and_wait(hook, progress, step, log=hooks.LogSteps.__call__):
     log(hook, progress, step)
-    finish_step(step.tokens, step.metrics["loss"], flops_per_token=hook.gauges.flops_per_token)
+    rates = {"flops_per_token": hook.gauges.flops_per_token, "mfu_per_speed": hook.gauges.read(1)["mfu"]}
+    finish_step(step.tokens, step.metrics["loss"], **rates, plan=plan)
 
 
 if SETTINGS.pop("plain_ternary", False):
     ternary._forward, ternary.Quantizer._prepare = plain_layer, lambda *_: None
 hooks.LogSteps.__call__ = log_and_wait
-treadle.train(treadle.Recipe.load(SETTINGS.pop("recipe"), SETTINGS))
+is_planned = SETTINGS.pop("plan", False)
+recipe = treadle.Recipe.load(SETTINGS.pop("recipe"), SETTINGS)
+if recipe.lora:
+    import peft  # noqa: F401  (now, as the peers do, and not in the time to the first step)
+wait_for_start()
+plan = None
+if is_planned:
+    planned = treadle.plan(recipe)
+    plan = {key: planned[key] for key in ("setup", "peak_memory_bytes", "memory_bytes_by_part")}
+treadle.train(recipe)
