@@ -11,7 +11,7 @@ from stages import LOG_LINES, fenced, seconds_left
 
 STEPS = 4  # timed ones, in a race
 SHORT_RUN = 20  # steps, the fewest that treadle does not warn of; two are taken
-HELD_BACK = 0.25  # of a side's time, for each side after it, so that one which hangs does not lose the others
+HELD_BACK = 0.15  # of a side's time, for each side after it, so that one which hangs does not lose the others
 REPORTING_SECONDS = 2
 
 

@@ -101,7 +101,7 @@ def test_an_interrupt_keeps_the_results_so_far(run):
 
 def test_a_side_that_fails_or_hangs_does_not_lose_the_others(script, monkeypatch, tmp_path):
     works = script("gpu_works")
-    monkeypatch.setattr(works, "seconds_left", lambda: 5)
+    monkeypatch.setattr(works, "seconds_left", lambda: 8)
     codes = {
         "fails": "raise MemoryError('too large')",
         "hangs": "import time; time.sleep(600)",
