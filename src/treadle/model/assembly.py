@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul, self_check
+from treadle.model.experts import autocast_experts
+from treadle.model.regions import compile_regions
 from treadle.model.scorer import Scorer
 from treadle.model.weights import cast, find_blocks, modules_outside
 from treadle.types import Trainee
@@ -30,15 +32,23 @@ def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_ada
 
 def make_scorer(model: Any, packed: bool, device: torch.device, dtype: torch.dtype) -> Scorer:
     scorer = Scorer(model, packed, dtype)
+    autocast_experts(model)
     if matmul.ONEDNN and device.type == "cpu" and dtype == torch.float32:
         matmul.use_onednn_linears(model)
     return scorer
 
 
 def make_trainee(
-    scorer: Scorer, fill: Fill | None, compile: bool, recompute: bool, ragged: bool, fill_teacher: Fill | None = None
+    scorer: Scorer,
+    fill: Fill | None,
+    compile: bool,
+    recompute: bool,
+    ragged: bool,
+    fill_teacher: Fill | None = None,
+    regions: bool = False,
 ) -> Trainee:
-    """`fill` gives weights to a model that has none yet. `ragged` says that the tokens in a pass vary in number."""
+    """`fill` gives weights to a model that has none yet. `ragged` says that the tokens in a pass vary in number.
+    `regions` compiles the memory-bound parts of blocks that are not compiled whole."""
     model = scorer.model
     blocks = find_blocks(model)
     members = [(model, blocks, fill)]
@@ -48,8 +58,10 @@ def make_trainee(
     for block in blocks:
         if any(isinstance(module, nn.ModuleList) for module in block.modules()):
             block.forward = partial(_reaching_all_parameters, block, block.forward)
-    if compile:
-        _compile(scorer, all_blocks, ragged)
+    for member in filter(None, (scorer, scorer.teacher)):
+        member.even_rows = not ragged
+    if compile or regions:
+        _compile(scorer, all_blocks if compile else [], ragged)
     if recompute:
         # Around the compiled forward pass, and inside the hooks by which backends gather a block's weights.
         for block in blocks:
@@ -79,14 +91,21 @@ def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: An
 
 
 def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
-    """Block by block: all share one graph, so the time to compile does not grow with depth."""
+    """These blocks whole, or with none the regions. Blocks share one graph, so depth adds no time to compile."""
     import torch._dynamo
 
     torch._dynamo.reset()  # graphs of an earlier run in this process would count against the limit
     torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.specialize_float = True  # caps and scales are constants, and FlexAttention takes no others
     # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
+    compiler = partial(torch.compile, dynamic=ragged)
     for block in blocks:
-        block.forward = torch.compile(block.forward, dynamic=ragged)
+        block.forward = compiler(block.forward)
     for member in filter(None, (scorer, scorer.teacher)):
         member.shares_openings = ragged  # which would change the number of tokens
+        if not blocks:
+            compile_regions(member.model, compiler)
     scorer.cross_entropy.chunk = torch.compile(scorer.cross_entropy.chunk, dynamic=True)
+    config = scorer.model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):
+        scorer.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})

@@ -1,34 +1,53 @@
 """Attention within each example of a packed batch, with no mask built between examples."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from treadle.model import kernels
+from treadle.model import flex, kernels
 from treadle.model.opening import places
+from treadle.types import to_device
 
 NAME = "treadle"
+TILE = 256  # queries whose scores exist at one time, where no fused kernel takes them
+# The kernel reads grouped heads in place on torch 2.11 too, which only lacks this switch and the check behind it.
+_GROUPED_HEADS: dict = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Boundaries(NamedTuple):
     """Tensors, because a compiled block would be rebuilt for every new tuple of lengths."""
 
     lengths: Tensor  # [examples], on the host
-    offsets: Tensor | None  # [examples + 1], on the GPU, where it has the variable-length kernel
+    offsets: Tensor | None  # [examples + 1], on the GPU, where it has the flash kernels
     longest: int
     opening: Tensor | None = None  # on a CPU: the length of the opening that the examples share
+    row_length: int = 0  # on a GPU: that of every example, in a run whose examples are all alike
+    block_masks: dict[int, flex.Mask] | None = None  # FlexAttention's, by window
 
 
-def boundaries(lengths: tuple[int, ...], device: torch.device, opening: int = 0) -> Boundaries:
+def boundaries(
+    lengths: tuple[int, ...],
+    device: torch.device,
+    opening: int = 0,
+    even_rows: bool = False,
+    flex_windows: tuple[int, ...] = (),
+) -> Boundaries:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return Boundaries(torch.tensor(lengths), None, 0, torch.tensor(opening))
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).pin_memory().to(device, non_blocking=True)
-    # The kernel needs only a bound, and a power of two changes seldom.
-    return Boundaries(torch.tensor(lengths), offsets, 1 << (max(lengths) - 1).bit_length())
+    return Boundaries(
+        torch.tensor(lengths),
+        to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device),
+        1 << (max(lengths) - 1).bit_length(),  # the kernel needs only a bound, and a power of two changes seldom
+        row_length=lengths[0] if even_rows and len(set(lengths)) == 1 else 0,
+        block_masks={window: flex.block_mask(lengths, window, device) for window in flex_windows},
+    )
 
 
 def packed_attention(
@@ -49,33 +68,40 @@ def packed_attention(
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
-    fusable = not dropout and not softcap and q.shape[-1] == v.shape[-1]
-    if fusable and q.is_cpu:
+    size = q.shape[-1]
+    fusable = not dropout and size == v.shape[-1]
+    if fusable and not softcap and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
         output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.opening, scale, window)[0]
-    elif (
-        fusable
-        and bounds.offsets is not None
-        and dtype != torch.float32
-        and q.shape[-1] % 8 == 0
-        and q.shape[-1] <= 256
-    ):
-        output = _varlen_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window)
+        return output.to(dtype)[None], None
+    q, k = q.to(dtype), k.to(dtype)
+    takes_flash = fusable and bounds.offsets is not None and dtype != torch.float32 and size % 8 == 0 and size <= 256
+    if takes_flash and not softcap and bounds.row_length and not 0 < window < bounds.row_length:
+        output = _row_attention(q, k, v, bounds.row_length, scale)
+    elif takes_flash and not softcap:
+        output = _varlen_attention(q, k, v, bounds, scale, window)
+    elif takes_flash and softcap and size >= flex.SMALLEST_HEAD and bounds.block_masks and window in bounds.block_masks:
+        output = flex.capped_attention(q, k, v, bounds.block_masks[window], scale, softcap)
     else:
-        output = _general_attention(q.to(dtype), k.to(dtype), v, bounds, scale, window, dropout, softcap)
+        output = _general_attention(q, k, v, bounds, scale, window, dropout, softcap)
     return output.to(dtype)[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)
 
 
-def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, scale: float, window: int) -> Any:
-    from torch.nn.attention.varlen import varlen_attn
+def _row_attention(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) -> Tensor:
+    """Through SDPA, which unlike causal `varlen_attn` may take cuDNN's kernel. That is planned anew for each shape,
+    so it suits only runs whose shapes repeat."""
+    query, key, value = (tensor.unflatten(0, (-1, length)).transpose(1, 2) for tensor in (q, k, v))
+    output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1)
 
+
+def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, scale: float, window: int) -> Any:
     assert bounds.offsets is not None
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))  # torch 2.11 has no GQA here
-    offsets, longest = bounds.offsets, bounds.longest
-    return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=(window - 1, 0))
+    sizes = bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
+    return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(window - 1, 0), **_GROUPED_HEADS)
 
 
 @torch.compiler.disable
@@ -94,17 +120,34 @@ def _general_attention(
         q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
     outputs = []
     for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
+        if softcap or 0 < window < length:
+            outputs.append(_tiled_attention(query, key, value, scale, window, dropout, softcap))
+            continue
+        # Of SDPA's kernels only flash takes grouped heads, and without it SDPA would hold every score.
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
-        if softcap:
-            scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap + _mask(length, window, query)
-            output = nn.functional.dropout(scores.softmax(-1, torch.float32).to(v.dtype), dropout) @ value
-        else:
-            mask = _mask(length, window, query) if 0 < window < length else None
-            output = nn.functional.scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=mask is None, scale=scale
-            )
-        outputs.append(output)
+        outputs.append(nn.functional.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale))
     return _join(outputs).index_select(0, kept) if bounds.opening else _join(outputs)
+
+
+def _tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, dropout: float, softcap: float | None
+) -> Tensor:
+    """Of [examples, heads, length, size], a tile of queries at a time. The backward pass finds a tile's scores again,
+    so memory grows with the length and not with its square."""
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        grouped = queries.unflatten(1, (keys.shape[1], -1))
+        scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).float()
+        scores = torch.tanh(scores * (scale / softcap)) * softcap if softcap else scores * scale
+        weights = (scores + _mask(keys.shape[2], window, scores, queries.shape[2])).softmax(-1).to(values.dtype)
+        output = nn.functional.dropout(weights, dropout).flatten(2, 3) @ values
+        return output.unflatten(2, grouped.shape[2:4]).flatten(1, 2)
+
+    tiles = []
+    for number, queries in enumerate(query.split(TILE, 2)):
+        seen = slice(max(0, number * TILE - window + 1) if window else 0, (number + 1) * TILE)
+        tiles.append(checkpoint(attend, queries, key[:, :, seen], value[:, :, seen], use_reentrant=False))
+    return torch.cat(tiles, 2)
 
 
 @torch.library.custom_op("treadle::cpu_attention", mutates_args=())
@@ -192,6 +235,9 @@ def _join(runs: Any) -> Tensor:
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
 
-def _mask(length: int, window: int, like: Tensor) -> Tensor:
-    visible = torch.ones(length, length, dtype=torch.bool, device=like.device).tril().triu(1 - (window or length))
-    return like.new_zeros(length, length).masked_fill_(~visible, -torch.inf)
+def _mask(keys: int, window: int, like: Tensor, queries: int | None = None) -> Tensor:
+    """What to add to the scores of the last `queries` of `keys` tokens."""
+    earlier = keys - (queries or keys)
+    visible = torch.ones(keys - earlier, keys, dtype=torch.bool, device=like.device)
+    visible = visible.tril(earlier).triu(earlier + 1 - (window or keys))
+    return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)

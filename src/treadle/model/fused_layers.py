@@ -3,7 +3,7 @@
 A compiled block fuses these itself. This is for the runs that are too short to repay compiling, and for evaluation.
 """
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,20 +15,21 @@ from treadle.model.matmul import compute_dtype
 
 
 def fuse_layers(model: nn.Module) -> None:
+    # Methods, since torch's compiler tells partial functions apart by identity, and would compile every block anew.
     for module in model.modules():
-        if _runs_as(module, LlamaRMSNorm):
-            module.forward = partial(_norm, module)
+        if runs_as(module, LlamaRMSNorm):
+            module.forward = MethodType(_norm, module)
         elif is_swiglu(module):
-            module.forward = partial(_mlp, module)
+            module.forward = MethodType(_mlp, module)
 
 
 def is_swiglu(module: nn.Module) -> bool:
-    return _runs_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
+    return runs_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
 
 
-def _runs_as(module: nn.Module, kind: Any) -> bool:
+def runs_as(module: nn.Module, kind: Any) -> bool:
     """transformers copies these classes into each architecture, and some namesakes differ, as Gemma's norm does."""
-    code, known = getattr(module.forward, "__code__", None), kind.forward.__code__
+    code, known = getattr(type(module).forward, "__code__", None), kind.forward.__code__
     return all(getattr(code, part, None) == getattr(known, part) for part in ("co_code", "co_names", "co_consts"))
 
 

@@ -42,6 +42,8 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     for module in model.modules():
         if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
             module.__class__ = _FusedLinear
+        elif type(module) is lora.ParamWrapper:
+            module.__class__ = _AdaptedParameter
     config.base_model_name_or_path = base_path
     config.inference_mode = True
     return config
@@ -85,7 +87,9 @@ class _Adapted(torch.autograd.Function):
         dropped = x if dropped is None else dropped
         low = dropped @ a.T
         ctx.save_for_backward(dropped, low, weight, a, b)
-        return product(x, weight, bias).addmm_(low, b.T, alpha=scale)
+        # torch 2.11's compiler gives zero gradients where a Function returns what it changed in place (issue 180642).
+        add_product = Tensor.addmm if torch.compiler.is_compiling() else Tensor.addmm_
+        return add_product(product(x, weight, bias), low, b.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,6 +103,22 @@ class _Adapted(torch.autograd.Function):
             else:
                 grad_x.addmm_(grad_low, a)
         return grad_x, grad_dropped, None, None, grad_low.T @ dropped, (grad.T @ low).mul_(ctx.scale), None
+
+
+class _AdaptedParameter(lora.ParamWrapper):
+    """For experts and routers. PEFT 0.22 gives the module a new class in every pass, and a compiler would start again
+    each time."""
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        if self.num_experts > 1:
+            left, right, scale = self.get_delta_factors(ADAPTER)
+            adapted = torch.baddbmm(self.get_param(), left, right, alpha=scale)
+        else:
+            adapted = self.get_param() + self.get_delta_weight(ADAPTER)
+        name, inner = self.parameter_name, self.base_layer
+        while hasattr(inner, "base_layer"):  # the wrapper of another parameter of the same module
+            name, inner = f"base_layer.{name}", inner.base_layer
+        return torch.func.functional_call(self.base_layer, {name: adapted}, arguments, options, tie_weights=False)
 
 
 class _FusedLinear(lora.Linear):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model import kernels
-from treadle.model.matmul import compute_dtype, product, uses_onednn
+from treadle.model.matmul import accumulate_product, compute_dtype, product
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
 MIN_CHUNK_ROWS = 128  # with fewer, reading the head's weights costs more than multiplying by them
@@ -94,6 +94,7 @@ class CrossEntropy:
     scale: float
     softcap: float | None
     chunk: Callable[..., tuple[Tensor, Any]] = chunk_loss  # replaced by its compiled form
+    most_rows: int | None = None  # in a chunk; by default, what suits the device
 
     @classmethod
     def of(cls, config: Any) -> "CrossEntropy":
@@ -147,21 +148,20 @@ class _HeadLoss(torch.autograd.Function):
         dtype = compute_dtype(hidden)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         terms = hidden.new_zeros(2 if soft else 1, dtype=torch.float32)
-        chunks = -(-len(hidden) // chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1]))
+        most_rows = loss.most_rows or chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1])
+        chunks = -(-len(hidden) // most_rows)
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
             teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
             value, grad = loss.of_chunk(product(hidden[rows], weight, bias), targets[rows], any(needed), teaching)
             terms += value
-            gather = Tensor.add_ if number else Tensor.copy_
             if grad_hidden is not None:
                 grad_hidden[rows] = product(grad, weight.T)
-            if grad_weight is not None and dtype == torch.float32 and not uses_onednn(grad):
-                grad_weight.addmm_(grad.T, hidden[rows], beta=min(number, 1))
-            elif grad_weight is not None:
-                gather(grad_weight, product(grad.T, hidden[rows].T))
+            if grad_weight is not None:
+                accumulate_product(grad_weight, grad.T, hidden[rows], overwrite=not number)
             if grad_bias is not None:
-                gather(grad_bias, grad.sum(0, dtype=torch.float32))
+                (grad_bias.add_ if number else grad_bias.copy_)(grad.sum(0, dtype=torch.float32))
+            del grad, teaching  # or they would live on beside the next chunk's
         ctx.mark_non_differentiable(terms)
         return terms[0].lerp(terms[1], soft.weight) if soft else terms.sum(), terms
 

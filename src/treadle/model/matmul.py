@@ -22,9 +22,27 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_opaque_onednn if torch.compiler.is_compiling() else onednn_product)(x, weight, bias)
 
 
+def accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+    """Add left [m, k] times right [k, n] to an fp32 `total`, with no result in fp16, which could overflow."""
+    beta = 0 if overwrite else 1
+    if left.dtype == torch.float32 and not uses_onednn(left):
+        total.addmm_(left, right, beta=beta)
+    elif left.is_cuda and not torch.version.hip:  # cuBLAS sums straight into fp32, with no temporary
+        torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
+    elif left.dtype == torch.float16:
+        total.addmm_(left.float(), right.float(), beta=beta)
+    else:
+        (total.copy_ if overwrite else total.add_)(product(left, right.T))
+
+
 # torch 2.13's compiler fails on oneDNN's operator unless the weight is a constant.
 _opaque_onednn = torch.library.custom_op("treadle::onednn_linear", onednn_product, mutates_args=())
 _opaque_onednn.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """A pass reads each weight once, so autocast's cache would only keep copies that recomputing is meant to drop."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

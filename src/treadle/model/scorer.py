@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from treadle.model import attention
 from treadle.model.fused_layers import fuse_layers
 from treadle.model.loss import CrossEntropy, Head, SoftTargets, divergence_from
+from treadle.model.matmul import autocast
 from treadle.model.opening import places, shared_opening
 from treadle.types import Batch, Loss
 
@@ -33,6 +34,8 @@ class Scorer(nn.Module):
         self.packed, self.compute_dtype = packed, dtype
         self.cross_entropy = CrossEntropy.of(model.config.get_text_config())
         self.shares_openings = True
+        self.even_rows = False  # whether the run's examples all have one length
+        self.flex_windows: tuple[int, ...] = ()  # of the layers that train through FlexAttention; 0 is no window
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
@@ -52,7 +55,7 @@ class Scorer(nn.Module):
         """`loss` is summed over targets. A router's `aux_loss` is not additive, so it is found for each example and
         weighted by its targets. `teaching`, the teacher's weight and temperature, adds `distill_loss` and `mixed`."""
         score = self._packed if self.packed else self._one_at_a_time
-        with torch.autocast(batch.input_ids.device.type, self.compute_dtype, self.compute_dtype != torch.float32):
+        with autocast(batch.input_ids.device, self.compute_dtype):
             sums, router_losses = score(batch, teaching)
         if not self._has_router:
             return sums
@@ -72,7 +75,10 @@ class Scorer(nn.Module):
             return sums, []
         balance = sys.modules[type(self.model).__module__].load_balancing_loss_func
         by_example = zip(*(layer.split(batch.lengths) for layer in output.router_logits), strict=True)
-        return sums, [balance(layers, self.model.num_experts, self.model.num_experts_per_tok) for layers in by_example]
+        # Without a mask, transformers counts tokens with `bincount`, which waits for the device.
+        masks = torch.ones_like(batch.input_ids[None]).split(batch.lengths, 1)
+        sizes = self.model.num_experts, self.model.num_experts_per_tok
+        return sums, [balance(layers, *sizes, mask) for layers, mask in zip(by_example, masks, strict=True)]
 
     def _one_at_a_time(self, batch: Batch, teaching: tuple[float, float] | None) -> tuple[dict[str, Tensor], list[Any]]:
         losses, divergences, router_losses = [], [], []
@@ -106,11 +112,11 @@ class Scorer(nn.Module):
         if opening:
             kept, source = places(batch.lengths, opening)
             ids, positions, targets = ids[kept], positions[kept], source[targets]
+        # Evaluation compiles nothing, and FlexAttention must be compiled.
+        flex_windows = self.flex_windows if torch.is_grad_enabled() else ()
+        bounds = attention.boundaries(batch.lengths, ids.device, opening, self.even_rows, flex_windows)
         output = self.model.base_model(
-            input_ids=ids[None],
-            position_ids=positions[None],
-            treadle_boundaries=attention.boundaries(batch.lengths, ids.device, opening),
-            **self._options,
+            input_ids=ids[None], position_ids=positions[None], treadle_boundaries=bounds, **self._options
         )
         hidden = output.last_hidden_state[0]
         return hidden.index_select(0, targets) if opening or len(targets) < len(hidden) else hidden, output
@@ -145,11 +151,12 @@ class NextToken:
 
 def has_router(config: Any) -> bool:
     text = config.get_text_config()
-    experts = (
-        getattr(text, key, None) or 0
-        for key in ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-    )
-    return hasattr(text, "router_aux_loss_coef") and hasattr(text, "output_router_logits") and max(experts) > 1
+    return hasattr(text, "router_aux_loss_coef") and hasattr(text, "output_router_logits") and expert_count(text) > 1
+
+
+def expert_count(text_config: Any) -> int:
+    keys = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+    return max(getattr(text_config, key, None) or 0 for key in keys)
 
 
 def _slices(lengths: tuple[int, ...]) -> Iterator[slice]:

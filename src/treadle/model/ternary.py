@@ -125,7 +125,7 @@ def _restored(levels: Tensor, level_size: Tensor, dtype: torch.dtype) -> Tensor:
         return kernels.scale_rows(levels, level_size, dtype)
     if dtype == torch.float16:  # whose range is too narrow for the size of a level
         return (levels * level_size).to(dtype)
-    return levels.to(dtype).mul_(level_size.to(dtype))
+    return levels.to(dtype) * level_size.to(dtype)  # not in place, for the reason given in `lora._Adapted`
 
 
 class _StraightThrough(torch.autograd.Function):

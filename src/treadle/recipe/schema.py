@@ -227,6 +227,8 @@ class Train(Section):
     """On CUDA, let fp32 matmuls use TF32: several times faster, but runs then agree only to about 1e-3."""
     compile: bool | Auto = "auto"
     """Compile each block. `auto` does where the run is long enough to repay it."""
+    compile_regions: bool | Auto = "auto"
+    """Where blocks are not compiled, compile their norms, rotations, activations and the loss. `auto` does on CUDA."""
     recompute: bool | Auto = "auto"
     """Recompute each block in the backward pass. `auto` does where a row would not fit otherwise."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"

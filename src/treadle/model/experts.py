@@ -1,0 +1,40 @@
+"""A mixture's stacked experts, multiplied in the run's precision.
+
+torch's `grouped_mm` ignores autocast (pytorch issue 174763), so experts that train, and so are held in fp32, would be
+multiplied in fp32: on CUDA, in a loop that waits for the device.
+"""
+
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.model.matmul import compute_dtype
+
+STACKS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether transformers' experts interface runs this module."""
+    return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def autocast_experts(model: nn.Module) -> None:
+    for module in filter(is_experts, model.modules()):
+        module.forward = MethodType(_forward, module)
+
+
+class _WithStacks:
+    """Stands for the experts in their own forward pass, with other matrices."""
+
+    def __init__(self, experts: nn.Module, stacks: dict[str, Tensor]) -> None:
+        self._experts, self._stacks = experts, stacks
+
+    def __getattr__(self, name: str) -> Any:
+        return self._stacks[name] if name in self._stacks else getattr(self._experts, name)
+
+
+def _forward(experts: Any, hidden_states: Tensor, *routing: Any, **options: Any) -> Tensor:
+    dtype = compute_dtype(hidden_states)
+    stacks = {name: getattr(experts, name).to(dtype) for name in STACKS if hasattr(experts, name)}
+    return type(experts).forward(_WithStacks(experts, stacks), hidden_states.to(dtype), *routing, **options)

@@ -1,0 +1,79 @@
+"""Soft-capped attention on a GPU, through FlexAttention: torch's flash kernels have no cap."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from treadle.types import to_device
+
+BLOCK = 128
+SMALLEST_HEAD = 16
+
+
+class Mask(NamedTuple):
+    """A BlockMask's tensors alone: where shapes may vary, a compiler would take its block size for a variable too."""
+
+    first_keys: Tensor  # [tokens], the earliest key that each query sees
+    tables: dict[str, Any]  # tensors, under the names of BlockMask's arguments
+
+    def for_torch(self) -> BlockMask:
+        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (self.first_keys[query] <= key) & (key <= query)
+
+        tokens = self.first_keys.shape[0]
+        return BlockMask(seq_lengths=(tokens, tokens), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=is_visible, **self.tables)
+
+
+def block_mask(lengths: tuple[int, ...], window: int, device: torch.device) -> Mask:
+    """Which blocks of keys each block of queries sees, in part or in full.
+
+    Found on the host from the lengths: torch's `create_block_mask` would first test every pair of tokens.
+    """
+    tokens = sum(lengths)
+    places = np.arange(tokens)
+    first_keys = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+    if window:
+        first_keys = np.maximum(first_keys, places - window + 1)
+    starts = places[::BLOCK]
+    ends = np.minimum(starts + BLOCK, tokens) - 1
+    # First keys never fall, so a block's first and last queries bound what all of its queries see.
+    is_seen = (first_keys[starts, None] <= ends) & (starts <= starts[:, None])
+    is_full = (first_keys[ends, None] <= starts) & (starts < starts[:, None]) & (ends - starts == BLOCK - 1)[:, None]
+    is_partial = is_seen & ~is_full
+
+    def moved(values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(np.ascontiguousarray(values, np.int32)), device)
+
+    tables = {}
+    for name, blocks in {"kv": is_partial, "full_kv": is_full, "q": is_partial.T, "full_q": is_full.T}.items():
+        tables[f"{name}_num_blocks"] = moved(blocks.sum(1)[None, None])
+        tables[f"{name}_indices"] = moved(np.argsort(~blocks, axis=1, kind="stable")[None, None])
+    return Mask(moved(first_keys), tables)
+
+
+def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float) -> Tensor:
+    """From and to [tokens, heads, size]. Always compiled, as eager FlexAttention holds every score."""
+    attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
+    return attend(q, k, v, mask, scale, softcap)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float) -> Tensor:
+    def capped(score: Tensor, *places: Tensor) -> Tensor:
+        return torch.tanh(score / softcap) * softcap
+
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+    # Left to choose, torch compiles a second kernel, made for decoding, for a pass of under 128 tokens.
+    options: Any = {"BACKEND": "TRITON"}
+    output: Any = flex_attention(
+        query, key, value, capped, mask.for_torch(), scale, enable_gqa=True, kernel_options=options
+    )
+    return output[0].transpose(0, 1)
+
+
+@cache
+def _compiled_attend() -> Any:
+    return torch.compile(_attend, dynamic=True, fullgraph=True)
