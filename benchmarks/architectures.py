@@ -3,7 +3,7 @@
 from treadle.model.presets import PRESETS
 
 
-def _decoder(model_type, vocabulary, hidden, inner, layers, heads, shared_heads, **more):
+def decoder(model_type, vocabulary, hidden, inner, layers, heads, shared_heads, **more):
     return {
         "model_type": model_type,
         "vocab_size": vocabulary,
@@ -19,8 +19,8 @@ def _decoder(model_type, vocabulary, hidden, inner, layers, heads, shared_heads,
 ARCHITECTURES = {
     "llama-1b": PRESETS["llama-1b"] | {"max_position_embeddings": 8192},
     "llama-8b": PRESETS["llama-8b"],
-    "qwen3-0.6b": _decoder("qwen3", 151_936, 1024, 3072, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
-    "gemma2-2b": _decoder("gemma2", 256_000, 2304, 9216, 26, 8, 4, head_dim=256),
-    "gemma3-1b": _decoder("gemma3_text", 262_144, 1152, 6912, 26, 4, 1, head_dim=256, sliding_window=512),
-    "olmoe-7b": _decoder("olmoe", 50_304, 2048, 1024, 16, 16, 16, num_experts=64, num_experts_per_tok=8),
+    "qwen3-0.6b": decoder("qwen3", 151_936, 1024, 3072, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
+    "gemma2-2b": decoder("gemma2", 256_000, 2304, 9216, 26, 8, 4, head_dim=256),
+    "gemma3-1b": decoder("gemma3_text", 262_144, 1152, 6912, 26, 4, 1, head_dim=256, sliding_window=512),
+    "olmoe-7b": decoder("olmoe", 50_304, 2048, 1024, 16, 16, 16, num_experts=64, num_experts_per_tok=8),
 }

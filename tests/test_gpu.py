@@ -3,9 +3,18 @@
 import pytest
 import torch
 
-from tests.helpers import TERNARY_TOLERANCE, assert_same_run
+from tests import helpers
+from tests.helpers import DEVICE, TERNARY_TOLERANCE, assert_same_run
 
 pytestmark = pytest.mark.gpu
+cuda_only = pytest.mark.skipif(DEVICE != "cuda", reason="only a CUDA GPU has this")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(capsys):
+    """A run that fell back from a fast path would pass these tests without taking it."""
+    yield
+    assert "self-check" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -17,7 +26,7 @@ def test_the_gpu_follows_the_cpu(name, lora, precision, tolerance, compile, fine
     common = {"model.path": tiny_model(name)} | ({"lora.alpha": 4} if lora else {"lora": None})  # mild enough for fp16
     expected = finetune(common).output
     on_gpu = {
-        "train.device": "cuda",
+        "train.device": DEVICE,
         "train.precision": precision,
         "train.compile": compile,
         "output": tmp_path / "gpu",
@@ -28,7 +37,7 @@ def test_the_gpu_follows_the_cpu(name, lora, precision, tolerance, compile, fine
 
 @pytest.mark.parametrize("changes", [{}, {"parallel.backend": "fsdp"}, {"train.compile": True}])
 def test_ternary_and_distilled(changes, ternarize, tmp_path):
-    on_gpu = ternarize(changes | {"train.device": "cuda", "output": tmp_path / "gpu"}).output
+    on_gpu = ternarize(changes | {"train.device": DEVICE, "output": tmp_path / "gpu"}).output
     assert_same_run(on_gpu, ternarize().output, TERNARY_TOLERANCE)
 
 
@@ -42,10 +51,11 @@ def test_ternary_and_distilled(changes, ternarize, tmp_path):
     ],
 )
 def test_muon_from_scratch(changes, tolerance, pretrain, tmp_path):
-    on_gpu = pretrain(changes | {"train.device": "cuda", "output": tmp_path / "gpu"}).output
+    on_gpu = pretrain(changes | {"train.device": DEVICE, "output": tmp_path / "gpu"}).output
     assert_same_run(on_gpu, pretrain().output, tolerance)
 
 
+@cuda_only
 def test_nothing_in_a_step_waits_for_the_device(finetune, monkeypatch):
     from treadle import loop
     from treadle.backends.single import Single
@@ -62,4 +72,35 @@ def test_nothing_in_a_step_waits_for_the_device(finetune, monkeypatch):
 
     monkeypatch.setattr(loop, "_accumulate", without_syncs(loop._accumulate))
     monkeypatch.setattr(Single, "step", without_syncs(Single.step))
-    assert finetune({"train.device": "cuda", "train.precision": "bf16"}).finished
+    assert finetune({"train.device": DEVICE, "train.precision": "bf16"}).finished
+
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize("ragged", [False, True], ids=["rows", "examples"])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3", {}), ("gemma2", {"sliding_window": 160}), ("mixtral", {"num_experts_per_tok": 4})]
+)
+def test_the_tuned_path_at_sizes_that_its_kernels_take(name, changes, ragged, finetune, text, tmp_path):
+    """SDPA and varlen with grouped heads, FlexAttention over several blocks, and grouped matmuls."""
+    model = helpers.save_tiny_model(name, tmp_path / "model", **WIDE | changes, initializer_range=0.05)
+    common = {"model.path": model, "lora": None, "data.seq_len": 300, "train.steps": 3, "optim.lr": 1e-4}
+    common |= {"data.pack": True} if ragged else {"data.train": text, "data.valid": text}
+    on_gpu = finetune(common | {"train.device": DEVICE, "train.precision": "bf16", "output": tmp_path / "gpu"}).output
+    assert_same_run(on_gpu, finetune(common).output, 0.05)
+
+
+@cuda_only
+def test_a_first_step_that_is_too_large_is_tried_again(finetune, text, tmp_path):
+    model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, num_hidden_layers=24)
+    common = {"model.path": model, "data.train": text, "data.valid": text, "data.seq_len": 512, "lora": None}
+    common |= {"train.device": DEVICE, "train.global_batch": 64, "train.steps": 2, "train.compile_regions": False}
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((2 << 30) / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        output = finetune(common).output
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "ran out of memory" in (output / "train-rank0.log").read_text()
+    assert_same_run(output, finetune(common | {"output": tmp_path / "roomy"}).output, 1e-4)

@@ -69,6 +69,11 @@ def _process_groups(rank: int, size: int, device: torch.device) -> Iterator[Rank
 _PLACE = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0}
 
 
+def local_rank() -> int:
+    adopt_slurm(os.environ)
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
 def adopt_slurm(environ: MutableMapping[str, str]) -> None:
     """Under srun, set torchrun's variables from Slurm's. A batch script has no step, and counts as one process."""
     if "WORLD_SIZE" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:

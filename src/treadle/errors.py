@@ -1,5 +1,6 @@
 """The errors that end a command with a message and no traceback."""
 
+import re
 from importlib import import_module
 from typing import Any
 
@@ -20,12 +21,22 @@ class DivergedError(TreadleError):
     """A loss or gradient is no longer a number. Every rank finds this at the same step."""
 
 
+class RetryError(TreadleError):
+    """The first step ran out of memory, and the next launch will ask for less."""
+
+
 def import_extra(module: str, extra: str | None = None) -> Any:
     try:
         return import_module(module)
     except ImportError:
         command = f"pip install '.[{extra or module}]'"
         raise InputError(f"{module} is not installed. In treadle's folder, run: {command}") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On any device: only CUDA's allocator has an error class of its own."""
+    is_torch = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    return bool(is_torch) or isinstance(error, MemoryError)
 
 
 def first_line(error: BaseException) -> str:

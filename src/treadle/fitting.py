@@ -1,8 +1,11 @@
 """A recipe on a machine: what `auto` means there, whether it fits, and what to change if not. No weights are needed."""
 
+import bisect
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,14 @@ import torch
 
 from treadle import hardware
 from treadle.data.rows import Windows
-from treadle.errors import InputError
+from treadle.errors import InputError, first_line
 from treadle.inputs import Blueprint
 from treadle.model import kernels
+from treadle.model.activations import BlockMemory, trace_blocks
 from treadle.model.assembly import takes_packed
 from treadle.model.config import with_vocabulary
+from treadle.model.gpu_memory import GpuMemoryModel
+from treadle.model.self_check import keep_few_layers
 from treadle.model.sizing import Footprint, MemoryModel
 from treadle.model.ternary_choice import choose_layout
 from treadle.model.weights import build_empty, embedding_parameters
@@ -22,9 +28,12 @@ from treadle.recipe import Recipe
 from treadle.settle import Job
 from treadle.types import IGNORE
 
+log = logging.getLogger(__name__)
+
 CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger passes are no faster
 MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 USABLE_MEMORY = 0.8  # of the device, for what `auto` chooses; the rest is for errors and fragmentation
+USABLE_GPU_MEMORY = 0.9  # where a trace leaves less room for error
 MOST_RANKS = 4096
 SAMPLED_ROWS = 32
 # About ten minutes on a small CPU, and five on a large GPU.
@@ -89,6 +98,8 @@ class Fit:
     workload: Workload
     packed: tuple[bool, ...]  # whether the model, and any teacher, can take the fast path
     recipe: Recipe  # with nothing left to `auto` but the micro-batch
+    most_tokens: int | None = None  # in a pass, once a larger one has run out of memory
+    _traces: dict = field(default_factory=dict, repr=False, compare=False)  # shared with the variants that are tried
 
     @property
     def takes_many(self) -> bool:
@@ -104,15 +115,20 @@ class Fit:
         rows = self.recipe.train.micro_batch
         return rows if self.takes_many and rows != "auto" else None
 
-    @property
+    @cached_property
     def micro_tokens(self) -> int:
         """The budget of a pass that goes by tokens. 1 means one example at a time."""
         if not self.takes_many:
             return 1
-        tokens = min(MOST_TOKENS[self.machine.device], self._tokens_that_fit())
+        tokens = min(self.most_tokens or MOST_TOKENS[self.machine.device], self._tokens_that_fit())
         if self.machine.device == "cpu":
             tokens = min(tokens, max(512, CPU_ACTIVATION_BYTES // self._memory.token_bytes()))
-        return max(1, tokens // 128 * 128)
+        tokens = max(1, tokens // 128 * 128)
+        if self.machine.device == "cuda" and self.workload.step_rows:
+            # Passes are of even size, and a step of fewer rows must not make a larger one than was planned.
+            rows, length = self._rows_on_a_rank(), self.workload.longest_row
+            tokens = min(tokens, math.ceil(rows / math.ceil(rows * length / tokens)) * length)
+        return tokens
 
     @property
     def flops_per_token(self) -> float:
@@ -120,12 +136,7 @@ class Fit:
 
     @property
     def memory_by_part(self) -> dict[str, int]:
-        workload = self.workload
-        tokens = self._rows_in_a_pass() * workload.longest_row
-        if not self.micro_rows:
-            unusable = 0 if workload.ragged else self.micro_tokens % workload.longest_example
-            tokens = min(tokens, max(self.micro_tokens - unusable, workload.longest_example))
-        return self._memory.by_part(tokens, is_only_pass=tokens == self._rows_on_a_rank() * workload.longest_row)
+        return self._parts(self._largest_pass())
 
     @property
     def peak_memory(self) -> int:
@@ -139,10 +150,38 @@ class Fit:
         train, parallel = self.recipe.train, self.recipe.parallel
         backend = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.backend
         place = train.device if backend == "single" else f"{self.machine.ranks} {train.device} ranks with {backend}"
+        compile = "on" if train.compile else "by regions" if train.compile_regions else "off"
+        return f"{place} in {train.precision}; {self.memory_settings()}; compile {compile}"
+
+    def memory_settings(self) -> str:
         by_tokens = f"up to {self.micro_tokens:,} tokens" if self.micro_tokens > 1 else "one example"
         micro = f"{self.micro_rows} rows" if self.micro_rows else by_tokens
-        switches = (f"{name} {'on' if getattr(train, name) else 'off'}" for name in ("recompute", "compile"))
-        return f"{place} in {train.precision}; micro-batch {micro}; {'; '.join(switches)}"
+        return f"micro-batch {micro}; recompute {'on' if self.recipe.train.recompute else 'off'}"
+
+    def smaller(self) -> "Fit | None":
+        """Half the micro-batch, or once that is one example, recompute. What the user set stays as it is."""
+        train, stated, tokens = self.asked.train, self.asked.stated_keys(), self._largest_pass()
+        if self.micro_rows and self._rows_in_a_pass() > 1 and "train.micro_batch" not in stated:
+            return replace(self, recipe=self.recipe.replace({"train.micro_batch": self._rows_in_a_pass() // 2}))
+        if not self.micro_rows and tokens > self.workload.longest_example:
+            return replace(self, most_tokens=tokens // 2)
+        if not self.recipe.train.recompute and (train.recompute == "auto" or "train.recompute" not in stated):
+            return replace(self, recipe=self.recipe.replace({"train.recompute": True}), most_tokens=self.micro_tokens)
+        return None
+
+    def slower(self) -> "tuple[str, Fit]":
+        """The next path down, for when this one fails its self-check, and what this one is called."""
+        train, packed = self.recipe.train, self.packed
+        changes: dict[str, Any] = {"train.compile": False}
+        if not train.compile:
+            changes["train.compile_regions"] = False
+            packed = packed if train.compile_regions else (False,) * len(packed)
+        name = (
+            "Compiling blocks" if train.compile else "Compiling regions" if train.compile_regions else "The fast path"
+        )
+        return name, fit(
+            self.asked.replace(changes), self.blueprint, self.machine, self.workload, packed, self.footprint
+        )
 
     def advice_text(self) -> str:
         return "\n  ".join(["To need less:", *self.advice()])
@@ -203,8 +242,8 @@ class Fit:
         try:
             asked = self.asked.replace(changes)
             is_same_model = (asked.lora, asked.distill) == (self.asked.lora, self.asked.distill)
-            footprint = self.footprint if is_same_model else None
-            return fit(asked, self.blueprint, machine or self.machine, self.workload, self.packed, footprint)
+            known = self.footprint if is_same_model else None, self._traces
+            return fit(asked, self.blueprint, machine or self.machine, self.workload, self.packed, *known)
         except InputError:
             return None
 
@@ -215,11 +254,45 @@ class Fit:
     def _uses_kernels(self) -> bool:
         return self.machine.has_kernels and self.takes_many and self.dtype in kernels.DTYPES
 
-    @property
+    @cached_property
     def _memory(self) -> MemoryModel:
-        return MemoryModel(
-            self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many, self._uses_kernels
-        )
+        known = self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many, self._uses_kernels
+        block = self._block_memory() if self.machine.device == "cuda" else None
+        return GpuMemoryModel(*known, block=block) if block else MemoryModel(*known)
+
+    def _block_memory(self) -> BlockMemory | None:
+        train, holds_dtype = self.recipe.train, self.recipe.parallel.backend in ("fsdp", "deepspeed")
+        tokens = self.workload.longest_example
+        how = self.dtype, holds_dtype, tokens, self.packed[0], train.compile is True, train.compile_regions is True
+        if (key := (self.recipe.lora is None, *how)) not in self._traces:
+            config = with_vocabulary(self.blueprint.config, None)
+            keep_few_layers(config.get_text_config())
+            try:
+                self._traces[key] = trace_blocks(_empty_model(self.recipe, self.blueprint, config), *how)
+            except Exception as error:  # any architecture, so any failure
+                if None not in self._traces.values():
+                    log.info("Memory is estimated roughly, as this model can't be traced: %s", first_line(error))
+                self._traces[key] = None
+        return self._traces[key]
+
+    def _largest_pass(self) -> int:
+        """In tokens."""
+        workload = self.workload
+        tokens, length = self._rows_in_a_pass() * workload.longest_row, workload.longest_example
+        if self.micro_rows:
+            return tokens
+        if workload.ragged:
+            return min(tokens, max(self.micro_tokens, length))
+        rows = tokens // length
+        passes = math.ceil(rows / max(1, self.micro_tokens // length))
+        return math.ceil(rows / passes) * length  # as passes are of even size
+
+    def _parts(self, tokens: int) -> dict[str, int]:
+        return self._memory.by_part(tokens, is_only_pass=tokens >= self._rows_on_a_rank() * self.workload.longest_row)
+
+    @property
+    def _usable_memory(self) -> float:
+        return self.machine.memory * (USABLE_GPU_MEMORY if isinstance(self._memory, GpuMemoryModel) else USABLE_MEMORY)
 
     def _rows_on_a_rank(self) -> int:
         return math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
@@ -228,14 +301,13 @@ class Fit:
         return min(self._rows_on_a_rank(), self.micro_rows or self._rows_on_a_rank())
 
     def _tokens_that_fit(self) -> int:
-        memory, most = self._memory, MOST_TOKENS[self.machine.device]
-        fixed = memory.peak(most) - most * memory.resident_token_bytes()
-        return max(0, int(USABLE_MEMORY * self.machine.memory) - fixed) // memory.resident_token_bytes()
+        sizes = range(1, MOST_TOKENS[self.machine.device] + 1)
+        return bisect.bisect(sizes, self._usable_memory, key=self._memory.peak)
 
     def _needs_recompute(self) -> bool:
         workload = self.workload
         tokens = self._rows_in_a_pass() * workload.longest_row if self.micro_rows else workload.longest_example
-        return self._memory.peak(tokens) > USABLE_MEMORY * self.machine.memory
+        return self._memory.peak(tokens) > self._usable_memory
 
     def _repays_compiling(self) -> bool:
         # By the whole run's length, not what is left, so that a resumed run rounds the same way.
@@ -253,8 +325,9 @@ def fit(
     workload: Workload,
     packed: tuple[bool, ...] | None = None,
     footprint: Footprint | None = None,
+    traces: dict | None = None,
 ) -> Fit:
-    train, parallel = asked.train, asked.parallel
+    train, parallel, traces = asked.train, asked.parallel, {} if traces is None else traces
     precision = hardware.precision_for(train.precision, machine.device, machine.has_bf16, blueprint.config)
     backend = parallel.implied_backend
     changes: dict[str, Any] = {
@@ -271,17 +344,20 @@ def fit(
         for config, head_is_adapted in members
         if config
     )
-    result = Fit(asked, blueprint, footprint, machine, workload, packed, asked.replace(changes))
+    result = Fit(asked, blueprint, footprint, machine, workload, packed, asked.replace(changes), None, traces)
 
     def settled(key: str, value: Any) -> Fit:
         return replace(result, recipe=result.recipe.replace({key: value}))
 
     if backend == "auto":
-        parts = result._memory.by_part(0)
+        parts = MemoryModel(footprint, result.recipe, machine.ranks, result.dtype).by_part(0)
         is_small = asked.model.load_in_4bit or sum(parts.values()) - parts["runtime"] < machine.memory / 2
         result = settled("parallel.backend", "single" if machine.ranks == 1 else "ddp" if is_small else "fsdp")
     if train.compile == "auto":
         result = settled("train.compile", result._repays_compiling())
+    if train.compile_regions == "auto":
+        is_possible = machine.device == "cuda" and machine.can_compile and result.takes_many
+        result = settled("train.compile_regions", is_possible and not result.recipe.train.compile)
     if train.recompute == "auto":
         result = settled("train.recompute", result._needs_recompute())
     return result
@@ -301,9 +377,16 @@ def gibibytes(size: float) -> str:
 
 def _footprint(recipe: Recipe, blueprint: Blueprint) -> Footprint:
     trust = recipe.model.trust_remote_code
-    model = build_empty(with_vocabulary(blueprint.config, blueprint.grown_vocab_size), trust)
+    model = _empty_model(recipe, blueprint, with_vocabulary(blueprint.config, blueprint.grown_vocab_size))
+    teacher = Footprint.of(build_empty(blueprint.teacher_config, trust)) if recipe.distill else None
+    return Footprint.of(model, teacher)
+
+
+def _empty_model(recipe: Recipe, blueprint: Blueprint, config: Any) -> Any:
+    trust = recipe.model.trust_remote_code
+    model = build_empty(config, trust)
     if recipe.ternary and recipe.ternary.norm == "all":
-        choose_layout(blueprint.config, recipe.ternary, "fp32", trust, report=False).add_norms(model)
+        choose_layout(config, recipe.ternary, "fp32", trust, report=False).add_norms(model)
     if recipe.lora:
         from treadle.model.lora import add_adapters  # PEFT takes seconds to import
 
@@ -311,5 +394,4 @@ def _footprint(recipe: Recipe, blueprint: Blueprint) -> Footprint:
             add_adapters(model, recipe.lora, recipe.seed, str(recipe.model.path))
         for parameter in embedding_parameters(model) if blueprint.grown_vocab_size else ():
             parameter.requires_grad = True
-    teacher = Footprint.of(build_empty(blueprint.teacher_config, trust)) if recipe.distill else None
-    return Footprint.of(model, teacher)
+    return model

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, TreadleError, is_out_of_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
@@ -161,7 +161,7 @@ def explaining_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+        if not is_out_of_memory(error):
             raise
         raise TreadleError(f"Out of memory. {advice()}") from error
 

@@ -1,4 +1,4 @@
-"""What happens between steps: logging, evaluation and saving."""
+"""What happens between steps: logging, checking, evaluation and saving."""
 
 import math
 import time
@@ -13,8 +13,11 @@ from treadle.metrics.display import Display
 from treadle.metrics.gauges import Gauges
 from treadle.metrics.records import Sink
 from treadle.ranks import Ranks
-from treadle.recipe.schema import Checkpoint
+from treadle.recipe.schema import Checkpoint, Recipe
 from treadle.types import Backend, Progress, Step
+
+MOST_ZERO_STEPS = 3  # one can be chance, as when no token reaches an adapted expert
+SMALLEST_LOSS_SCALE = 2.0**-8  # 24 halvings from the start; what overflows here is not the scale's doing
 
 
 @dataclass
@@ -46,6 +49,48 @@ class LogSteps:
             for sink in self.sinks:
                 sink.write(line)
             self._tokens, self._seconds = 0, 0.0
+
+
+@dataclass
+class RequireLearning:
+    """Stops a run whose weights can't move, before it is saved as if it had trained."""
+
+    recipe: Recipe
+    backend: Backend
+    last_step: int
+    _zero_steps: int = 0  # in a row
+
+    def __call__(self, progress: Progress, step: Step) -> None:
+        if not step.metrics:
+            return
+        is_last, norm = progress.step == self.last_step, step.metrics.get("grad_norm")
+        if norm is None:
+            counters = self.backend.counters()
+            if counters["loss_scale"] < SMALLEST_LOSS_SCALE or (is_last and not counters["updates"]):
+                raise DivergedError(
+                    f"Stopped at step {progress.step}: {progress.overflow_steps} steps overflowed in fp16, and so did "
+                    f"this one at a loss scale of {2 * counters['loss_scale']:g}. Use train.precision=bf16 or fp32."
+                )
+            return
+        # A model that has learnt its data by heart has no loss, and so no gradient.
+        self._zero_steps = self._zero_steps + 1 if norm == 0 and step.metrics["loss"] > 1e-3 else 0
+        if self._zero_steps >= min(MOST_ZERO_STEPS, self.last_step):
+            raise DivergedError(
+                f"Stopped at step {progress.step}: the loss is {step.metrics['loss']:.4f}, but every gradient has been "
+                f"exactly zero for {self._zero_steps} steps, so nothing is learnt. {self._likely_cause()}"
+            )
+
+    def _likely_cause(self) -> str:
+        recipe, train = self.recipe, self.recipe.train
+        if recipe.distill and recipe.distill.weight == 1 and recipe.distill.teacher == recipe.model.path:
+            return "The model is its own teacher and only imitates it: lower distill.weight, or name another teacher."
+        if train.compile or train.compile_regions:
+            return "The compiler may have lost them: try train.compile=false train.compile_regions=false."
+        if train.precision == "fp16":
+            return "They may be too small for fp16: try train.precision=bf16 or fp32."
+        if recipe.lora:
+            return "The layers in lora.targets have no effect on the loss: name others."
+        return "The weights may be zero or saturated: check model.path and model.config, or lower optim.lr."
 
 
 @dataclass

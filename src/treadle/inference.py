@@ -17,6 +17,7 @@ from treadle.errors import InputError, TreadleError
 from treadle.evaluation import Score, score
 from treadle.inputs import row_length
 from treadle.metrics import logs
+from treadle.model import device_check
 from treadle.model.assembly import make_scorer, takes_packed
 from treadle.model.scorer import NextToken
 from treadle.ranks import Ranks
@@ -59,6 +60,12 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
         device, dtype = hardware.device_and_dtype(recipe.train.device, recipe.train.precision, saved.config)
         hardware.tune_allocator(device)
         is_packed = takes_packed(saved.config, seq_len, saved.trust_remote_code)
+        precision = next(name for name, each in hardware.DTYPES.items() if each == dtype)
+        if reason := device_check.objection(
+            saved.config, recipe.replace({"train.precision": precision}), device, is_packed, ragged=True
+        ):
+            log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
+            is_packed = False
         scorer = make_scorer(saved.load(device, dtype), is_packed, device, dtype)
         micro_rows = None if recipe.train.micro_batch == "auto" else recipe.train.micro_batch
         batcher = Batcher(ROWS_AT_ONCE, micro_rows, TOKENS_IN_A_PASS[device.type], Ranks())

@@ -18,10 +18,13 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any, TypeVar
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, RetryError, TreadleError
 from treadle.recipe import Recipe
 from treadle.stopping import EXIT_CODES, Outcome, handling
+
+T = TypeVar("T")
 
 GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
 
@@ -32,12 +35,18 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
     `restart` moves an old run aside. `nproc` starts that many local ranks; a script that passes it needs the usual
     `if __name__ == "__main__"` guard.
     """
-    return _launch(partial(_run_rank, recipe, restart), nproc)
+    while True:
+        try:
+            return on_ranks(partial(_run_rank, recipe, restart), nproc)
+        except RetryError:
+            if launched_ranks() > 1:  # only their launcher can start the other ranks again
+                raise
+        restart = False
 
 
 def rehearse(recipe: Recipe, *, nproc: int | None = None) -> Outcome:
     """Build and wrap the model on its ranks, and train nothing."""
-    return _launch(partial(_rehearse_rank, recipe), nproc)
+    return on_ranks(partial(_rehearse_rank, recipe), nproc)
 
 
 def launched_ranks() -> int:
@@ -62,7 +71,8 @@ def _rehearse_rank(recipe: Recipe) -> Outcome:
     return rehearse_rank(recipe)
 
 
-def _launch(task: Callable[[], Outcome], nproc: int | None) -> Outcome:
+def on_ranks(task: Callable[[], T], nproc: int | None) -> T:
+    """One rank's result of `task`, from `nproc` new processes, or else from this one."""
     if nproc is not None and nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
     launched = launched_ranks()
@@ -74,7 +84,7 @@ def _launch(task: Callable[[], Outcome], nproc: int | None) -> Outcome:
         return _supervise(task, nproc or 1, Path(scratch) / "rendezvous")
 
 
-def _supervise(task: Callable[[], Outcome], nproc: int, meeting_file: Path) -> Outcome:
+def _supervise(task: Callable[[], T], nproc: int, meeting_file: Path) -> T:
     # Ranks fork from a server that has done the imports once, and has touched no device.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["treadle.run"])
@@ -104,7 +114,7 @@ def _supervise(task: Callable[[], Outcome], nproc: int, meeting_file: Path) -> O
                 worker.join()
 
 
-def _await(workers: dict[Connection, BaseProcess]) -> Outcome:
+def _await(workers: dict[Connection, BaseProcess]) -> Any:
     """The ranks' outcome, or the failure that came first: the later ones only say that a peer has gone."""
     waiting = {reader: rank for rank, reader in enumerate(workers)}
     failures: list[tuple[float, BaseException]] = []
@@ -137,12 +147,12 @@ def _death(rank: int, exit_code: int) -> TreadleError:
     return error
 
 
-def _work(task: Callable[[], Outcome], environ: dict[str, str], report: Connection) -> None:
+def _work(task: Callable[[], object], environ: dict[str, str], report: Connection) -> None:
     os.setsid()  # or Ctrl-C would come twice, from the terminal and from the launcher
     os.environ.clear()
     os.environ.update(environ)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
-    result: Outcome | BaseException
+    result: object
     try:
         result = task()
     except (TreadleError, KeyboardInterrupt) as error:

@@ -17,6 +17,7 @@ from treadle.backends.single import Single
 from treadle.errors import InputError, import_extra
 from treadle.fitting import Fit, Machine, Workload, check_layout, fit, gibibytes
 from treadle.inputs import Blueprint
+from treadle.model import device_check
 from treadle.model.assembly import Fill, make_scorer, make_trainee
 from treadle.model.by_block import BlockLoader
 from treadle.model.four_bit import load_in_four_bits, preload_bitsandbytes
@@ -42,8 +43,9 @@ class Placed:
 def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
     """Refuse what this machine or this number of ranks can't do, before any data is read."""
     check_layout(recipe, ranks.size)
-    if recipe.train.compile is True and not hardware.can_compile(device):
-        raise InputError("train.compile=true needs a C++ compiler and a CPU or CUDA device. Use train.compile=false.")
+    for key in ("compile", "compile_regions"):
+        if getattr(recipe.train, key) is True and not hardware.can_compile(device):
+            raise InputError(f"train.{key}=true needs a C++ compiler and a CPU or CUDA device. Use train.{key}=false.")
     if recipe.train.tf32 and device.type != "cuda":
         log.warning("train.tf32 has no effect on %s.", device.type)
     if recipe.parallel.implied_backend == "deepspeed":
@@ -60,7 +62,7 @@ def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: tor
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
     abilities = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
     machine = Machine(device.type, memory, ranks.size, *abilities)
-    result = fit(blueprint.recipe, blueprint, machine, workload)
+    result = _self_checked(fit(blueprint.recipe, blueprint, machine, workload), ranks, device)
     recipe, footprint = result.recipe, result.footprint
     counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
     name = recipe.model.path or ("from scratch" if recipe.model.config else recipe.model.preset)
@@ -70,6 +72,23 @@ def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: tor
         sizes = gibibytes(result.peak_memory), gibibytes(memory)
         log.warning("A rank needs about %s, and has %s. %s", *sizes, result.advice_text())
     return result
+
+
+def _self_checked(fitted: Fit, ranks: Ranks, device: torch.device) -> Fit:
+    """The fastest path, from the planned one down, that gives the model's own results on every rank's device."""
+    while reason := next(filter(None, ranks.gather(_objection(fitted, device))), None):
+        name, fitted = fitted.slower()
+        log.warning("%s is turned off: in the self-check on %s, %s.", name, device.type, reason)
+    return fitted
+
+
+def _objection(fitted: Fit, device: torch.device) -> str | None:
+    recipe, blueprint, ragged = fitted.recipe, fitted.blueprint, fitted.workload.ragged
+    reason = device_check.objection(blueprint.config, recipe, device, fitted.packed[0], ragged)
+    if reason or not recipe.distill or blueprint.teacher_config.model_type == blueprint.config.model_type:
+        return reason
+    plain = recipe.replace({"lora": None, "ternary": None, "model.load_in_4bit": False})
+    return device_check.objection(blueprint.teacher_config, plain, device, fitted.packed[1], ragged)
 
 
 def place(fitted: Fit, layout: TernaryLayout | None, ranks: Ranks, device: torch.device, file: DeepSpeedFile) -> Placed:
@@ -89,9 +108,8 @@ def place(fitted: Fit, layout: TernaryLayout | None, ranks: Ranks, device: torch
         teacher, fill_teacher = ranks.together(partial(_pretrained, source, is_sharded))
         scorer.teacher = make_scorer(teacher.requires_grad_(False), fitted.packed[1], device, dtype)
     fill, fill_teacher = (each and partial(_fill_together, ranks, each) for each in (fill, fill_teacher))
-    trainee = make_trainee(
-        scorer, fill, bool(train.compile), bool(train.recompute), fitted.workload.ragged, fill_teacher
-    )
+    compile, recompute, ragged = bool(train.compile), bool(train.recompute), fitted.workload.ragged
+    trainee = make_trainee(scorer, fill, compile, recompute, ragged, fill_teacher, bool(train.compile_regions))
     muon_dtype = torch.bfloat16 if train.precision != "fp32" and fitted.machine.has_bf16 else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(model), muon_dtype)
     backend: Backend

@@ -10,7 +10,7 @@ from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
-from treadle import cluster, resume, run_folder
+from treadle import cluster, out_of_memory, resume, run_folder
 from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.checkpoint import Checkpoint, CheckpointWriter, list_checkpoints, newest_checkpoint, open_checkpoint
 from treadle.data.corpus import SPLITS
@@ -22,7 +22,7 @@ from treadle.export.folder import Notes
 from treadle.files import write_text, writing
 from treadle.fitting import Workload
 from treadle.hardware import explaining_out_of_memory
-from treadle.hooks import LogSteps, SaveCheckpoints, Validate
+from treadle.hooks import LogSteps, RequireLearning, SaveCheckpoints, Validate
 from treadle.inputs import prepare, with_absolute_paths
 from treadle.loop import train_steps
 from treadle.metrics import logs
@@ -73,6 +73,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
 
         job.report()
         fitted = fit_here(job, Workload.of(job), ranks, device)
+        fitted = fitted if restart else ranks.together(partial(out_of_memory.after_retries, fitted, output))
         stack.enter_context(explaining_out_of_memory(fitted.advice_text))
         parts = build_parts(job, fitted, ranks, device, deepspeed_file)
         if checkpoint:
@@ -87,6 +88,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
         if not ranks.lead((output / "best").exists):  # as after `train.resume` into a new output
             progress.best_loss = None
         stack.enter_context(stopper.catching(signal.SIGTERM, signal.SIGINT))
+        stack.enter_context(out_of_memory.retrying(fitted, output, progress))
         pause = _run(job, parts, scorers, progress, run_state | {"recipe": parts.recipe.to_dict()}, stopper, ranks)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
             ranks.lead(partial(_report, job, parts, progress.step, finished=not pause))
@@ -191,7 +193,8 @@ def _run(
         writer = CheckpointWriter(output / "checkpoints", recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, run_state)
         gauges = Gauges(backend.device, parts.fitted.dtype, parts.fitted.flops_per_token, ranks)
-        hooks: list[Hook] = [LogSteps(sinks, display, recipe.log.every, job.steps, gauges), validate, checkpoints]
+        log_steps = LogSteps(sinks, display, recipe.log.every, job.steps, gauges)
+        hooks: list[Hook] = [log_steps, RequireLearning(recipe, backend, job.steps), validate, checkpoints]
 
         if parts.quantizer:  # first, since the other hooks must see the step's new weights
             hooks.insert(0, parts.quantizer)

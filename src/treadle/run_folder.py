@@ -16,7 +16,10 @@ from treadle.files import RUN_LOCK, recover
 
 log = logging.getLogger(__name__)
 
-PRODUCTS = ("checkpoints", "best", "final", "metrics.jsonl", "tensorboard", "wandb", "report.html", "samples.json")
+PRODUCTS = (
+    *("checkpoints", "best", "final", "metrics.jsonl", "tensorboard", "wandb"),
+    *("report.html", "samples.json", "out-of-memory.json"),
+)
 HARMLESS = {"lost+found", ".DS_Store"}
 
 

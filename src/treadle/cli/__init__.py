@@ -238,6 +238,29 @@ def export(
 
 
 @app.command()
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    nproc: Annotated[int | None, typer.Option(help="Ranks in the collective. Default: one a GPU, or two.")] = None,
+    compile: Annotated[bool, typer.Option(help="Check the compiler too, which takes about a minute.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine: versions, devices, each fast path, a collective across ranks, and matmul speed."""
+    from treadle.cli.views import show_check, show_machine
+    from treadle.doctor import devices, diagnose, versions
+    from treadle.launch import is_first_rank
+
+    speaks = is_first_rank() and not as_json
+    if speaks:
+        show_machine(versions(), devices())
+    found = diagnose(device, nproc=nproc, compile=compile, show=show_check if speaks else lambda check: None)
+    if as_json and is_first_rank():
+        print(
+            json.dumps(asdict(found) | {"checks": [check._asdict() for check in found.checks], "passed": found.passed})
+        )
+    raise typer.Exit(0 if found.passed else 1)
+
+
+@app.command()
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of recipes, for an editor.")] = False,

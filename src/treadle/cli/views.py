@@ -1,4 +1,4 @@
-"""`treadle inspect` and `treadle plan` for a person."""
+"""`treadle inspect`, `plan` and `doctor` for a person."""
 
 import re
 from itertools import accumulate, groupby
@@ -51,6 +51,15 @@ def show_plan(plan: dict[str, Any]) -> None:
     print(*(f"{name:<12}{text}" for name, text in facts.items()), "\nMemory of one rank, in GiB", sep="\n")
     print(*(f"  {name:<16}{size / 2**30:>9,.2f}" for name, size in sizes.items()), sep="\n")
     print("\nIt fits." if plan["fits"] else "\nIt does not fit. To need less:", *plan["advice"], sep="\n  ")
+
+
+def show_machine(versions: dict[str, str], devices: list[str]) -> None:
+    print(", ".join(f"{name} {version}" for name, version in versions.items()), *devices, "", sep="\n", flush=True)
+
+
+def show_check(check: tuple[str, bool, str]) -> None:
+    name, passed, detail = check
+    print(f"{'ok' if passed else 'FAILED':<8}{name:<24}{detail}", flush=True)
 
 
 def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:

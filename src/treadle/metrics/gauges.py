@@ -51,6 +51,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype, seconds: float = PROBE_
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype != torch.float32 else ""
     if known := [flops for model, flops in GPU_PEAK_FLOPS.items() if model in name]:
         return known[0]
+    return measured_flops(device, dtype, seconds)
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
     size = 512 if device.type == "cpu" else 4096
     matrix = torch.full((size, size), 0.01, dtype=dtype, device=device)
     by_onednn = dtype == torch.float32 and hardware.prefers_onednn(device)

@@ -44,7 +44,7 @@ def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            own = _random_model(_shrunken(config), trust_remote_code)
+            own = random_model(shrunken(config), trust_remote_code)
             fast = copy.deepcopy(own)
             batch = _batch()
             expected = _results(Scorer(own, False, torch.float32), batch)
@@ -69,7 +69,7 @@ def idle_linears(config: Any, trust_remote_code: bool) -> set[str]:
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            model = _random_model(_shrunken(config), trust_remote_code)
+            model = random_model(shrunken(config), trust_remote_code)
             kinds = {layer: kind_of(name) for name, layer in linear_layers(model).items()}
             for layer in kinds:
                 layer.register_forward_pre_hook(lambda layer, _: called.add(kinds[layer]))
@@ -84,11 +84,11 @@ def _rescales_positions(config: Any, seq_len: int) -> bool:
     return rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0)
 
 
-def _shrunken(config: Any) -> Any:
+def shrunken(config: Any) -> Any:
     config = copy.deepcopy(config)
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
-            setattr(config, name, _shrunken(part))
+            setattr(config, name, shrunken(part))
     for key, limit in _AT_MOST.items():
         if isinstance(value := getattr(config, key, None), int | float) and value > limit:
             setattr(config, key, limit)
@@ -99,6 +99,11 @@ def _shrunken(config: Any) -> Any:
         if getattr(config, "word_embed_proj_dim", None) == config.hidden_size:
             config.word_embed_proj_dim = config.hidden_size // heads * 2
         config.hidden_size, config.num_attention_heads = config.hidden_size // heads * 2, 2
+    return keep_few_layers(config)
+
+
+def keep_few_layers(config: Any) -> Any:
+    """Changes `config`, and returns it."""
     if layers := getattr(config, "num_hidden_layers", 0):
         by_layer = {
             key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == layers
@@ -111,7 +116,7 @@ def _shrunken(config: Any) -> Any:
     return config
 
 
-def _random_model(config: Any, trust_remote_code: bool) -> Any:
+def random_model(config: Any, trust_remote_code: bool) -> Any:
     if build_empty(config, trust_remote_code).num_parameters() > MAX_PARAMETERS:
         raise ValueError("it stays too large")
     model = AutoModelForCausalLM.from_config(

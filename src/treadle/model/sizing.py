@@ -41,6 +41,8 @@ class Footprint:
     caps_logits: bool
     has_fused_layers: bool  # on a CPU
     teacher: "Footprint | None" = None
+    is_tied: bool = False  # whether the head is the embeddings
+    largest_matrix: int = 0  # of Muon's
 
     @classmethod
     def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
@@ -53,6 +55,7 @@ class Footprint:
             stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
             idle_experts = sum(stack[0].numel() * max(0, len(stack) - chosen) for stack in stacks)
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        matrices = [trainable[name] for name in hidden_matrices(model) if name in trainable]
         return cls(
             parameters=_count(model.parameters()),
             trainable=_count(trainable.values()),
@@ -64,12 +67,14 @@ class Footprint:
             trainable_in_blocks=_count(parameter for parameter in blocks.parameters() if parameter.requires_grad),
             in_linears=_count(layer.weight for name, layer in linear_layers(blocks).items() if "lora_" not in name),
             idle_experts=idle_experts,
-            for_muon=_count(trainable[name] for name in hidden_matrices(model) if name in trainable),
+            for_muon=_count(matrices),
             head_trains=model.get_output_embeddings().weight.requires_grad,
             head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
             caps_logits=bool(CrossEntropy.of(config).softcap),
             has_fused_layers=any(map(is_swiglu, blocks.modules())),
             teacher=teacher,
+            is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            largest_matrix=max(map(torch.numel, matrices), default=0),
         )
 
     @property
@@ -91,7 +96,10 @@ class Footprint:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """One rank's peak use of its device, for a recipe whose device, precision and backend are settled."""
+    """One rank's peak use of its device, for a recipe whose device, precision and backend are settled.
+
+    From formulas. On CUDA, `GpuMemoryModel` replaces all but the weights, gradients and optimizer.
+    """
 
     footprint: Footprint
     recipe: Recipe
@@ -102,6 +110,16 @@ class MemoryModel:
 
     def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
         """In bytes, with `tokens` in a pass."""
+        parts = self._state() | {
+            "working copies": self._working_copies(),
+            "activations": tokens * self.resident_token_bytes(),
+            "loss": self._loss(tokens),
+        }
+        if is_only_pass and self.recipe.parallel.backend in ("single", "fsdp"):
+            parts["reused"] = -min(parts["gradients"], parts["activations"])  # gradients appear as activations go
+        return {name: int(value) for name, value in parts.items() if value}
+
+    def _state(self) -> dict[str, float]:
         model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
         parallel, on_cpu = recipe.parallel, recipe.train.device == "cpu"
         weights, gradients, optimizer = map(self._share, (3, 2, 1))
@@ -111,19 +129,13 @@ class MemoryModel:
         # DeepSpeed keeps its fp32 masters with the optimizer, and runs on a copy.
         trained_size, master_size = (size, 4) if parallel.zero_stage else (4, 0)
         moments = 8 * model.trainable - 4 * model.for_muon * (recipe.optim.name == "muon")
-        parts = {
+        return {
             "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
             "weights": (frozen + model.trainable * trained_size) * weights,
             "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
-            "working copies": self._working_copies(),
-            "activations": tokens * self.resident_token_bytes(),
-            "loss": self._loss(tokens),
         }
-        if is_only_pass and parallel.backend in ("single", "fsdp"):  # gradients appear as activations are freed
-            parts["reused"] = -min(parts["gradients"], parts["activations"])
-        return {name: int(value) for name, value in parts.items() if value}
 
     def peak(self, tokens: int) -> int:
         return sum(self.by_part(tokens).values())

@@ -1,0 +1,136 @@
+"""The self-check's second half: the small copy runs as the real model is about to, on its device, in its precision,
+with its adapters or ternary layers, and through the compiler if that is on."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import hardware
+from treadle.errors import TreadleError, first_line
+from treadle.model import self_check
+from treadle.model.assembly import make_scorer, make_trainee
+from treadle.model.config import context_length
+from treadle.model.scorer import Scorer, expert_count
+from treadle.model.ternary import Quantizer
+from treadle.model.ternary_choice import choose_layout
+from treadle.recipe import Recipe
+from treadle.types import Batch, Trainee
+
+log = logging.getLogger(__name__)
+
+RAGGED_LENGTHS = (140, 6, 6, 40)  # over FlexAttention's block of 128 tokens
+EVEN_LENGTHS = (96, 96)
+TERNARY_TOLERANCE = 0.1  # a difference in the last bit can move an activation to the next level
+ROUNDING_FACTOR = 4  # times the error of the model's own forward pass, in the same precision on the same device
+
+
+class NoReferenceError(TreadleError):
+    """There is nothing to compare the fast path with."""
+
+
+def objection(config: Any, recipe: Recipe, device: torch.device, packed: bool, ragged: bool) -> str | None:
+    """`disagreement`, for a run: without a check that the first half has made already."""
+    train = recipe.train
+    is_compiled = True in (train.compile, train.compile_regions)
+    if not is_compiled and (not packed or (device.type, train.precision) == ("cpu", "fp32")):
+        return None
+    try:
+        return disagreement(config, recipe, device, packed, ragged)
+    except NoReferenceError as error:
+        log.warning("No self-check was made on %s, as %s.", device.type, error)
+        return None
+
+
+def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool, ragged: bool) -> str | None:
+    """How the path that a resolved recipe takes differs from the model's own forward pass, or None if it does not."""
+    train = recipe.train
+    dtype, compile, regions = hardware.DTYPES[train.precision], train.compile is True, train.compile_regions is True
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        try:
+            model = _small_model(config, recipe, dtype)
+            batch = _batch(RAGGED_LENGTHS if ragged else EVEN_LENGTHS, context_length(config))
+            exact = _results(_trainee(model, recipe, torch.device("cpu"), torch.float32), batch, torch.device("cpu"))
+            rounded = _results(_trainee(model, recipe, device, dtype), batch, device)
+        except Exception as error:  # any architecture, so any failure
+            raise NoReferenceError(f"a small copy's own forward pass fails ({first_line(error):.120})") from None
+        try:
+            fast = _trainee(model, recipe, device, dtype, packed, compile, regions, ragged)
+            actual = _results(fast, batch, device)
+        except Exception as error:  # a kernel that this device lacks, or a compiler that does not work here
+            return f"it fails ({first_line(error):.120})"
+    return _difference(actual, rounded, exact, TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE)
+
+
+def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance: float) -> str | None:
+    for name, value in exact.items():
+        if value.any() and rounded[name].any() and not actual[name].any():
+            return f"{name} gets no gradient"
+    for what, names in {"loss": ["loss"], "gradients": [name for name in exact if name != "loss"]}.items():
+        ours, theirs, expected = (torch.cat([each[name] for name in names]) for each in (actual, rounded, exact))
+        # A single number can be rounded well by luck, so the loss may be off by a hundredth in any case.
+        floor = max(tolerance, 0.01) if what == "loss" else tolerance
+        allowed = floor * expected.norm() + ROUNDING_FACTOR * (theirs - expected).norm()
+        if allowed.isfinite() and not (error := (ours - expected).norm()) <= allowed:
+            return f"it changes the {what} by {error / expected.norm():.1%}"
+    return None
+
+
+def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
+    small = self_check.shrunken(config)
+    text = small.get_text_config()
+    if experts := expert_count(text):
+        text.num_experts_per_tok = experts  # or rounding would send a token to another expert
+    model = self_check.random_model(small, recipe.model.trust_remote_code)
+    with torch.no_grad():
+        if recipe.lora:
+            from treadle.model.lora import add_adapters  # PEFT takes seconds to import
+
+            add_adapters(model, recipe.lora.model_copy(update={"targets": []}), 0, "")
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:  # at zero, it would leave A with no gradient
+                    parameter.normal_(std=0.1 / recipe.lora.alpha * recipe.lora.r**0.5)
+        for parameter in model.parameters():  # so that every precision starts from the same weights
+            parameter.copy_(parameter.to(dtype))
+    return model
+
+
+def _trainee(
+    model: Any,
+    recipe: Recipe,
+    device: torch.device,
+    dtype: torch.dtype,
+    packed: bool = False,
+    compile: bool = False,
+    regions: bool = False,
+    ragged: bool = True,
+) -> Trainee:
+    scorer = make_scorer(model := copy.deepcopy(model), packed, device, dtype)
+    scorer.cross_entropy.most_rows = 64  # so that chunks are summed
+    if recipe.ternary:
+        trust = recipe.model.trust_remote_code
+        Quantizer(model, choose_layout(model.config, recipe.ternary, "fp32", trust, report=False), dtype, sharded=False)
+    trainee = make_trainee(scorer, None, compile, False, ragged, regions=regions)
+    for unit in (*trainee.blocks, scorer):
+        trainee.materialize(unit)
+    scorer.to(device).eval()  # without dropout
+    return trainee
+
+
+def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
+    lengths = tuple(min(length, context or length) for length in lengths)
+    ids, targets = torch.randint(1, self_check.VOCABULARY, (2, sum(lengths)))
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    return Batch(ids, positions, torch.arange(len(ids)), targets, lengths, lengths)
+
+
+def _results(trainee: Trainee, batch: Batch, device: torch.device) -> dict[str, Tensor]:
+    assert isinstance(trainee.module, Scorer)
+    loss = trainee.module(batch.to(device))["loss"]
+    loss.backward()
+    trainable = {name: parameter for name, parameter in trainee.named_parameters().items() if parameter.requires_grad}
+    gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trainable.items()}
+    return {name: value.detach().flatten().cpu() for name, value in ({"loss": loss} | gradients).items()}

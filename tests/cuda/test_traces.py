@@ -1,0 +1,165 @@
+"""Real steps at full size on the null GPU: their devices, types, host syncs and peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.architectures import ARCHITECTURES, decoder
+from tests.cuda import null_gpu
+
+pytestmark = pytest.mark.traced
+
+ROOT = Path(__file__).parents[2]
+# Never looked at while the memory model was written.
+UNSEEN = {
+    "phi3-4b": decoder("phi3", 32_064, 3072, 8192, 32, 32, 32),
+    "olmo2-1b": decoder("olmo2", 100_352, 2048, 8192, 16, 16, 16),
+    "pythia-1.4b": {"model_type": "gpt_neox", "vocab_size": 50_304, "hidden_size": 2048, "intermediate_size": 8192}
+    | {"num_hidden_layers": 24, "num_attention_heads": 16},
+}
+MODELS = ARCHITECTURES | UNSEEN
+METHODS = {"full": {"lora": None}, "lora": {}}
+PATHS = {"regions": {"train.compile": False}, "blocks": {"train.compile": True}}
+EAGER = {"train.compile": False, "train.compile_regions": False}
+
+
+@pytest.fixture(scope="session")
+def trace(tmp_path_factory):
+    folder, tracers = tmp_path_factory.mktemp("null-gpu"), {}
+    environ = os.environ | null_gpu.build(folder) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}  # what is tuned here must not reach a real GPU
+
+    def run(model, settings, sm=90, **options):
+        if sm not in tracers or tracers[sm].poll() is not None:
+            command, pipes = [sys.executable, "-m", "tests.cuda.tracer"], {"stdin": -1, "stdout": -1, "text": True}
+            tracers[sm] = subprocess.Popen(command, cwd=ROOT, env=environ | {"NULL_GPU_SM": str(sm)}, **pipes)
+        case = {"config": MODELS[model] if isinstance(model, str) else model, "settings": settings, **options}
+        print(json.dumps(case), file=tracers[sm].stdin, flush=True)
+        result = json.loads(tracers[sm].stdout.readline() or '{"error": "the tracer crashed"}')
+        assert "error" not in result, result["error"]
+        assert result["left_over"] < 1 << 28, "an earlier run's tensors are still alive"
+        return result
+
+    yield run
+    for tracer in tracers.values():
+        tracer.stdin.close()
+        tracer.wait()
+
+
+def assert_planned(result, record_property):
+    """The tracer gives a run that is said to fit only the memory that it was promised, so it would have failed or
+    been tried again."""
+    planned = sum(result["planned"].values()) - result["planned"]["runtime"]
+    for name, value in {"planned": planned, "traced": result["peak"], "setup": result["setup"]}.items():
+        record_property(name, value)
+    assert planned == pytest.approx(result["peak"], rel=0.1), result["planned"]
+    assert "ran out of memory" not in result["log"] and "estimated roughly" not in result["log"]
+
+
+def assert_tuned(result):
+    step = result["steps"][-1]
+    assert result["devices"] == ["cuda:0"]
+    assert (step["syncs"], step["fp32_flops"]) == (1, 0) and step["half_flops"] > 0
+
+
+@pytest.mark.parametrize("gib", [80, 24, 16])
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("model", MODELS)
+def test_one_gpu(model, method, path, gib, trace, record_property):
+    result = trace(model, METHODS[method] | PATHS[path], gib=gib)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+    assert result["setup"].endswith("compile on" if path == "blocks" else "compile by regions")
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "options"),
+    [
+        ("qwen3-0.6b", {"lora": None, "train.global_batch": 128}, {}),
+        ("gemma2-2b", {"data.seq_len": 8192} | PATHS["regions"], {"gib": 24}),
+        ("gemma2-2b", EAGER, {}),
+        ("llama-1b", {"lora": None, "optim.name": "muon"} | EAGER, {"gib": 24}),
+        ("llama-1b", {"lora": None, "train.recompute": True} | PATHS["blocks"], {}),
+        ("llama-1b", {"lora": None, "ternary.schedule": "constant", "distill.weight": 0.8} | PATHS["regions"], {}),
+        ("llama-1b", {"lora": None, "ternary.schedule": "linear", "ternary.head": True} | PATHS["blocks"], {}),
+    ],
+    ids=["batch-128", "long-rows", "uncompiled", "muon", "recompute", "ternary-distilled", "ternary-compiled"],
+)
+def test_other_settings(model, settings, options, trace, record_property):
+    result = trace(model, settings, **options)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("model", ["qwen3-0.6b", "gemma2-2b", "olmoe-7b"])
+def test_packed_examples_compile_once(model, path, trace, record_property):
+    result = trace(model, PATHS[path] | {"data.pack": True}, ragged=True, steps=4)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+    assert len({step["graphs"] for step in result["steps"]}) == 1
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("model", "method", "backend", "gib"),
+    [
+        ("llama-1b", "full", "ddp", 80),
+        ("llama-8b", "full", "fsdp", 80),
+        ("llama-8b", "full", "fsdp", 24),
+        ("llama-8b", "lora", "fsdp", 16),
+        ("gemma2-2b", "full", "fsdp", 24),
+        ("olmoe-7b", "full", "fsdp", 80),
+    ],
+)
+def test_eight_gpus(model, method, backend, gib, path, trace, record_property):
+    settings = METHODS[method] | PATHS[path] | {"train.global_batch": 64, "parallel.backend": backend}
+    # DDP times its first ten passes, and waits for the device to do so.
+    result = trace(model, settings, gib=gib, ranks=8, steps=12 if backend == "ddp" else 2)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_muons_work_a_rank_falls_with_the_ranks(backend, trace):
+    def muon_flops(ranks):
+        settings = EAGER | {
+            "lora": None,
+            "train.global_batch": ranks,
+            "parallel.backend": backend if ranks > 1 else "auto",
+        }
+        muon, adamw = (
+            trace("llama-1b", settings | {"optim.name": name}, ranks=ranks, steps=12) for name in ("muon", "adamw")
+        )
+        assert_tuned(muon)
+        return muon["steps"][-1]["half_flops"] - adamw["steps"][-1]["half_flops"]
+
+    assert muon_flops(8) == pytest.approx(muon_flops(1) / 8, rel=0.1)
+
+
+def test_a_first_step_on_a_device_with_less_room_than_it_seemed(trace):
+    halved, recomputed = (trace("llama-1b", PATHS["regions"], capacity_gib=room) for room in (16, 7))
+    assert "goes on with micro-batch up to 8,192 tokens; recompute off" in halved["log"]
+    assert "goes on with micro-batch one example; recompute on" in recomputed["log"]
+
+
+@pytest.mark.parametrize(("precision", "sm", "syncs"), [("fp16", 75, 2), ("fp16", 90, 2), ("fp32", 90, 1)])
+def test_other_precisions_and_older_gpus(precision, sm, syncs, trace, record_property):
+    result = trace("gemma3-1b", PATHS["regions"] | {"train.precision": precision}, sm=sm, gib=16)
+    assert_planned(result, record_property)
+    assert result["steps"][-1]["syncs"] == syncs
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("gemma2-2b", PATHS["regions"]), ("llama-1b", PATHS["blocks"]), ("olmoe-7b", PATHS["regions"] | {"lora": None})],
+)
+def test_triton_builds_every_kernel_and_the_self_check_runs(model, settings, trace):
+    result = trace(MODELS[model] | {"num_hidden_layers": 2}, settings | {"data.pack": True}, ragged=True, build=True)
+    assert "self-check" not in result["log"]
+    assert_tuned(result)

@@ -1,0 +1,156 @@
+"""Runs `treadle train` on the null GPU, at full size, and reports what its steps did.
+
+Each line of stdin is a case in JSON, and each line of stdout its `Trace`. Only what needs values is replaced: reading
+weights, the other ranks, and the verdict of the self-check.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import sys
+import tempfile
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._inductor.async_compile import AsyncCompile
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
+
+import treadle
+from tests import helpers
+from treadle import cluster, hardware, placing, run
+from treadle.backends.ddp import Ddp
+from treadle.model import device_check
+from treadle.model.sizing import RUNTIME_BYTES
+from treadle.model.weights import build_empty
+from treadle.ranks import Ranks
+
+COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
+COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops")
+GIB = 1 << 30
+
+
+class Traced(Exception):
+    """Ends a run before it saves a model that has no values."""
+
+
+class Twins(Ranks):
+    """Rank 0 of a job in which every rank does as this one."""
+
+    def gather(self, value):
+        return [value] * self.size
+
+    def _reduce(self, values, operation):
+        return [value * (self.size if operation == "SUM" else 1) for value in values]
+
+
+def blank_model(source, by_block):
+    """Memory that is never touched costs nothing."""
+    _, config, dtype, *_ = source
+    model = build_empty(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.to_empty(device="cpu").tie_weights()
+    return model, None
+
+
+@contextmanager
+def twins(size):
+    if size > 1:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield Twins(0, size, size), torch.device("cuda", 0)
+    finally:
+        if size > 1:
+            dist.destroy_process_group()
+
+
+def write_inputs(folder, config, ragged, tokens):
+    AutoConfig.for_model(**config).save_pretrained(folder / "model")
+    helpers.make_tokenizer().save_pretrained(folder / "model")
+    (folder / "model/model.safetensors").touch()
+    if not ragged:
+        (folder / "data.txt").write_text("布" * tokens)
+        return folder / "data.txt"
+    rows = [{"question": "red", "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
+    return helpers.write_jsonl(folder / "data.jsonl", rows)
+
+
+def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, ragged=False, steps=2, build=False):
+    """`gib` is what the plan is told. `build` has Triton build each kernel, and the self-check run."""
+    found = {"steps": []}
+
+    def counting(*arguments, steps_of=run.train_steps, **options):
+        before = list(COUNTS)
+        for number, step in enumerate(steps_of(*arguments, **options), 1):
+            found["steps"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
+            found["steps"][-1]["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            if number == steps:
+                raise Traced
+            yield step
+            before = list(COUNTS)
+
+    def planned(job, fitted, *arguments, build_parts=run.build_parts):
+        found.update(setup=fitted.summary(), planned=fitted.memory_by_part, fits=fitted.fits)
+        # What the plan says does not fit is traced on a device that is large enough.
+        room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if fitted.fits or capacity_gib else 4096 * GIB
+        os.environ["NULL_GPU_MIB"] = str(int(room) >> 20)
+        parts = build_parts(job, fitted, *arguments)
+        if isinstance(parts.backend, Ddp):  # the fake process group's reduction returns nothing
+            parts.backend.model.register_comm_hook(None, noop_hook)
+        found["devices"] = sorted({str(tensor.device) for tensor in parts.backend.model.state_dict().values()})
+        return parts
+
+    patch.setattr(run, "train_steps", counting)
+    patch.setattr(run, "build_parts", planned)
+    patch.setattr(cluster, "joined", lambda *_: twins(ranks))
+    patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
+    patch.setattr(placing, "_pretrained", blank_model)
+    patch.setattr("treadle.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
+    # DDP reads back from the device what the other ranks say of their parameters, and in which order to reduce them.
+    patch.setattr("torch.nn.parallel.distributed._verify_param_shape_across_processes", lambda *_: None)
+    patch.setattr(dist.Reducer, "_rebuild_buckets", lambda _: False)
+    if build:
+        patch.setattr(device_check, "_difference", lambda *_: None)
+    else:
+        patch.setattr(device_check, "objection", lambda *_, **__: None)
+        patch.setattr(AsyncCompile, "triton", lambda *_, **__: SimpleNamespace(run=lambda *_, **__: None))
+    settings = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100} | settings
+    data = write_inputs(folder, config, ragged, 3 * settings["data.seq_len"] * settings["train.global_batch"])
+    common = {"model.path": folder / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
+    common |= {"eval.at_start": True, "eval.batches": 1, "train.device": "cuda", "log.to": []}
+    with pytest.raises(Traced):
+        treadle.train(treadle.Recipe.load("finetune", common | settings))
+    found["graph_breaks"] = list(torch._dynamo.utils.counters["graph_break"])
+    return found | {"peak": torch.cuda.max_memory_allocated(), "log": (folder / "run/train-rank0.log").read_text()}
+
+
+def main():
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU has no cuDNN, so SDPA takes its flash kernel
+    torch.cuda.init()
+    for line in sys.stdin:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        left_over = torch.cuda.memory_allocated()
+        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+            try:
+                result = trace(patch, Path(folder), **json.loads(line)) | {"left_over": left_over}
+            except Exception:
+                result = {"error": traceback.format_exc()}
+        print(json.dumps(result), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Every hand-written backward pass, and every compiled region, through the compiler and without it."""
+
+import copy
+import importlib
+import pkgutil
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from transformers import AutoModelForCausalLM
+
+import treadle.model
+from tests import helpers
+from tests.model.test_ternary import converted, random_model
+from treadle.model import attention, device_check, loss, matmul, self_check, ternary
+from treadle.model.assembly import make_scorer, make_trainee
+from treadle.model.lora import add_adapters
+from treadle.model.regions import compile_regions
+from treadle.model.scorer import Scorer
+from treadle.recipe import Recipe
+from treadle.recipe.schema import Lora
+
+CPU = torch.device("cpu")
+COVERED = {"_Adapted", "_Product", "_StraightThrough", "_LookedUp", "_Replaced", "_HeadLoss", "RmsNorm", "SwiGlu"}
+
+
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def compiler(request):
+    """aot_eager traces both passes as Inductor does, and spares the C++ compiler."""
+    torch._dynamo.reset()
+    return partial(torch.compile, backend=request.param)
+
+
+def assert_compiles_alike(compiler, function, inputs, parameters=(), dtype=torch.float32):
+    leaves, results = [*inputs, *(each for each in parameters if each.requires_grad)], []
+    for run in (function, compiler(function, fullgraph=True)):
+        with matmul.autocast(CPU, dtype):
+            output = run(*inputs)
+        torch.manual_seed(0)
+        results.append([output, *torch.autograd.grad(output, leaves, torch.randn_like(output))])
+    for eager, compiled in zip(*results, strict=True):
+        assert eager.any() and (compiled - eager).norm() <= (1e-4 if dtype == torch.float32 else 0.03) * eager.norm()
+
+
+def activations(width=32):
+    return [torch.randn(1, 24, width, requires_grad=True)]
+
+
+def test_these_tests_know_every_hand_written_backward_pass():
+    for module in pkgutil.walk_packages(treadle.model.__path__, "treadle.model."):
+        importlib.import_module(module.name)
+    ours = [kind for kind in torch.autograd.Function.__subclasses__() if kind.__module__.startswith("treadle.")]
+    assert {kind.__name__ for kind in ours} == COVERED
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", torch.float32), ("llama", torch.bfloat16), ("gpt2", torch.float32)]
+)
+def test_lora(name, dtype, compiler):
+    model = random_model(name)
+    add_adapters(model, Lora(r=4), 0, "")
+    layer = next(module for module in model.modules() if hasattr(module, "lora_B"))
+    torch.nn.init.normal_(layer.lora_B.default.weight)
+    assert_compiles_alike(compiler, layer, activations(), layer.parameters(), dtype)
+
+
+@pytest.mark.parametrize(
+    ("way", "strength", "sharded"),
+    [("float", 0.5, False), ("float", 1, False), ("int8", 1, False), ("int8", 1, True), ("lookup", 1, False)],
+)
+def test_ternary_layers(way, strength, sharded, compiler, monkeypatch):
+    monkeypatch.setattr(ternary, "has_int8", lambda device: way == "int8")
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "lookup")
+    layer = converted("llama", strength, sharded=sharded)[0].model.layers[0].mlp.up_proj
+    assert_compiles_alike(compiler, layer, activations(), layer.parameters())
+
+
+def test_a_ternary_head(compiler):
+    head = converted("phi", 1, head=True)[0].get_output_embeddings()
+    assert_compiles_alike(compiler, head, activations(), head.parameters())
+
+
+def test_onednn_products(compiler, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN", True)
+    matmul.use_onednn_linears(layer := torch.nn.Linear(32, 8))
+    assert_compiles_alike(compiler, layer, activations(), layer.parameters())
+
+
+def test_attention(compiler):
+    bounds = attention.boundaries((9, 15), CPU)
+
+    def attend(*tensors):
+        return attention.packed_attention(None, *tensors, None, treadle_boundaries=bounds, sliding_window=6)[0]
+
+    assert_compiles_alike(compiler, attend, [torch.randn(1, heads, 24, 8, requires_grad=True) for heads in (4, 2, 2)])
+
+
+@pytest.mark.parametrize("part", ["input_layernorm", "mlp"])
+def test_the_cpu_kernels_give_way_to_the_compiler(part, compiler):
+    layer = Scorer(random_model("llama"), True, torch.float32).model.model.layers[0].get_submodule(part)
+    assert_compiles_alike(compiler, layer, activations(), layer.parameters())
+
+
+@pytest.mark.parametrize(("softcap", "taught"), [(None, False), (3.0, True)])
+def test_the_loss(softcap, taught, compiler, monkeypatch):
+    monkeypatch.setattr(loss.kernels, "can_take", lambda *_: False)
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (50, 8), (50,)]]
+    targets, soft = (
+        torch.randint(50, (40,)),
+        loss.SoftTargets(torch.randn(40, 50).__getitem__, 0.7, 2) if taught else None,
+    )
+    results = []
+    for chunk in (loss.chunk_loss, compiler(loss.chunk_loss, fullgraph=True)):
+        value = loss.CrossEntropy(0.5, softcap, chunk, most_rows=20)(targets, *tensors, soft)
+        value = value[0] if taught else value
+        results.append([value, *torch.autograd.grad(value, tensors)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "regions"),
+    [
+        ("qwen3", {"_norm", "_gated", "_rotated"}),
+        ("gemma2", {"_norm", "_gated", "_rotated"}),
+        ("phi3", {"_norm", "_halves_gated", "_rotated"}),
+        ("mixtral", {"_norm", "_forward", "_rotated"}),
+        ("gpt_neox", {"_rotated"}),
+    ],
+)
+def test_regions(name, regions, compiler, monkeypatch):
+    monkeypatch.setitem(helpers.ARCHITECTURES, "phi3", helpers.ARCHITECTURES["qwen2"])
+    model, batch, called = random_model(name, attn_implementation="eager"), self_check._batch(), set()
+
+    def noting(function):
+        compiled = compiler(function, fullgraph=True)
+        return lambda *arguments, **options: called.add(function.__name__) or compiled(*arguments, **options)
+
+    fast = make_scorer(copy.deepcopy(model), True, CPU, torch.float32)
+    compile_regions(fast.model, noting)
+    expected = self_check._results(Scorer(model, False, torch.float32), batch)
+    assert not called, "another model of the architecture was changed"
+    torch.testing.assert_close(self_check._results(fast, batch), expected, rtol=1e-3, atol=1e-3)
+    assert called == regions
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_blocks_share_their_graphs(name, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    graphs = []
+    for layers in (2, 5):
+        model = AutoModelForCausalLM.from_config(helpers.tiny_config(name, num_hidden_layers=layers))
+        add_adapters(model, Lora(r=4), 0, "")
+        scorer = make_trainee(make_scorer(model, True, CPU, torch.bfloat16), None, True, False, True).module
+        counters.clear()
+        scorer(self_check._batch())
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[1] > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("changes", [{"lora.r": 4}, {"ternary.norm": "none"}], ids=["lora", "ternary"])
+def test_whole_compiled_blocks_pass_the_self_check(changes, monkeypatch):
+    monkeypatch.setattr(ternary, "has_int8", lambda device: True)
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: False)
+    recipe = Recipe().replace({"train.precision": "fp32", "train.compile": True} | changes)
+    assert device_check.disagreement(helpers.tiny_config("llama"), recipe, CPU, True, True) is None
