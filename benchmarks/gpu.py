@@ -47,7 +47,8 @@ def heading(machine):
         lines = ["# GPU results", "", f"- Device: {machine['gpu']}"]
     else:
         lines = ["# GPU results: the CPU form", "", "**This is the CPU form. It measures no GPU.**"]
-        lines += ["The stages ran on the CPU at tiny sizes, so the figures show only that the command works.", ""]
+        lines.append("The stages ran on the CPU at tiny sizes, so the figures show only that the command works.")
+        lines += ["The tests ran with torch.compile disabled, and the compiled peers were traced but not built.", ""]
     lines.append(f"- Host: {machine['host']}")
     lines.append(f"- Versions: {machine['versions']}")
     lines.append(f"- Started: {time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime())}")
@@ -67,12 +68,14 @@ def make_rounds(names, device, cores, scratch):
         return Stage(name, command, expected[name], one_gpu, prints_markdown=True)
 
     # Only the plugin that is needed, since each worker would import all that a host happens to have.
-    pytest = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-q", "-ra", "--tb=short", "--durations=3"]
-    pytest += [f"--basetemp={scratch}/tests"]
+    pytest = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-v", "-ra", "--tb=short", "--durations=3"]
+    pytest += [f"--basetemp={scratch}/tests", "-p", "benchmarks.early_failures"]
     if cores > 1:
         pytest += ["-p", "xdist.plugin", f"--numprocesses={min(cores, MOST_WORKERS)}", "--dist=worksteal"]
     for_tests = {"TREADLE_TEST_DEVICE": device, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     for_tests |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # the workers fill the cores
+    if device == "cpu":  # Inductor's C++ would take many minutes here, and doctor already checks compiled blocks
+        for_tests["TORCH_COMPILE_DISABLE"] = "1"
     stages = [
         Stage("doctor", [sys.executable, "-m", "treadle", "doctor", "--device", device], expected["doctor"]),
         Stage("tests", pytest, expected["tests"], for_tests, must_print=r"\d+ passed"),
