@@ -25,11 +25,11 @@ ON_GPU := PYTHONPATH="$(CURDIR)/src$(if $(NEEDS_WHEELS),:$(abspath $(WHEEL_SITE)
 # pyenv's python3.12 is on the PATH but fails unless that version is selected, so each candidate is tried.
 FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/versions/3.12*/bin/python; do \
 	$$python -V >/dev/null 2>&1 && echo $$python && exit; done; echo $(PYTHON))
-# The floor has wheels of its own, as its Python or platform may not be the host's.
+# The floor has wheels of its own, as its Python or platform may not be the host's. Like the host, it has no DeepSpeed.
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
-	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp'
-FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/model
+	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not deepspeed'
+FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model
 
 .PHONY: demo test test-all test-gpu test-llama-cpp lint bench bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu

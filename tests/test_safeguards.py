@@ -150,7 +150,9 @@ def test_compiled_regions_change_nothing_and_resume_exactly(finetune, quick_comp
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "changes", [{"parallel.backend": "fsdp"}, {"parallel.zero_stage": 3}, {"model.load_in_4bit": True}], ids=str
+    "changes",
+    [{"parallel.backend": "fsdp"}, {"parallel.zero_stage": 3}, {"model.load_in_4bit": True}],
+    ids=["fsdp", "deepspeed", "qlora"],
 )
 def test_compiled_regions_on_two_ranks(changes, jobs, finetuning, tmp_path):
     eager, compiled = (

@@ -4,6 +4,7 @@ torchrun would do for the latter, but it ends every failure with exit code 1 and
 a request to die, and leaves its workers running if it is killed.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -42,6 +43,7 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
             if launched_ranks() > 1:  # only their launcher can start the other ranks again
                 raise
         restart = False
+        gc.collect()  # the failed attempt's tensors, which its traceback held
 
 
 def rehearse(recipe: Recipe, *, nproc: int | None = None) -> Outcome:

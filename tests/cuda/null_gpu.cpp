@@ -157,6 +157,7 @@ DRIVER(cuFuncGetAttribute, (int* value, CUfunction_attribute name, CUfunction),
 DRIVER(cuPointerGetAttribute, (void* value, CUpointer_attribute, CUdeviceptr address), *(CUdeviceptr*)value = address)
 DRIVER(cuMemAddressReserve, (CUdeviceptr* address, size_t size, size_t, CUdeviceptr, unsigned long long),
        *address = CUdeviceptr(reserve(size)))
+DRIVER(cuMemAddressFree, (CUdeviceptr address, size_t size), munmap((void*)address, size + 1))
 DRIVER(cuMemRelease, (CUmemGenericAllocationHandle handle), give_back(handle))
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp*, unsigned long long) {

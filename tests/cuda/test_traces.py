@@ -14,24 +14,25 @@ from tests.cuda import null_gpu
 pytestmark = pytest.mark.traced
 
 ROOT = Path(__file__).parents[2]
-# Never looked at while the memory model was written.
+# Nothing in the memory model was fitted to these.
 UNSEEN = {
     "phi3-4b": decoder("phi3", 32_064, 3072, 8192, 32, 32, 32),
     "olmo2-1b": decoder("olmo2", 100_352, 2048, 8192, 16, 16, 16),
-    "pythia-1.4b": {"model_type": "gpt_neox", "vocab_size": 50_304, "hidden_size": 2048, "intermediate_size": 8192}
-    | {"num_hidden_layers": 24, "num_attention_heads": 16},
 }
-MODELS = ARCHITECTURES | UNSEEN
+PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50_304, "hidden_size": 2048, "intermediate_size": 8192}
+PYTHIA |= {"num_hidden_layers": 24, "num_attention_heads": 16}
+MODELS = ARCHITECTURES | {"pythia-1.4b": PYTHIA} | UNSEEN
 METHODS = {"full": {"lora": None}, "lora": {}}
 PATHS = {"regions": {"train.compile": False}, "blocks": {"train.compile": True}}
 EAGER = {"train.compile": False, "train.compile_regions": False}
 
 
 @pytest.fixture(scope="session")
-def trace(tmp_path_factory):
+def trace(tmp_path_factory, pytestconfig):
     folder, tracers = tmp_path_factory.mktemp("null-gpu"), {}
     environ = os.environ | null_gpu.build(folder) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}  # what is tuned here must not reach a real GPU
+    # A cache of its own, since what is tuned here must not reach a real GPU.
+    environ |= {"TORCHINDUCTOR_CACHE_DIR": str(pytestconfig.cache.mkdir("null-gpu"))}
 
     def run(model, settings, sm=90, **options):
         if sm not in tracers or tracers[sm].poll() is not None:
@@ -83,12 +84,13 @@ def test_one_gpu(model, method, path, gib, trace, record_property):
         ("qwen3-0.6b", {"lora": None, "train.global_batch": 128}, {}),
         ("gemma2-2b", {"data.seq_len": 8192} | PATHS["regions"], {"gib": 24}),
         ("gemma2-2b", EAGER, {}),
+        ("pythia-1.4b", EAGER, {}),
         ("llama-1b", {"lora": None, "optim.name": "muon"} | EAGER, {"gib": 24}),
         ("llama-1b", {"lora": None, "train.recompute": True} | PATHS["blocks"], {}),
         ("llama-1b", {"lora": None, "ternary.schedule": "constant", "distill.weight": 0.8} | PATHS["regions"], {}),
         ("llama-1b", {"lora": None, "ternary.schedule": "linear", "ternary.head": True} | PATHS["blocks"], {}),
     ],
-    ids=["batch-128", "long-rows", "uncompiled", "muon", "recompute", "ternary-distilled", "ternary-compiled"],
+    ids=["batch-128", "long-rows", "tiles", "uncompiled", "muon", "recompute", "ternary-distilled", "ternary-compiled"],
 )
 def test_other_settings(model, settings, options, trace, record_property):
     result = trace(model, settings, **options)
@@ -111,7 +113,7 @@ def test_packed_examples_compile_once(model, path, trace, record_property):
     [
         ("llama-1b", "full", "ddp", 80),
         ("llama-8b", "full", "fsdp", 80),
-        ("llama-8b", "full", "fsdp", 24),
+        ("llama-8b", "full", "fsdp", 32),
         ("llama-8b", "lora", "fsdp", 16),
         ("gemma2-2b", "full", "fsdp", 24),
         ("olmoe-7b", "full", "fsdp", 80),
@@ -123,6 +125,13 @@ def test_eight_gpus(model, method, backend, gib, path, trace, record_property):
     result = trace(model, settings, gib=gib, ranks=8, steps=12 if backend == "ddp" else 2)
     assert_planned(result, record_property)
     assert_tuned(result)
+
+
+def test_eight_gpus_that_are_nearly_full(trace, record_property):
+    """So full that the allocator must empty its cache, which waits for the device."""
+    result = trace("llama-8b", {"lora": None, "train.global_batch": 16} | PATHS["regions"], gib=24, ranks=8)
+    assert result["fits"]
+    assert_planned(result, record_property)
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp"])
@@ -143,7 +152,7 @@ def test_muons_work_a_rank_falls_with_the_ranks(backend, trace):
 
 
 def test_a_first_step_on_a_device_with_less_room_than_it_seemed(trace):
-    halved, recomputed = (trace("llama-1b", PATHS["regions"], capacity_gib=room) for room in (16, 7))
+    halved, recomputed = (trace("llama-1b", PATHS["regions"], capacity_gib=room) for room in (16, 6))
     assert "goes on with micro-batch up to 8,192 tokens; recompute off" in halved["log"]
     assert "goes on with micro-batch one example; recompute on" in recomputed["log"]
 
@@ -160,6 +169,8 @@ def test_other_precisions_and_older_gpus(precision, sm, syncs, trace, record_pro
     [("gemma2-2b", PATHS["regions"]), ("llama-1b", PATHS["blocks"]), ("olmoe-7b", PATHS["regions"] | {"lora": None})],
 )
 def test_triton_builds_every_kernel_and_the_self_check_runs(model, settings, trace):
-    result = trace(MODELS[model] | {"num_hidden_layers": 2}, settings | {"data.pack": True}, ragged=True, build=True)
+    result = trace(
+        MODELS[model] | {"num_hidden_layers": 2}, settings | {"data.pack": True}, ragged=True, build=True, steps=3
+    )
     assert "self-check" not in result["log"]
     assert_tuned(result)

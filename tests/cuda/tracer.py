@@ -100,7 +100,7 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
     def planned(job, fitted, *arguments, build_parts=run.build_parts):
         found.update(setup=fitted.summary(), planned=fitted.memory_by_part, fits=fitted.fits)
         # What the plan says does not fit is traced on a device that is large enough.
-        room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if fitted.fits or capacity_gib else 4096 * GIB
+        room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if fitted.fits or capacity_gib else 512 * GIB
         os.environ["NULL_GPU_MIB"] = str(int(room) >> 20)
         parts = build_parts(job, fitted, *arguments)
         if isinstance(parts.backend, Ddp):  # the fake process group's reduction returns nothing

@@ -122,11 +122,11 @@ def test_the_loss(softcap, taught, compiler, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "regions"),
     [
-        ("qwen3", {"_norm", "_gated", "_rotated"}),
-        ("gemma2", {"_norm", "_gated", "_rotated"}),
-        ("phi3", {"_norm", "_halves_gated", "_rotated"}),
-        ("mixtral", {"_norm", "_forward", "_rotated"}),
-        ("gpt_neox", {"_rotated"}),
+        ("qwen3", {"_whole", "_gated", "_rotated"}),
+        ("gemma2", {"_whole", "_gated", "_rotated"}),
+        ("phi3", {"_whole", "_halves_gated", "_rotated"}),
+        ("mixtral", {"_whole", "_forward", "_rotated"}),
+        ("phi", {"_whole", "_rotated"}),
     ],
 )
 def test_regions(name, regions, compiler, monkeypatch):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ def trace_blocks(
     if packed:
         model.set_attn_implementation(ATTENTION)
     autocast_experts(model)
+    for module in model.modules():
+        if type(module) is nn.LayerNorm:
+            module.forward = partial(_layer_norm_in_fp32, module)
     if regions and not compile:
         compile_regions(model, tracer.fused)
     for block in find_blocks(model):
@@ -87,10 +91,11 @@ class _Tracer(TorchDispatchMode):
 
     def fused(self, function: Callable) -> Callable:
         def run(*arguments: Any, **options: Any) -> Any:
-            self._is_fusing = True
+            was_fusing, self._is_fusing = self._is_fusing, True
             result = function(*arguments, **options)
-            self._is_fusing = False
-            self._materialize(self._names(result))
+            self._is_fusing = was_fusing
+            if not was_fusing:
+                self._materialize(self._names(result))
             return result
 
         return run
@@ -149,6 +154,12 @@ class _Tracer(TorchDispatchMode):
             reached |= new
             pending += new
         return reached - self._sources.keys()
+
+
+def _layer_norm_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    """As autocast runs it on CUDA, and not on a CPU."""
+    gain, bias = (None if each is None else each.float() for each in (norm.weight, norm.bias))
+    return nn.functional.layer_norm(x.float(), norm.normalized_shape, gain, bias)
 
 
 def _give_fake_weights(model: nn.Module) -> None:

@@ -96,6 +96,7 @@ def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
 
     torch._dynamo.reset()  # graphs of an earlier run in this process would count against the limit
     torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.optimize_ddp = False  # it would cut each block's graph at DDP's buckets, and keep more
     torch._dynamo.config.specialize_float = True  # caps and scales are constants, and FlexAttention takes no others
     # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
     compiler = partial(torch.compile, dynamic=ragged)

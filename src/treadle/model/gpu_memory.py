@@ -6,6 +6,7 @@ from treadle.model.activations import BlockMemory
 from treadle.model.loss import chunk_rows
 from treadle.model.sizing import MemoryModel
 
+ALLOCATOR_SLACK = 0.03  # what is reserved and can't be used, as a share of what is allocated
 MUON_COPIES = 5  # of a matrix, in the compute type, while it is orthogonalised
 
 
@@ -28,6 +29,7 @@ class GpuMemoryModel(MemoryModel):
             {"gradients": between_steps} | self._validating(tokens),
         ]
         parts = state | max(moments, key=lambda moment: sum(moment.values()))
+        parts["runtime"] += ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
         return {name: int(value) for name, value in parts.items() if value}
 
     def _in_the_loss(self, tokens: int) -> dict[str, float]:
@@ -68,7 +70,7 @@ class GpuMemoryModel(MemoryModel):
     def _validating(self, tokens: int) -> dict[str, float]:
         """Nothing is kept then, and nothing is compiled."""
         model, size = self.footprint, self.dtype.itemsize
-        loss = self._logits(tokens) * (size + 8 + 4 * model.caps_logits) + tokens * model.hidden * (4 + size)
+        loss = self._logits(tokens, False) * (size + 8 + 4 * model.caps_logits) + tokens * model.hidden * (4 + size)
         loss += model.head * model.head_trains * size * self._casts_weights
         in_a_block = tokens * (3 * self.block.widest + 4 * 4 * model.hidden)
         return {"working copies": self._gathered(), "validation": max(loss, in_a_block)}
@@ -79,7 +81,7 @@ class GpuMemoryModel(MemoryModel):
 
     def _working(self) -> float:
         """The gradients of a token that exist at once within a block."""
-        return 2 * self.block.widest + 2 * self.block.input
+        return (1 if self.recipe.train.compile is True else 2) * self.block.widest + 2 * self.block.input
 
     def _copies(self) -> float:
         is_kept = self.recipe.train.recompute is not True and not self.recipe.ternary
@@ -103,10 +105,10 @@ class GpuMemoryModel(MemoryModel):
         model = self.footprint
         return model.head * model.head_trains * self._held_size * (model.is_tied or self.recipe.parallel.shards_weights)
 
-    def _logits(self, tokens: int) -> int:
+    def _logits(self, tokens: int, training: bool = True) -> int:
         model = self.footprint
         if not self.whole_logits and tokens:
-            chunks = -(-tokens // chunk_rows("cuda", model.vocabulary, model.hidden, model.head_trains))
+            chunks = -(-tokens // chunk_rows("cuda", model.vocabulary, model.hidden, model.head_trains, training))
             tokens = -(-tokens // chunks)
         return tokens * model.vocabulary
 

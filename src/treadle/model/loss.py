@@ -14,10 +14,12 @@ CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
 MIN_CHUNK_ROWS = 128  # with fewer, reading the head's weights costs more than multiplying by them
 
 
-def chunk_rows(device: str, vocabulary: int, hidden: int, head_trains: bool) -> int:
+def chunk_rows(device: str, vocabulary: int, hidden: int, head_trains: bool, training: bool = True) -> int:
     # Each chunk adds to the head's whole gradient, which on a CPU takes as long as multiplying 200 rows.
     fewest = min(2 * hidden, 1024) if head_trains and device == "cpu" else 0
-    return max(MIN_CHUNK_ROWS, fewest, CHUNK_LOGITS[device] // vocabulary)
+    # Evaluation is not compiled, so on a GPU a logit takes it four times the memory.
+    logits = CHUNK_LOGITS[device] // (4 if device == "cuda" and not training else 1)
+    return max(MIN_CHUNK_ROWS, fewest, logits // vocabulary)
 
 
 class Head(nn.Linear):
@@ -148,7 +150,7 @@ class _HeadLoss(torch.autograd.Function):
         dtype = compute_dtype(hidden)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         terms = hidden.new_zeros(2 if soft else 1, dtype=torch.float32)
-        most_rows = loss.most_rows or chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1])
+        most_rows = loss.most_rows or chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1], training)
         chunks = -(-len(hidden) // most_rows)
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)

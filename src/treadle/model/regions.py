@@ -20,13 +20,14 @@ from treadle.model.matmul import compute_dtype
 
 Compiler = Callable[[Callable], Callable]
 ROTATION = "apply_rotary_pos_emb"
+WRITTEN_OUT_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation", "QuickGELUActivation")
 
 
 def compile_regions(model: nn.Module, compiler: Compiler) -> None:
-    norm, gated = compiler(_norm), compiler(_gated)
+    whole, gated = compiler(_whole), compiler(_gated)
     for module in model.modules():
-        if _is_norm(module):
-            module.forward = partial(norm, module)
+        if _is_norm(module) or type(module).__name__ in WRITTEN_OUT_ACTIVATIONS:
+            module.forward = partial(whole, module)
         elif runs_as(module, LlamaMLP):
             module.forward = partial(_mlp, gated, module)
         elif runs_as(module, Phi3MLP):
@@ -38,17 +39,15 @@ def compile_regions(model: nn.Module, compiler: Compiler) -> None:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """One that transformers writes out in Python. torch's own classes are one kernel already."""
+    """torch's own LayerNorm too: it is one kernel, but autocast has it keep its input and give its result in fp32."""
     kind = type(module)
-    is_written_out = kind.__name__.endswith(("RMSNorm", "LayerNorm")) and not kind.forward.__module__.startswith(
-        "torch"
-    )
-    return is_written_out and len(inspect.signature(kind.forward).parameters) == 2
+    is_named_so = kind.__name__.endswith(("RMSNorm", "LayerNorm")) and kind is not nn.RMSNorm  # a ternary layer's
+    return is_named_so and len(inspect.signature(kind.forward).parameters) == 2
 
 
-def _norm(norm: Any, x: Tensor) -> Tensor:
+def _whole(layer: Any, x: Tensor) -> Tensor:
     # In the compute type, or autocast would make and keep a copy for each layer that reads it.
-    return type(norm).forward(norm, x).to(compute_dtype(x))
+    return type(layer).forward(layer, x).to(compute_dtype(x))
 
 
 def _gated(activation: Callable, gate: Tensor, up: Tensor) -> Tensor:
