@@ -43,7 +43,8 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
             if launched_ranks() > 1:  # only their launcher can start the other ranks again
                 raise
         restart = False
-        gc.collect()  # the failed attempt's tensors, which its traceback held
+        while gc.collect():  # the failed attempt's tensors; one pass leaves those that a finalizer held
+            pass
 
 
 def rehearse(recipe: Recipe, *, nproc: int | None = None) -> Outcome:

@@ -154,7 +154,7 @@ def test_muons_work_a_rank_falls_with_the_ranks(backend, trace):
 def test_a_first_step_on_a_device_with_less_room_than_it_seemed(trace):
     halved, recomputed = (trace("llama-1b", PATHS["regions"], capacity_gib=room) for room in (16, 6))
     assert "goes on with micro-batch up to 8,192 tokens; recompute off" in halved["log"]
-    assert "goes on with micro-batch one example; recompute on" in recomputed["log"]
+    assert "goes on with micro-batch up to 2,048 tokens; recompute on" in recomputed["log"]
 
 
 @pytest.mark.parametrize(("precision", "sm", "syncs"), [("fp16", 75, 2), ("fp16", 90, 2), ("fp32", 90, 1)])

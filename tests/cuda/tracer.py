@@ -140,7 +140,8 @@ def main():
     for line in sys.stdin:
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        gc.collect()
+        while gc.collect():
+            pass
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         left_over = torch.cuda.memory_allocated()

@@ -48,7 +48,7 @@ def trace_blocks(
         model.set_attn_implementation(ATTENTION)
     autocast_experts(model)
     for module in model.modules():
-        if type(module) is nn.LayerNorm:
+        if type(module).forward is nn.LayerNorm.forward:
             module.forward = partial(_layer_norm_in_fp32, module)
     if regions and not compile:
         compile_regions(model, tracer.fused)
