@@ -39,7 +39,7 @@ def write_sparse_corpus(prefix):
 
 
 def compile_text(text, cache):
-    from treadle.inputs import open_tokenizer, prepare
+    from treadle.planning.inputs import open_tokenizer, prepare
 
     opened = []
     sys.addaudithook(lambda event, details: event == "open" and str(details[0]) == text and opened.append(text))
@@ -65,7 +65,7 @@ def tokenizer_alone(text, cache):
 
 
 def seek(prefix, cache):
-    from treadle.inspection import inspect
+    from treadle.planning.inspection import inspect
 
     started = time.perf_counter()
     changes = {
@@ -80,8 +80,8 @@ def seek(prefix, cache):
 
 
 def packing_fill(cache):
-    from treadle.inputs import prepare
-    from treadle.settle import settle
+    from treadle.planning.inputs import prepare
+    from treadle.planning.job import settle
 
     changes = {"model.path": MODEL, "data.train": DATA / "gsm8k-train-2000.jsonl", "data.cache": cache}
     rows = settle(prepare(treadle.Recipe.load("finetune", changes))).dataset

@@ -26,8 +26,8 @@ def peak_gib():
 
 
 def as_rank(overrides, results):
-    from treadle import loop
-    from treadle.checkpoint import CheckpointWriter
+    from treadle.checkpoint.shards import CheckpointWriter
+    from treadle.training import loop
 
     figures = {}
     accumulate, save = loop._accumulate, CheckpointWriter.save

@@ -19,7 +19,7 @@ from treadle.recipe.parsing import leaves
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is not here")
 
-DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")  # of the GPU tests; `make gpu` rehearses them on a CPU
+DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")  # of the GPU tests; `make gpu` dry_runs them on a CPU
 QUICK = {
     "log.every": 1,
     "log.to": [],
@@ -83,7 +83,13 @@ ARCHITECTURES = {
 # Forked from a server that has done the slow imports, a real process starts in a moment.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["tests.helpers", "treadle.run", "treadle.model.lora", "deepspeed", "transformers.models.llama.modeling_llama"]
+    [
+        "tests.helpers",
+        "treadle.training.run",
+        "treadle.model.lora",
+        "deepspeed",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 

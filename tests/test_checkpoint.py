@@ -5,22 +5,23 @@ import weakref
 import pytest
 import torch
 
-from treadle import checkpoint, hardware
-from treadle.ranks import Ranks
+from treadle import hardware
+from treadle.checkpoint import shards
+from treadle.distributed.ranks import Ranks
 from treadle.types import Shard
 
 FILE_BYTES = 400
 
 
 def save(folder, shards, wait):
-    writer = checkpoint.CheckpointWriter(folder, None, Ranks(), lambda folder, step: None)
+    writer = shards.CheckpointWriter(folder, None, Ranks(), lambda folder, step: None)
     writer.save(1, shards, {}, wait)
     return writer
 
 
 @pytest.fixture
 def weights(monkeypatch):
-    monkeypatch.setattr(checkpoint, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(shards, "FILE_BYTES", FILE_BYTES)
     shapes = {"small": (3, 5), "larger than a file": (27, 10), "one file": (100,), "a": (6, 10), "b": (6, 10)}
     return {name: torch.randn(shape) for name, shape in shapes.items()}
 
@@ -40,7 +41,7 @@ def test_a_save_in_place_holds_one_file_on_the_host(wait, available, weights, tm
     shards = {name: Shard(each.view(-1).as_subclass(OnDevice), 0, each.shape) for name, each in weights.items()}
     save(tmp_path, shards, wait)
     assert max(held) == FILE_BYTES and (tmp_path / "step-00000001/rank-00000.safetensors").exists()
-    torch.testing.assert_close(checkpoint.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)
+    torch.testing.assert_close(shards.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)
 
 
 def test_a_background_save_keeps_the_values_of_its_step(weights, tmp_path):
@@ -48,13 +49,13 @@ def test_a_background_save_keeps_the_values_of_its_step(weights, tmp_path):
     writer = save(tmp_path, shards, wait=False)
     for shard in shards.values():
         shard.values.zero_()
-    writer.settle(wait=True)
-    torch.testing.assert_close(checkpoint.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)
+    writer.commit_pending(wait=True)
+    torch.testing.assert_close(shards.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)
 
 
 def test_a_rank_s_range_is_cut_and_read_at_its_offset(weights, tmp_path):
     whole = weights["larger than a file"].view(-1)
     save(tmp_path, {"weight": Shard(whole[40:], 40, (27, 10))}, wait=True)
     wanted = Shard(torch.empty(130), 120, (27, 10))
-    checkpoint.newest_checkpoint(tmp_path, Ranks()).read_into({"weight": wanted})
+    shards.newest_checkpoint(tmp_path, Ranks()).read_into({"weight": wanted})
     assert torch.equal(wanted.values, whole[120:250])

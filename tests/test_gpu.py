@@ -57,8 +57,8 @@ def test_muon_from_scratch(changes, tolerance, pretrain, tmp_path):
 
 @cuda_only
 def test_nothing_in_a_step_waits_for_the_device(finetune, monkeypatch):
-    from treadle import loop
     from treadle.backends.single import Single
+    from treadle.training import loop
 
     def without_syncs(function):
         def strict(*arguments):

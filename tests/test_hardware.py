@@ -5,8 +5,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from treadle import hardware, sampling
+from treadle import hardware
 from treadle.recipe import Recipe
+from treadle.training import samples
 
 ON = "expandable_segments:True"
 
@@ -110,7 +111,7 @@ def test_samples_need_room_on_the_host_and_on_the_gpu(host, free, cached, loads,
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 80_000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 50_000 + cached)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 50_000)
-    monkeypatch.setattr(sampling, "Saved", Mock())
-    monkeypatch.setattr(sampling, "Speaker", speaker := Mock())
-    sampling.make_samples(None, Recipe().replace({"output": "run", "log.samples": []}), parameters=1000)
-    assert speaker.called == loads
+    monkeypatch.setattr(samples, "Saved", Mock())
+    monkeypatch.setattr(samples, "Generator", generator := Mock())
+    samples.make_samples(None, Recipe().replace({"output": "run", "log.samples": []}), parameters=1000)
+    assert generator.called == loads

@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
 from tests import helpers
-from treadle import muon
 from treadle.backends.state import data_mesh
+from treadle.optim import muon
 
 BLOCKS = [(16, 16), (16, 16), (7, 16), (41, 16), (16, 41)] * 6
 # Fewer rows or experts than ranks leave a rank with none, and a lone matrix leaves most ranks with no stack.

@@ -114,7 +114,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(pretrain, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(TreadleError, match=r"step-00000006.*No space left"):
-        patch.setattr("treadle.checkpoint.save_file", half_written)
+        patch.setattr("treadle.checkpoint.shards.save_file", half_written)
         pretrain(BUSY)
     assert [path.name for path in (output / "checkpoints").iterdir()] == ["step-00000003"]
     assert_identical_runs(pretrain(BUSY).output, whole)

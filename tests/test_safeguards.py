@@ -12,7 +12,7 @@ from tests.helpers import arguments, assert_same_run, column
 from treadle.backends.single import Single
 from treadle.errors import DivergedError, RetryError
 from treadle.model import attention, lora
-from treadle.model.scorer import Scorer
+from treadle.model.wrapper import ModelWithLoss
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_rounding_alone_turns_nothing_off(name, method):
 
 def train_with_room_for(tokens, recipe, rank=None):
     """A pass of more tokens runs out of memory, unless blocks are recomputed."""
-    forward = Scorer.forward
+    forward = ModelWithLoss.forward
 
     def cramped(scorer, batch, *rest):
         recomputes = "forward" in vars(scorer.model.base_model.layers[0])
@@ -100,7 +100,7 @@ def train_with_room_for(tokens, recipe, rank=None):
         return forward(scorer, batch, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Scorer, "forward", cramped)
+        patch.setattr(ModelWithLoss, "forward", cramped)
         return treadle.train(recipe, restart=tokens == 0)
 
 

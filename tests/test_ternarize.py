@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import treadle
 from tests import helpers
 from tests.helpers import column
-from treadle.model import ternary
+from treadle.model.ternary import layers as ternary
 
 EVERYTHING = {"ternary.norm": "all", "ternary.head": True}
 

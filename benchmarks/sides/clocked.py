@@ -3,10 +3,10 @@
 import atexit
 import time
 
-from treadle import hooks
 from treadle.cli import main
 from treadle.data.batches import Batcher
 from treadle.export.folder import ModelWriter
+from treadle.training import hooks
 
 spans = []
 

@@ -7,8 +7,8 @@ import torch
 from turns import SETTINGS, finish_step, wait_for_start
 
 import treadle
-from treadle import hooks
-from treadle.model import ternary
+from treadle.model.ternary import layers as ternary
+from treadle.training import hooks
 
 
 def plain_layer(layer, x):

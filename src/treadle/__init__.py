@@ -1,54 +1,24 @@
 """One recipe and one loop to train any Hugging Face causal language model."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from treadle import public
 
 if TYPE_CHECKING:
-    from treadle.errors import InputError, TreadleError
-    from treadle.exporting import export_model
-    from treadle.inference import Chat, evaluate, generate
-    from treadle.inspection import inspect, tokenize
-    from treadle.launch import train
-    from treadle.planning import plan
-    from treadle.recipe import Recipe
-    from treadle.report import write_report
-    from treadle.stopping import Outcome
+    from treadle.distributed.stopping import Outcome as Outcome
+    from treadle.errors import InputError as InputError
+    from treadle.errors import TreadleError as TreadleError
+    from treadle.evaluation.command import evaluate as evaluate
+    from treadle.evaluation.held_out import Score as Score
+    from treadle.export.command import export_model as export_model
+    from treadle.inference.chat import Chat as Chat
+    from treadle.inference.chat import generate as generate
+    from treadle.planning.inspection import inspect as inspect
+    from treadle.planning.inspection import tokenize as tokenize
+    from treadle.planning.summary import plan as plan
+    from treadle.recipe import Recipe as Recipe
+    from treadle.report import write_report as write_report
+    from treadle.training.launch import train as train
 
-__all__ = [
-    "Chat",
-    "InputError",
-    "Outcome",
-    "Recipe",
-    "TreadleError",
-    "evaluate",
-    "export_model",
-    "generate",
-    "inspect",
-    "plan",
-    "tokenize",
-    "train",
-    "write_report",
-]
-
-_HOMES = {
-    "InputError": "errors",
-    "TreadleError": "errors",
-    "Recipe": "recipe",
-    "Outcome": "stopping",
-    "train": "launch",
-    "evaluate": "inference",
-    "generate": "inference",
-    "Chat": "inference",
-    "plan": "planning",
-    "write_report": "report",
-    "export_model": "exporting",
-    "inspect": "inspection",
-    "tokenize": "inspection",
-}
-
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `treadle --help` does not wait for torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+__all__ = sorted(public.NAMES)
+__getattr__ = public.lazy_names(__name__)

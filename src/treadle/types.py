@@ -44,11 +44,11 @@ class Batch:
     target_ids: Tensor  # [targets]
     lengths: tuple[int, ...]  # by example
     target_counts: tuple[int, ...]  # by example
-    filler: bool = False  # only there to keep this rank in step with the others
+    is_dummy: bool = False  # only there to keep this rank in step with the others
 
     @property
     def tokens(self) -> int:
-        return 0 if self.filler else sum(self.lengths)
+        return 0 if self.is_dummy else sum(self.lengths)
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
@@ -132,7 +132,7 @@ class Backend(Protocol):
 
     def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, float]) -> None: ...
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         """One parameter, gathered on the CPU."""
 
 

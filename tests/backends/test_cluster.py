@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from treadle import cluster
+from treadle.distributed import joining
 
 INTERFACES = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth1": ["fe80::1%eth1", "192.0.2.1"]}
 
@@ -28,19 +28,19 @@ INTERFACES = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth1": ["fe80::1%
 def test_gloo_gets_the_interface_to_the_other_nodes(master, published, is_loopback, stated, expected, monkeypatch):
     entries = {name: [SimpleNamespace(address=address) for address in each] for name, each in INTERFACES.items()}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
-    monkeypatch.setattr(cluster, "_source_address", lambda host: "" if host == "this-node" else "192.0.2.1")
-    monkeypatch.setattr(cluster, "_host_name_is_loopback", lambda: is_loopback)
+    monkeypatch.setattr(joining, "_source_address", lambda host: "" if host == "this-node" else "192.0.2.1")
+    monkeypatch.setattr(joining, "_host_name_is_loopback", lambda: is_loopback)
     store = dist.HashStore()
     store.set("address/1", published)
     environ = {"MASTER_ADDR": master} | ({"GLOO_SOCKET_IFNAME": stated} if stated else {})
-    cluster._choose_gloo_interface(store, 0, 2, environ)
+    joining._choose_gloo_interface(store, 0, 2, environ)
     assert environ.get("GLOO_SOCKET_IFNAME") == expected
     assert store.check(["address/0"]), "another node may be waiting for it"
 
 
 def test_loopback_is_recognised(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")
-    assert cluster._host_name_is_loopback() and cluster._source_address("127.0.0.1") == ""
+    assert joining._host_name_is_loopback() and joining._source_address("127.0.0.1") == ""
 
 
 @pytest.fixture
@@ -54,15 +54,15 @@ def join(monkeypatch):
         step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
         job = {"SLURM_JOB_ID": "7", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": "0"}
         monkeypatch.setattr(os, "environ", step | job | changes)
-        with pytest.raises(InterruptedError) as stop, cluster.joined("cuda", needs_group=True):
+        with pytest.raises(InterruptedError) as stop, joining.joined("cuda", needs_group=True):
             pass
         return stop.value.args[0]
 
     monkeypatch.setattr("treadle.hardware.choose_device", lambda name, index: torch.device("cuda", index))
     monkeypatch.setattr(dist, "rendezvous", lambda url: iter([(dist.HashStore(),)]))
     monkeypatch.setattr(dist, "init_process_group", start)
-    monkeypatch.setattr(cluster, "_fresh_corner", lambda store, rank, size: store)
-    monkeypatch.setattr(cluster, "_choose_gloo_interface", lambda *_: os.environ.update(GLOO_SOCKET_IFNAME="eth1"))
+    monkeypatch.setattr(joining, "_fresh_corner", lambda store, rank, size: store)
+    monkeypatch.setattr(joining, "_choose_gloo_interface", lambda *_: os.environ.update(GLOO_SOCKET_IFNAME="eth1"))
     return join
 
 

@@ -4,10 +4,10 @@ import pytest
 import yaml
 
 from treadle import InputError
-from treadle.cli.aliases import ALIASES
 from treadle.cli.arguments import recipe_of
+from treadle.cli.compat.aliases import ALIASES
+from treadle.planning.job import with_global_batch
 from treadle.recipe.parsing import leaves
-from treadle.settle import with_global_batch
 
 REQUIRED = {"lora-pretokenized": "--model-path base"}
 DEEPSPEED = {"parallel.backend": "deepspeed", "parallel.deepspeed_config": "ds.json"}

@@ -25,12 +25,14 @@ from transformers import AutoConfig
 
 import treadle
 from tests import helpers
-from treadle import cluster, hardware, placing, run
+from treadle import hardware
 from treadle.backends.ddp import Ddp
+from treadle.distributed import joining
+from treadle.distributed.ranks import Ranks
 from treadle.model import device_check
-from treadle.model.sizing import RUNTIME_BYTES
 from treadle.model.weights import build_empty
-from treadle.ranks import Ranks
+from treadle.planning.memory import RUNTIME_BYTES
+from treadle.training import run
 
 COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
 COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops")
@@ -45,10 +47,10 @@ class Twins(Ranks):
     """Rank 0 of a job in which every rank does as this one."""
 
     def gather(self, value):
-        return [value] * self.size
+        return [value] * self.world_size
 
     def _reduce(self, values, operation):
-        return [value * (self.size if operation == "SUM" else 1) for value in values]
+        return [value * (self.world_size if operation == "SUM" else 1) for value in values]
 
 
 def blank_model(source, by_block):
@@ -97,12 +99,12 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
             yield step
             before = list(COUNTS)
 
-    def planned(job, fitted, *arguments, build_parts=run.build_parts):
-        found.update(setup=fitted.summary(), planned=fitted.memory_by_part, fits=fitted.fits)
+    def planned(job, plan, *arguments, build_parts=run.build_parts):
+        found.update(setup=plan.summary(), planned=plan.memory_by_part, fits=plan.fits)
         # What the plan says does not fit is traced on a device that is large enough.
-        room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if fitted.fits or capacity_gib else 512 * GIB
+        room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if plan.fits or capacity_gib else 512 * GIB
         os.environ["NULL_GPU_MIB"] = str(int(room) >> 20)
-        parts = build_parts(job, fitted, *arguments)
+        parts = build_parts(job, plan, *arguments)
         if isinstance(parts.backend, Ddp):  # the fake process group's reduction returns nothing
             parts.backend.model.register_comm_hook(None, noop_hook)
         found["devices"] = sorted({str(tensor.device) for tensor in parts.backend.model.state_dict().values()})
@@ -110,17 +112,17 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
 
     patch.setattr(run, "train_steps", counting)
     patch.setattr(run, "build_parts", planned)
-    patch.setattr(cluster, "joined", lambda *_: twins(ranks))
+    patch.setattr(joining, "joined", lambda *_: twins(ranks))
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
-    patch.setattr(placing, "_pretrained", blank_model)
-    patch.setattr("treadle.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
+    patch.setattr(build, "_pretrained", blank_model)
+    patch.setattr("treadle.training.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
     # DDP reads back from the device what the other ranks say of their parameters, and in which order to reduce them.
     patch.setattr("torch.nn.parallel.distributed._verify_param_shape_across_processes", lambda *_: None)
     patch.setattr(dist.Reducer, "_rebuild_buckets", lambda _: False)
     if build:
         patch.setattr(device_check, "_difference", lambda *_: None)
     else:
-        patch.setattr(device_check, "objection", lambda *_, **__: None)
+        patch.setattr(device_check, "unsupported_reason", lambda *_, **__: None)
         patch.setattr(AsyncCompile, "triton", lambda *_, **__: SimpleNamespace(run=lambda *_, **__: None))
     settings = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100} | settings
     data = write_inputs(folder, config, ragged, 3 * settings["data.seq_len"] * settings["train.global_batch"])

@@ -10,7 +10,7 @@ from treadle.data.order import Blend, Epochs, permute
 from treadle.data.packing import best_fit, in_order
 from treadle.data.rows import Windows
 from treadle.data.splits import split_points
-from treadle.ranks import Ranks
+from treadle.distributed.ranks import Ranks
 from treadle.types import Row
 
 

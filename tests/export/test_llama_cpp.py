@@ -13,7 +13,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import treadle
 from tests import helpers
-from treadle.saved import Saved
+from treadle.inference.saved import Saved
 
 pytestmark = [pytest.mark.llama_cpp, helpers.needs_shared]
 

@@ -13,11 +13,12 @@ from transformers import AutoModelForCausalLM
 import treadle.model
 from tests import helpers
 from tests.model.test_ternary import converted, random_model
-from treadle.model import attention, device_check, loss, matmul, self_check, ternary
-from treadle.model.assembly import make_scorer, make_trainee
+from treadle.model import attention, device_check, head, matmul, self_check
+from treadle.model.assembly import make_trainee, with_loss
+from treadle.model.cuda.regions import compile_regions
 from treadle.model.lora import add_adapters
-from treadle.model.regions import compile_regions
-from treadle.model.scorer import Scorer
+from treadle.model.ternary import layers as ternary
+from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe import Recipe
 from treadle.recipe.schema import Lora
 
@@ -98,22 +99,22 @@ def test_attention(compiler):
 
 @pytest.mark.parametrize("part", ["input_layernorm", "mlp"])
 def test_the_cpu_kernels_give_way_to_the_compiler(part, compiler):
-    layer = Scorer(random_model("llama"), True, torch.float32).model.model.layers[0].get_submodule(part)
+    layer = ModelWithLoss(random_model("llama"), True, torch.float32).model.model.layers[0].get_submodule(part)
     assert_compiles_alike(compiler, layer, activations(), layer.parameters())
 
 
 @pytest.mark.parametrize(("softcap", "taught"), [(None, False), (3.0, True)])
 def test_the_loss(softcap, taught, compiler, monkeypatch):
-    monkeypatch.setattr(loss.kernels, "can_take", lambda *_: False)
+    monkeypatch.setattr(head.kernels, "can_take", lambda *_: False)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (50, 8), (50,)]]
     targets, soft = (
         torch.randint(50, (40,)),
-        loss.SoftTargets(torch.randn(40, 50).__getitem__, 0.7, 2) if taught else None,
+        head.SoftTargets(torch.randn(40, 50).__getitem__, 0.7, 2) if taught else None,
     )
     results = []
-    for chunk in (loss.chunk_loss, compiler(loss.chunk_loss, fullgraph=True)):
-        value = loss.CrossEntropy(0.5, softcap, chunk, most_rows=20)(targets, *tensors, soft)
+    for chunk in (head.chunk_loss, compiler(head.chunk_loss, fullgraph=True)):
+        value = head.CrossEntropy(0.5, softcap, chunk, most_rows=20)(targets, *tensors, soft)
         value = value[0] if taught else value
         results.append([value, *torch.autograd.grad(value, tensors)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
@@ -137,9 +138,9 @@ def test_regions(name, regions, compiler, monkeypatch):
         compiled = compiler(function, fullgraph=True)
         return lambda *arguments, **options: called.add(function.__name__) or compiled(*arguments, **options)
 
-    fast = make_scorer(copy.deepcopy(model), True, CPU, torch.float32)
+    fast = with_loss(copy.deepcopy(model), True, CPU, torch.float32)
     compile_regions(fast.model, noting)
-    expected = self_check._results(Scorer(model, False, torch.float32), batch)
+    expected = self_check._results(ModelWithLoss(model, False, torch.float32), batch)
     assert not called, "another model of the architecture was changed"
     torch.testing.assert_close(self_check._results(fast, batch), expected, rtol=1e-3, atol=1e-3)
     assert called == regions
@@ -152,7 +153,7 @@ def test_blocks_share_their_graphs(name, monkeypatch):
     for layers in (2, 5):
         model = AutoModelForCausalLM.from_config(helpers.tiny_config(name, num_hidden_layers=layers))
         add_adapters(model, Lora(r=4), 0, "")
-        scorer = make_trainee(make_scorer(model, True, CPU, torch.bfloat16), None, True, False, True).module
+        scorer = make_trainee(with_loss(model, True, CPU, torch.bfloat16), None, True, False, True).module
         counters.clear()
         scorer(self_check._batch())
         graphs.append(counters["stats"]["unique_graphs"])

@@ -6,8 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests import helpers
 from treadle.data.batches import collate
 from treadle.hardware import precision_for
-from treadle.model import attention, loss, self_check
-from treadle.model.assembly import make_scorer, takes_packed
+from treadle.model import attention, head, self_check
+from treadle.model.assembly import takes_packed, with_loss
 from treadle.model.config import preset_config
 from treadle.model.lora import add_adapters
 from treadle.model.weights import build_empty
@@ -19,7 +19,7 @@ from treadle.types import Row
 def test_a_packed_example_does_not_see_the_one_before(name):
     config = helpers.tiny_config(name)
     model = AutoModelForCausalLM.from_config(config)
-    scorer = make_scorer(model, takes_packed(config, 32, False), torch.device("cpu"), torch.float32)
+    scorer = with_loss(model, takes_packed(config, 32, False), torch.device("cpu"), torch.float32)
 
     def loss_of_second(first):
         ids, labels = np.r_[first, 20:32], np.r_[[-100] * len(first), 21:33]
@@ -48,13 +48,13 @@ def test_a_packed_example_does_not_see_the_one_before(name):
     ],
 )
 def test_full_size_architectures_take_the_fast_path(name):
-    assert self_check.objection(AutoConfig.for_model(name), 2048, False) is None
+    assert self_check.unsupported_reason(AutoConfig.for_model(name), 2048, False) is None
 
 
 @pytest.mark.parametrize("name", ["mamba", "bloom", "lfm2", "gpt_oss", "llama4_text"])
 def test_what_packing_would_break_does_not(name):
     changes = {"layer_types": ["conv", "full_attention"] * 16} if name == "lfm2" else {}
-    assert self_check.objection(AutoConfig.for_model(name, **changes), 2048, False)
+    assert self_check.unsupported_reason(AutoConfig.for_model(name, **changes), 2048, False)
 
 
 @pytest.mark.parametrize(("name", "forgotten"), [("mistral", "sliding_window"), ("gemma2", "softcap")])
@@ -63,18 +63,18 @@ def test_the_check_notices_what_a_few_real_tokens_would_not(name, forgotten, mon
         return attention.packed_attention(*tensors, **options | {forgotten: None})
 
     monkeypatch.setitem(attention.AttentionInterface._global_mapping, attention.NAME, careless)
-    assert "packing examples changes" in self_check.objection(AutoConfig.for_model(name), 2048, False)
+    assert "packing examples changes" in self_check.unsupported_reason(AutoConfig.for_model(name), 2048, False)
 
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1, None), (0.5, 3.0)])
 def test_the_chunked_loss_is_cross_entropy(scale, softcap, monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)
     torch.manual_seed(0)
     hidden, weight, bias = tensors = [torch.randn(shape, requires_grad=True) for shape in [(300, 8), (50, 8), (50,)]]
     targets = torch.randint(50, (300,))
     logits = (hidden @ weight.T + bias) * scale
     expected = torch.nn.functional.cross_entropy(softcap * torch.tanh(logits / softcap) if softcap else logits, targets)
-    actual = loss.CrossEntropy(scale, softcap)(targets, *tensors) / 300
+    actual = head.CrossEntropy(scale, softcap)(targets, *tensors) / 300
     torch.testing.assert_close(
         [actual, *torch.autograd.grad(actual, tensors)], [expected, *torch.autograd.grad(expected, tensors)]
     )

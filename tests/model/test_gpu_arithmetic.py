@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from tests import helpers
-from treadle.model import attention, flex, loss, matmul, self_check
-from treadle.model.assembly import make_scorer
+from treadle.model import attention, head, matmul, self_check
+from treadle.model.assembly import with_loss
+from treadle.model.cuda import flex
 
 CPU = torch.device("cpu")
 
@@ -103,7 +104,7 @@ def test_caps_and_windows_never_hold_every_score(window, softcap):
 def test_experts_that_train_are_multiplied_in_the_runs_precision(packed):
     model = AutoModelForCausalLM.from_config(helpers.tiny_config("mixtral"))
     with Watching() as seen:
-        make_scorer(model, packed, CPU, torch.bfloat16)(self_check._batch())["loss"].backward()
+        with_loss(model, packed, CPU, torch.bfloat16)(self_check._batch())["loss"].backward()
     assert seen.multiplied == {torch.bfloat16}
     assert all(parameter.grad.dtype == torch.float32 and parameter.grad.any() for parameter in model.parameters())
 
@@ -113,6 +114,6 @@ def test_in_fp16_a_loss_scale_cures_the_heads_gradient():
     hidden, targets = torch.full((2000, 8), 100.0), torch.zeros(2000, dtype=torch.long)
     weight = torch.zeros(50, 8, requires_grad=True)
     with matmul.autocast(CPU, torch.float16):
-        actual = loss.CrossEntropy(1, None)(targets, hidden, weight, None) / 2000
+        actual = head.CrossEntropy(1, None)(targets, hidden, weight, None) / 2000
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets)
     torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in (actual, expected)), rtol=2e-3, atol=0)

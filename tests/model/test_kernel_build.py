@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from treadle.model import kernels
+from treadle.model.cpu import kernels
 
 
 def test_apples_clang_gets_flags_that_it_takes():

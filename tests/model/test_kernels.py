@@ -15,10 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from tests import helpers
 from treadle.data.batches import collate
-from treadle.model import attention, kernels, loss, quantize
-from treadle.model.opening import shared_opening
-from treadle.model.scorer import Scorer
+from treadle.model import attention, head
+from treadle.model.cpu import kernels
+from treadle.model.shared_prefix import shared_prefix
+from treadle.model.ternary import quantize
 from treadle.model.weights import load_pretrained
+from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Row
 
 BUILD = kernels.library.__wrapped__
@@ -94,7 +96,7 @@ def test_cross_entropy(build, width, dtype, scale, temperature):
     torch.manual_seed(0)
     (logits, teacher), targets = torch.randn(2, 5, width).to(dtype), torch.randint(width, (5,))
     soft = (teacher, 0.7, temperature) if temperature else None
-    value, gradient = loss.chunk_loss(logits, targets, scale, None, True, soft)
+    value, gradient = head.chunk_loss(logits, targets, scale, None, True, soft)
     actual = kernels.cross_entropy(logits.clone(), targets, scale, True, soft)
     torch.testing.assert_close(actual[0], value.view(-1), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(actual[1], gradient, rtol=1e-4 if dtype == torch.float32 else 1e-2, atol=1e-5 * scale)
@@ -146,23 +148,23 @@ def test_without_a_compiler_a_run_says_so_and_is_the_same(finetune, tmp_path, mo
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral", "gemma2"])
 @pytest.mark.parametrize("rests", [(5, 9, 1), (0, 3), (0, 0)])
-def test_a_shared_opening_is_computed_once_with_the_same_result(name, rests):
+def test_a_shared_prefix_is_computed_once_with_the_same_result(name, rests):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(helpers.tiny_config(name), attn_implementation="eager")
     examples = [np.r_[20:31, 50 * number : 50 * number + rest] for number, rest in enumerate(rests, 1)]
     batch = collate([Row("", ids, ids + 1, np.arange(len(ids)), (len(ids),)) for ids in examples])
     results, computed = [], []
     for packed in (False, True):
-        scorer = Scorer(copy.deepcopy(model), packed, torch.float32)
+        scorer = ModelWithLoss(copy.deepcopy(model), packed, torch.float32)
         scorer.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: computed.append(ids[0].numel()))
         value = scorer(batch)["loss"]
         results.append([value, *torch.autograd.grad(value, list(scorer.parameters()))])
-    assert shared_opening(batch) == 11 and computed[-1] == 11 + sum(rests)
+    assert shared_prefix(batch) == 11 and computed[-1] == 11 + sum(rests)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "fused"), [("llama", 7), ("qwen3", 11), ("mistral", 7), ("gemma2", 0), ("gpt2", 0)])
 def test_only_llamas_own_norm_and_mlp_are_replaced(name, fused, tiny_model):
     loaded = load_pretrained(str(tiny_model(name)), helpers.tiny_config(name), torch.float32, False)
-    model = Scorer(loaded, True, torch.float32).train()
+    model = ModelWithLoss(loaded, True, torch.float32).train()
     assert sum("forward" in vars(module) for module in model.modules()) == fused

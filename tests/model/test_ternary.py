@@ -12,10 +12,13 @@ from transformers.integrations.bitnet import pack_weights
 from transformers.pytorch_utils import Conv1D
 
 from tests import helpers
-from treadle.model import kernels, loss, quantize, self_check, ternary
-from treadle.model.distill import Distillation
-from treadle.model.scorer import Scorer
-from treadle.model.ternary_choice import choose_layout
+from treadle.model import head, self_check
+from treadle.model.cpu import kernels
+from treadle.model.ternary import layers as ternary
+from treadle.model.ternary import quantize
+from treadle.model.ternary.choice import choose_layout
+from treadle.model.wrapper import ModelWithLoss
+from treadle.objectives.distillation import Distillation
 from treadle.recipe.schema import Distill, Ternary
 
 
@@ -134,8 +137,8 @@ def test_packing_is_that_of_transformers_and_loses_nothing(quarter, width, seed)
     ("student", "teacher", "spare_rows"), [("llama", "cohere", 0), ("gemma2", "phi", 5), ("phi", "gemma2", -5)]
 )
 def test_distillation_matches_the_reference(student, teacher, spare_rows, packed, monkeypatch):
-    monkeypatch.setattr(loss, "MIN_CHUNK_ROWS", 5)
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(head, "MIN_CHUNK_ROWS", 5)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)
     options = {"attn_implementation": "eager"}
     pupil = random_model(student, vocab_size=110, **options)
     master = random_model(teacher, 1, vocab_size=110 + spare_rows, **options).requires_grad_(False)
@@ -155,8 +158,8 @@ def test_distillation_matches_the_reference(student, teacher, spare_rows, packed
     cross_entropy = functional.cross_entropy(given_logits, batch.target_ids, reduction="sum")
     expected = 0.3 * cross_entropy + 0.7 * divergence
 
-    scorer = Scorer(copy.deepcopy(pupil), packed[0], torch.float32)
-    scorer.teacher = Scorer(master, packed[1], torch.float32)
+    scorer = ModelWithLoss(copy.deepcopy(pupil), packed[0], torch.float32)
+    scorer.teacher = ModelWithLoss(master, packed[1], torch.float32)
     actual = Distillation(pupil.config, Distill(weight=0.7, temperature=2))(scorer.train(), batch)
     assert not master.training
     torch.testing.assert_close(actual.metrics, {"loss": cross_entropy, "distill_loss": divergence})

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from treadle.backends.single import Single
 from treadle.backends.state import data_mesh
-from treadle.muon import Muon
+from treadle.optim.muon import Muon
 from treadle.recipe import Recipe
 from treadle.types import OptimizerFactory, Trainee
 

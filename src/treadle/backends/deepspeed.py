@@ -140,7 +140,7 @@ class DeepSpeed:
         else:
             self._zero.update_lp_params()
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         return self._library.utils.safe_get_full_fp32_param(self._trainable[name]).detach().cpu()
 
     def _own_part(self, values: Tensor) -> tuple[int, Tensor]:

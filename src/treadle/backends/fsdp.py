@@ -23,7 +23,7 @@ class Fsdp(Single):
         self.model.set_requires_all_reduce(last)
         return nullcontext()
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         parameter: Any = self._parameters[name]
         return parameter.detach().to(self.device).full_tensor().cpu()
 

@@ -74,7 +74,7 @@ class Single:
             prime_adam(optimizer, self._counters.updates)
         read_into(self.shards())
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         return self._parameters[name].detach().cpu()
 
     def _place(self, trainee: Trainee) -> nn.Module:

@@ -49,14 +49,15 @@ def train(
     config: LauncherFile = None,
 ) -> None:
     """Train from a recipe. The same command again resumes."""
-    from treadle import launch
     from treadle.cli.arguments import recipe_of
-    from treadle.cli.launcher import missing_keys
+    from treadle.cli.compat.launcher import missing_keys
+    from treadle.distributed.supervisor import is_first_rank
+    from treadle.training import launch
 
     recipe = recipe_of(words, config, backend, nproc)
     if config and (missing := missing_keys(recipe)):
-        launch.rehearse(recipe, nproc=nproc)
-        if launch.is_first_rank():
+        launch.dry_run(recipe, nproc=nproc)
+        if is_first_rank():
             print(f"Training needs {'; and '.join(missing)}.")
         return
     raise typer.Exit(launch.train(recipe, restart=restart, nproc=nproc).exit_code)
@@ -101,10 +102,10 @@ def plan(
     from treadle.cli.arguments import recipe_of
 
     recipe = recipe_of(words, config, backend, nproc)
-    from treadle import planning
     from treadle.cli.views import show_plan
+    from treadle.planning import summary
 
-    found = planning.plan(recipe, nproc=nproc, memory=memory)
+    found = summary.plan(recipe, nproc=nproc, memory=memory)
     print(json.dumps(found)) if as_json else show_plan(found)
 
 
@@ -121,7 +122,7 @@ def inspect(
 
     recipe = recipe_of(words, config)
     from treadle.cli.views import show_inspection
-    from treadle.inspection import inspect_with_tokenizer
+    from treadle.planning.inspection import inspect_with_tokenizer
 
     found, tokenizer = inspect_with_tokenizer(recipe, examples, step)
     print(json.dumps(found)) if as_json else show_inspection(found, tokenizer)
@@ -136,7 +137,7 @@ def tokenize(
     from treadle.cli.arguments import recipe_of
 
     recipe = recipe_of(words)
-    from treadle import inspection
+    from treadle.planning import inspection
 
     inspection.tokenize(recipe, out)
 
@@ -149,10 +150,10 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's loss on a file."""
-    from treadle import inference
+    from treadle.evaluation import command
     from treadle.recipe.parsing import parse_overrides
 
-    score = inference.evaluate(model, parse_overrides([f"data.valid={data}"])["data.valid"], overrides)
+    score = command.evaluate(model, parse_overrides([f"data.valid={data}"])["data.valid"], overrides)
     figures = {name: value for name, value in asdict(score).items() if name != "sources"}
     lines = (f"{name:<14} {round(value, 4):,}" for name, value in figures.items() if value is not None)
     print(json.dumps(figures) if as_json else "\n".join(lines))
@@ -169,10 +170,10 @@ def generate(
     seed: Seed = None,
 ) -> None:
     """Print a model's reply to a prompt, or its continuation."""
-    from treadle import inference
+    from treadle.inference import chat
 
     print(
-        inference.generate(
+        chat.generate(
             model, prompt, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides
         )
     )
@@ -190,7 +191,7 @@ def chat(
 ) -> None:
     """Talk to a model."""
     from treadle.cli.talk import talk
-    from treadle.inference import Chat
+    from treadle.inference.chat import Chat
 
     talk(
         Chat(
@@ -232,7 +233,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write a model that other tools open, with LoRA merged and ternary weights packed."""
-    from treadle.exporting import export_model
+    from treadle.export.command import export_model
 
     export_model(model, format, out, dtype=dtype, overwrite=overwrite, overrides=overrides)
 
@@ -246,8 +247,8 @@ def doctor(
 ) -> None:
     """Check this machine: versions, devices, each fast path, a collective across ranks, and matmul speed."""
     from treadle.cli.views import show_check, show_machine
-    from treadle.doctor import devices, diagnose, versions
-    from treadle.launch import is_first_rank
+    from treadle.distributed.supervisor import is_first_rank
+    from treadle.planning.doctor import devices, diagnose, versions
 
     speaks = is_first_rank() and not as_json
     if speaks:

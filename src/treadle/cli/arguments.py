@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from treadle.cli import launcher, scripts
-from treadle.cli.aliases import ALIASES, EVERY_RECIPE, LIST_READERS, Alias, boolean
+from treadle.cli.compat import launcher, scripts
+from treadle.cli.compat.aliases import ALIASES, EVERY_RECIPE, LIST_READERS, Alias, boolean
+from treadle.distributed.supervisor import is_first_rank, launched_ranks
 from treadle.errors import InputError
-from treadle.launch import is_first_rank, launched_ranks
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import leaves, merged, parse_overrides
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from treadle.cli.views import printable
 from treadle.errors import InputError
-from treadle.inference import Chat
+from treadle.inference.chat import Chat
 from treadle.metrics import logs
 
 
@@ -15,8 +15,8 @@ def talk(chat: Chat) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` its line editing and history)
     with logs.console():
-        chat.speaker.load()
-    if not chat.speaker.is_chat:
+        chat.generator.load()
+    if not chat.generator.is_chat:
         print("This model does not chat: it continues each line.", file=sys.stderr)
     print("/clear starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:

@@ -9,10 +9,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from treadle.ranks import Ranks
+from treadle.distributed.ranks import Ranks
 from treadle.types import IGNORE, Batch, Dataset, Row
 
-_FILLER = Row("", np.zeros(8, np.int64), np.full(8, IGNORE), np.arange(8), (8,))
+_DUMMY = Row("", np.zeros(8, np.int64), np.full(8, IGNORE), np.arange(8), (8,))
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Batcher:
         else:
             groups = _balanced([example for row in rows for example in _examples(row)], self.micro_tokens)
         # Sharded weights are gathered in every forward pass, so all ranks must make as many.
-        fillers = self.ranks.max(len(groups)) - len(groups)
-        return [replace(collate([_FILLER]), filler=True)] * fillers + [collate(group) for group in groups]
+        dummies = self.ranks.max(len(groups)) - len(groups)
+        return [replace(collate([_DUMMY]), is_dummy=True)] * dummies + [collate(group) for group in groups]
 
     def first_rows(self, dataset: Dataset, rows: int) -> Iterator[Batch]:
         for step in range(1, math.ceil(rows / self.global_batch) + 1):

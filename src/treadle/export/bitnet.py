@@ -7,11 +7,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from treadle.model.quantize import WEIGHTS_PER_BYTE, pack, ternary_weights
-from treadle.model.ternary_layout import NORM_EPS, TernaryLayout
+from treadle.model.ternary.layout import NORM_EPS, TernaryLayout
+from treadle.model.ternary.quantize import WEIGHTS_PER_BYTE, pack, ternary_weights
 
 
-def objection(model: Any, layout: TernaryLayout) -> str | None:
+def unsupported_reason(model: Any, layout: TernaryLayout) -> str | None:
     """Why transformers could not run this model as it was trained, or None if it can."""
     skipped = [*layout.float_layers, *(model._keep_in_fp32_modules or ())]
     for name, layer in layout.layers(model).items():

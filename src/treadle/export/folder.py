@@ -1,9 +1,8 @@
 """Hugging Face model folders and PEFT adapter folders, written a few tensors at a time."""
 
 import copy
-import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,47 +13,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from treadle.errors import InputError
+from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, adapter_key
+from treadle.distributed.ranks import Ranks
 from treadle.export import bitnet
 from treadle.export.card import CARD, model_card
 from treadle.export.weight_files import WeightFiles, narrowed
 from treadle.files import draft_of, new_draft, publish, write_text, writing
-from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import LATENT, find_blocks
-from treadle.ranks import Ranks
-
-NOTES = "treadle.json"
-BUFFERS = "buffers.safetensors"
-
-
-@dataclass(frozen=True)
-class Notes:
-    """What treadle knows of a model that its other files don't say."""
-
-    format_version: int = 1
-    step: int | None = None
-    seq_len: int | None = None
-    chat: bool | None = None  # false if it was trained on plain text alone
-    config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
-    vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
-    exported: bool = False  # by `treadle export`, which may so replace it
-    files: list[str] = field(default_factory=list)  # that the export wrote; any others are the user's
-    recipe: dict[str, Any] | None = None  # for the model card, without local paths
-
-    @classmethod
-    def read(cls, folder: Path) -> "Notes":
-        if not (folder / NOTES).is_file():
-            return cls()
-        try:
-            values = json.loads((folder / NOTES).read_bytes())
-            if values["format_version"] != cls.format_version:
-                raise InputError(f"{folder} was written by a newer treadle. Upgrade treadle.")
-            return cls(**values)
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{folder / NOTES} is damaged. Restore it, or delete it.") from None
-
-    def write(self, folder: Path) -> None:
-        write_text(folder / NOTES, json.dumps(asdict(self), indent=2))
 
 
 @dataclass(frozen=True)
@@ -63,7 +29,7 @@ class ModelWriter:
     tokenizer: Any
     adapter_config: Any | None
     stop_tokens: list[str]
-    notes: Notes
+    metadata: ModelMetadata
     shard_bytes: int  # what one rank holds of the weights; a file is gathered in memory, so it is kept near that
     dtype: torch.dtype = torch.float32
     with_latent: bool = True  # a ternary model's float weights, from which training can go on
@@ -75,7 +41,7 @@ class ModelWriter:
         else:
             config = copy.deepcopy(self.model.config)
             config.architectures, config.dtype = [type(self.model).__name__.removeprefix("FSDP")], self.dtype
-            if (layout := TernaryLayout.of(config)) and not bitnet.objection(self.model, layout):
+            if (layout := TernaryLayout.of(config)) and not bitnet.unsupported_reason(self.model, layout):
                 bitnet.describe(config, layout)
             if self.model.is_remote_code():
                 custom_object_save(self.model, folder, config=config)
@@ -83,7 +49,7 @@ class ModelWriter:
         # Not `save_pretrained`, which refuses harmless settings that published models have.
         self._generation_config().to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
-        replace(self.notes, step=step).write(folder)
+        replace(self.metadata, step=step).write(folder)
 
     def describe_checkpoint(self, folder: Path, step: int) -> None:
         self.describe(folder, step)
@@ -97,19 +63,21 @@ class ModelWriter:
             with writing(folder):
                 new_draft(folder)
                 self.describe(draft_of(folder), step)
-                if self.notes.recipe:
-                    write_text(draft_of(folder) / CARD, model_card(self.notes.recipe, step, bool(self.adapter_config)))
+                if self.metadata.recipe:
+                    write_text(
+                        draft_of(folder) / CARD, model_card(self.metadata.recipe, step, bool(self.adapter_config))
+                    )
                 (self._write_adapter if self.adapter_config else self._write_model)(draft_of(folder), groups)
-                if self.notes.exported:
+                if self.metadata.exported:
                     files = sorted(path.name for path in draft_of(folder).iterdir())
-                    replace(self.notes, step=step, files=files).write(draft_of(folder))
+                    replace(self.metadata, step=step, files=files).write(draft_of(folder))
                 publish(folder)
 
         groups = ({name: whole(name) for name in names} for names in self._names_by_block())
 
         def take_part() -> None:
             try:
-                if ranks.leads:
+                if ranks.is_main:
                     write()
             finally:
                 for _ in groups:  # even after a failure, or the others would wait
@@ -146,7 +114,7 @@ class ModelWriter:
         if not layout:
             return {None: self._narrowed}
         forms: dict[str | None, Callable] = {LATENT: self._narrowed} if self.with_latent else {}
-        if not bitnet.objection(self.model, layout):
+        if not bitnet.unsupported_reason(self.model, layout):
             pack = bitnet.packer(self.model, layout)
             forms[None] = lambda tensors: self._narrowed(pack(tensors))
         return forms
@@ -179,8 +147,3 @@ def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
     return [
         index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None
     ]
-
-
-def adapter_key(name: str) -> str:
-    """The name under which PEFT stores a parameter."""
-    return "base_model.model." + name.replace(".default", "")

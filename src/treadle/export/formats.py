@@ -4,22 +4,24 @@ import logging
 from typing import Any
 
 from treadle.export import bitnet, gguf_file
-from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import build_empty
 
 log = logging.getLogger(__name__)
 
 
-def objections(config: Any, tokenizer: Any, layout: TernaryLayout | None, trust: bool) -> dict[str, str | None]:
+def unsupported_reasons(
+    config: Any, tokenizer: Any, layout: TernaryLayout | None, trust: bool
+) -> dict[str, str | None]:
     """For each format, why not, or None."""
     return {
-        "hf": bitnet.objection(build_empty(config, trust), layout) if layout else None,
-        "gguf": gguf_file.objection(config, tokenizer, layout),
+        "hf": bitnet.unsupported_reason(build_empty(config, trust), layout) if layout else None,
+        "gguf": gguf_file.unsupported_reason(config, tokenizer, layout),
     }
 
 
 def report_exports(config: Any, tokenizer: Any, layout: TernaryLayout, trust_remote_code: bool) -> None:
-    reasons = objections(config, tokenizer, layout, trust_remote_code)
+    reasons = unsupported_reasons(config, tokenizer, layout, trust_remote_code)
     allowed = [name for name, reason in reasons.items() if not reason]
     log.info("Exports that these settings allow: %s", " and ".join(allowed) or "none; only treadle will run the model")
     for name, reason in reasons.items():

@@ -12,8 +12,8 @@ from torch import Tensor
 from treadle.errors import import_extra
 from treadle.export import gguf_vocabulary
 from treadle.export.weight_files import narrowed
-from treadle.model.quantize import ternary_weights
-from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.ternary.quantize import ternary_weights
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ MARK = "treadle.format_version"
 BLOCK, TERNARY_BLOCK = 32, 256  # weights that share a scale in Q4_0 and Q8_0, and in TQ2_0
 
 
-def objection(config: Any, tokenizer: Any, layout: TernaryLayout | None) -> str | None:
+def unsupported_reason(config: Any, tokenizer: Any, layout: TernaryLayout | None) -> str | None:
     """Why llama.cpp could not run this model as it was trained, or None if it can."""
     if config.model_type not in ARCHITECTURES:
         return f"treadle writes GGUF for {', '.join(ARCHITECTURES)}, and this model is {config.model_type}"
@@ -42,7 +42,7 @@ def objection(config: Any, tokenizer: Any, layout: TernaryLayout | None) -> str 
         return "llama.cpp's qwen3 has no attention biases"
     if config.model_type == "qwen2" and _head_size(config) * config.num_attention_heads != config.hidden_size:
         return "llama.cpp's qwen2 takes no head_dim of its own"
-    return gguf_vocabulary.objection(tokenizer)
+    return gguf_vocabulary.unsupported_reason(tokenizer)
 
 
 def is_export(path: Path) -> bool:

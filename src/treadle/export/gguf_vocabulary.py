@@ -18,7 +18,7 @@ _SPLITTERS = {  # the steps of the pre-tokenizer, and whether a word that is a t
 _SENTENCEPIECE = "default"
 
 
-def objection(tokenizer: Any) -> str | None:
+def unsupported_reason(tokenizer: Any) -> str | None:
     """Why llama.cpp would give other token ids, or None if it gives the same."""
     description = _description(tokenizer)
     if not _splitter(description):

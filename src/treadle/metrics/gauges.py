@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 from treadle import hardware
-from treadle.ranks import Ranks
+from treadle.distributed.ranks import Ranks
 
 # Dense bf16 and fp16, as NVIDIA publishes them. The first name that matches counts.
 GPU_PEAK_FLOPS = {
@@ -34,7 +34,7 @@ class Gauges:
 
     def read(self, tokens_per_s: float) -> dict[str, float]:
         """Every rank calls this. Memory is that of the rank which has used most."""
-        peak = self.ranks.size * peak_flops(self.device, self.dtype)
+        peak = self.ranks.world_size * peak_flops(self.device, self.dtype)
         return {"mfu": tokens_per_s * self.flops_per_token / peak, "peak_memory_bytes": self.ranks.max(self._memory())}
 
     def _memory(self) -> int:

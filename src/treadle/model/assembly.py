@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul, self_check
+from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
-from treadle.model.regions import compile_regions
-from treadle.model.scorer import Scorer
 from treadle.model.weights import cast, find_blocks, modules_outside
+from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Trainee
 
 log = logging.getLogger(__name__)
@@ -23,15 +23,17 @@ Fill = Callable[[list[nn.Module]], None]
 
 def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_adapted: bool = False) -> bool:
     reason = (
-        "lora.targets has its head" if head_is_adapted else self_check.objection(config, seq_len, trust_remote_code)
+        "lora.targets has its head"
+        if head_is_adapted
+        else self_check.unsupported_reason(config, seq_len, trust_remote_code)
     )
     if reason:
         log.warning("Using %s's own forward pass, one example at a time: %s.", config.model_type, reason)
     return not reason
 
 
-def make_scorer(model: Any, packed: bool, device: torch.device, dtype: torch.dtype) -> Scorer:
-    scorer = Scorer(model, packed, dtype)
+def with_loss(model: Any, packed: bool, device: torch.device, dtype: torch.dtype) -> ModelWithLoss:
+    scorer = ModelWithLoss(model, packed, dtype)
     autocast_experts(model)
     if matmul.ONEDNN and device.type == "cpu" and dtype == torch.float32:
         matmul.use_onednn_linears(model)
@@ -39,7 +41,7 @@ def make_scorer(model: Any, packed: bool, device: torch.device, dtype: torch.dty
 
 
 def make_trainee(
-    scorer: Scorer,
+    scorer: ModelWithLoss,
     fill: Fill | None,
     compile: bool,
     recompute: bool,
@@ -90,7 +92,7 @@ def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: An
     return (output[0] + nothing, *output[1:]) if isinstance(output, tuple) else output + nothing
 
 
-def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
+def _compile(scorer: ModelWithLoss, blocks: Sequence[nn.Module], ragged: bool) -> None:
     """These blocks whole, or with none the regions. Blocks share one graph, so depth adds no time to compile."""
     import torch._dynamo
 
@@ -103,7 +105,7 @@ def _compile(scorer: Scorer, blocks: Sequence[nn.Module], ragged: bool) -> None:
     for block in blocks:
         block.forward = compiler(block.forward)
     for member in filter(None, (scorer, scorer.teacher)):
-        member.shares_openings = ragged  # which would change the number of tokens
+        member.shares_prefix = ragged  # which would change the number of tokens
         if not blocks:
             compile_regions(member.model, compiler)
     scorer.cross_entropy.chunk = torch.compile(scorer.cross_entropy.chunk, dynamic=True)

@@ -11,8 +11,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from treadle.model import flex, kernels
-from treadle.model.opening import places
+from treadle.model.cpu import kernels
+from treadle.model.cuda import flex
+from treadle.model.shared_prefix import places
 from treadle.types import to_device
 
 NAME = "treadle"
@@ -27,7 +28,7 @@ class Boundaries(NamedTuple):
     lengths: Tensor  # [examples], on the host
     offsets: Tensor | None  # [examples + 1], on the GPU, where it has the flash kernels
     longest: int
-    opening: Tensor | None = None  # on a CPU: the length of the opening that the examples share
+    prefix: Tensor | None = None  # on a CPU: the length of the prefix that the examples share
     row_length: int = 0  # on a GPU: that of every example, in a run whose examples are all alike
     block_masks: dict[int, flex.Mask] | None = None  # FlexAttention's, by window
 
@@ -35,12 +36,12 @@ class Boundaries(NamedTuple):
 def boundaries(
     lengths: tuple[int, ...],
     device: torch.device,
-    opening: int = 0,
+    prefix: int = 0,
     even_rows: bool = False,
     flex_windows: tuple[int, ...] = (),
 ) -> Boundaries:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return Boundaries(torch.tensor(lengths), None, 0, torch.tensor(opening))
+        return Boundaries(torch.tensor(lengths), None, 0, torch.tensor(prefix))
     return Boundaries(
         torch.tensor(lengths),
         to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device),
@@ -72,7 +73,7 @@ def packed_attention(
     fusable = not dropout and size == v.shape[-1]
     if fusable and not softcap and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
-        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.opening, scale, window)[0]
+        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.prefix, scale, window)[0]
         return output.to(dtype)[None], None
     q, k = q.to(dtype), k.to(dtype)
     takes_flash = fusable and bounds.offsets is not None and dtype != torch.float32 and size % 8 == 0 and size <= 256
@@ -115,8 +116,8 @@ def _general_attention(
     dropout: float,
     softcap: float | None,
 ) -> Tensor:
-    if bounds.opening:
-        kept, source = places(tuple(bounds.lengths.tolist()), int(bounds.opening))
+    if bounds.prefix:
+        kept, source = places(tuple(bounds.lengths.tolist()), int(bounds.prefix))
         q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
     outputs = []
     for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
@@ -126,7 +127,7 @@ def _general_attention(
         # Of SDPA's kernels only flash takes grouped heads, and without it SDPA would hold every score.
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
         outputs.append(nn.functional.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale))
-    return _join(outputs).index_select(0, kept) if bounds.opening else _join(outputs)
+    return _join(outputs).index_select(0, kept) if bounds.prefix else _join(outputs)
 
 
 def _tiled_attention(
@@ -152,15 +153,15 @@ def _tiled_attention(
 
 @torch.library.custom_op("treadle::cpu_attention", mutates_args=())
 def _cpu_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, opening: Tensor, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, prefix: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """One opaque operator, so that a compiled block stays one graph."""
     # Ours gives a thread a whole head of an example. torch's forward pass divides those further.
     fills_threads = 2 * len(lengths) * q.shape[1] >= torch.get_num_threads()
     attend = kernels.attention if fills_threads and kernels.can_take(q) else _torch_attention
-    if not opening:
+    if not prefix:
         return attend(q, k, v, lengths, scale, window)
-    kept, source = places(tuple(lengths.tolist()), int(opening))
+    kept, source = places(tuple(lengths.tolist()), int(prefix))
     q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
     output, log_sums = attend(q, k, v, lengths, scale, window)
     return output.index_select(0, kept), log_sums.index_select(0, kept)
@@ -168,18 +169,18 @@ def _cpu_attention(
 
 @torch.library.custom_op("treadle::cpu_attention_backward", mutates_args=())
 def _cpu_attention_backward(
-    grad: Tensor, saved: list[Tensor], lengths: Tensor, opening: Tensor, scale: float, window: int
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, prefix: Tensor, scale: float, window: int
 ) -> list[Tensor]:
     """`saved` is q, k, v and the forward pass's two results."""
     differentiate = kernels.attention_backward if kernels.can_take(grad) else _torch_attention_backward
-    if not opening:
+    if not prefix:
         return differentiate(grad, saved, lengths, scale, window)
-    kept, source = places(tuple(lengths.tolist()), int(opening))
+    kept, source = places(tuple(lengths.tolist()), int(prefix))
     grad = grad.new_zeros(len(source), *grad.shape[1:]).index_copy_(0, kept, grad)
     grads = differentiate(grad, [tensor.index_select(0, source) for tensor in saved], lengths, scale, window)
-    results, copies = [each.index_select(0, kept) for each in grads], (source < opening).nonzero()[:, 0]
-    for result, whole in zip(results[1:], grads[1:], strict=True):  # every example attends to the opening
-        result[:opening] = whole.index_select(0, copies).unflatten(0, (len(lengths), -1)).sum(0)
+    results, copies = [each.index_select(0, kept) for each in grads], (source < prefix).nonzero()[:, 0]
+    for result, whole in zip(results[1:], grads[1:], strict=True):  # every example attends to the prefix
+        result[:prefix] = whole.index_select(0, copies).unflatten(0, (len(lengths), -1)).sum(0)
     return results
 
 
@@ -189,8 +190,8 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple:
-    *saved, lengths, opening = ctx.saved_tensors
-    return *_cpu_attention_backward(grad, saved, lengths, opening, *ctx.options), None, None, None, None
+    *saved, lengths, prefix = ctx.saved_tensors
+    return *_cpu_attention_backward(grad, saved, lengths, prefix, *ctx.options), None, None, None, None
 
 
 _cpu_attention.register_autograd(_differentiate, setup_context=_remember)

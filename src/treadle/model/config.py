@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from treadle.errors import InputError, first_line
 from treadle.model.presets import PRESETS
-from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SEQ_LEN = 2048
 
 
 def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
@@ -59,6 +65,18 @@ def with_vocabulary(config: Any, size: int | None) -> Any:
 
 def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def row_length(recipe: Recipe, config: Any) -> int:
+    context, asked = context_length(config), recipe.data.seq_len
+    if recipe.model.preset and context and not asked:
+        return context
+    if not context or (asked or DEFAULT_SEQ_LEN) <= context:
+        return asked or DEFAULT_SEQ_LEN
+    if asked and "data.seq_len" in recipe.stated_keys():
+        raise InputError(f"data.seq_len={asked} is longer than the model's context of {context} tokens. Lower it.")
+    log.info("Rows are %s tokens, the model's context.", f"{context:,}")
+    return context
 
 
 def _has_local_parent(path: str) -> bool:

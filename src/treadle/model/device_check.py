@@ -11,11 +11,11 @@ from torch import Tensor
 from treadle import hardware
 from treadle.errors import TreadleError, first_line
 from treadle.model import self_check
-from treadle.model.assembly import make_scorer, make_trainee
+from treadle.model.assembly import make_trainee, with_loss
 from treadle.model.config import context_length
-from treadle.model.scorer import Scorer, expert_count
-from treadle.model.ternary import Quantizer
-from treadle.model.ternary_choice import choose_layout
+from treadle.model.ternary.choice import choose_layout
+from treadle.model.ternary.layers import Quantizer
+from treadle.model.wrapper import ModelWithLoss, expert_count
 from treadle.recipe import Recipe
 from treadle.types import Batch, Trainee
 
@@ -31,7 +31,7 @@ class NoReferenceError(TreadleError):
     """There is nothing to compare the fast path with."""
 
 
-def objection(config: Any, recipe: Recipe, device: torch.device, packed: bool, ragged: bool) -> str | None:
+def unsupported_reason(config: Any, recipe: Recipe, device: torch.device, packed: bool, ragged: bool) -> str | None:
     """`disagreement`, for a run: without a check that the first half has made already."""
     train = recipe.train
     is_compiled = True in (train.compile, train.compile_regions)
@@ -108,7 +108,7 @@ def _trainee(
     regions: bool = False,
     ragged: bool = True,
 ) -> Trainee:
-    scorer = make_scorer(model := copy.deepcopy(model), packed, device, dtype)
+    scorer = with_loss(model := copy.deepcopy(model), packed, device, dtype)
     scorer.cross_entropy.most_rows = 64  # so that chunks are summed
     if recipe.ternary:
         trust = recipe.model.trust_remote_code
@@ -128,7 +128,7 @@ def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
 
 
 def _results(trainee: Trainee, batch: Batch, device: torch.device) -> dict[str, Tensor]:
-    assert isinstance(trainee.module, Scorer)
+    assert isinstance(trainee.module, ModelWithLoss)
     loss = trainee.module(batch.to(device))["loss"]
     loss.backward()
     trainable = {name: parameter for name, parameter in trainee.named_parameters().items() if parameter.requires_grad}

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from treadle.errors import InputError, first_line
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.matmul import compute_dtype, product
-from treadle.model.ternary_layout import linear_layers
+from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import is_mamba_mixer
 from treadle.recipe.schema import Lora
 

@@ -12,10 +12,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from treadle.errors import first_line
-from treadle.model.opening import SHORTEST
-from treadle.model.scorer import Scorer
-from treadle.model.ternary_layout import linear_layers
+from treadle.model.shared_prefix import SHORTEST
+from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import build_empty, kind_of
+from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Batch
 
 LENGTHS = (13, 6, 6, 11)
@@ -37,7 +37,7 @@ _AT_MOST = {
 }
 
 
-def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
+def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
     """Why this architecture can't take packed batches, or None if it can."""
     if _rescales_positions(config.get_text_config(), seq_len):
         return "its rotary scaling depends on the longest example in a batch"
@@ -47,13 +47,13 @@ def objection(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
             own = random_model(shrunken(config), trust_remote_code)
             fast = copy.deepcopy(own)
             batch = _batch()
-            expected = _results(Scorer(own, False, torch.float32), batch)
+            expected = _results(ModelWithLoss(own, False, torch.float32), batch)
     except Exception as error:  # any architecture, so any failure
         return f"no small copy could be built to check the fast path ({first_line(error):.80})"
     if type(fast.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
     try:
-        actual = _results(Scorer(fast, True, torch.float32), batch)
+        actual = _results(ModelWithLoss(fast, True, torch.float32), batch)
     except Exception as error:
         return f"it does not run on packed examples ({first_line(error):.80})"
     for name, value in expected.items():
@@ -73,8 +73,8 @@ def idle_linears(config: Any, trust_remote_code: bool) -> set[str]:
             kinds = {layer: kind_of(name) for name, layer in linear_layers(model).items()}
             for layer in kinds:
                 layer.register_forward_pre_hook(lambda layer, _: called.add(kinds[layer]))
-            Scorer(model, False, torch.float32)(_batch())
-    except Exception:  # any architecture, so any failure; `objection` reports it
+            ModelWithLoss(model, False, torch.float32)(_batch())
+    except Exception:  # any architecture, so any failure; `unsupported_reason` reports it
         return set()
     return set(kinds.values()) - called
 
@@ -141,7 +141,7 @@ def _batch() -> Batch:
     return Batch(ids, positions, targets, ids.flip(0)[targets], LENGTHS, counts)
 
 
-def _results(scorer: Scorer, batch: Batch) -> dict[str, torch.Tensor]:
+def _results(scorer: ModelWithLoss, batch: Batch) -> dict[str, torch.Tensor]:
     sums = scorer(batch)
     torch.stack(list(sums.values())).sum().backward()
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in scorer.parameters()]

@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest, seed_for
-from treadle.model.quantize import plainest_latent, unpack
-from treadle.model.ternary_layout import TernaryLayout
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.ternary.quantize import plainest_latent, unpack
 
 log = logging.getLogger(__name__)
 

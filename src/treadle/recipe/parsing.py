@@ -12,7 +12,7 @@ import yaml
 
 from treadle.errors import InputError
 
-BUNDLED = Path(__file__).parent.parent / "recipes"
+BUNDLED = Path(__file__).with_name("bundled")
 MAX_FILE_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32

@@ -1,0 +1,47 @@
+"""What treadle stores beside a model's weights, in a checkpoint or a model folder."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.files import write_text
+
+METADATA = "treadle.json"
+BUFFERS = "buffers.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What treadle knows of a model that its other files don't say."""
+
+    format_version: int = 1
+    step: int | None = None
+    seq_len: int | None = None
+    chat: bool | None = None  # false if it was trained on plain text alone
+    config: dict[str, Any] = field(default_factory=dict)  # changes to an adapter's base
+    vocab_size: int | None = None  # of an adapter that brings embeddings for new tokens
+    exported: bool = False  # by `treadle export`, which may so replace it
+    files: list[str] = field(default_factory=list)  # that the export wrote; any others are the user's
+    recipe: dict[str, Any] | None = None  # for the model card, without local paths
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelMetadata":
+        if not (folder / METADATA).is_file():
+            return cls()
+        try:
+            values = json.loads((folder / METADATA).read_bytes())
+            if values["format_version"] != cls.format_version:
+                raise InputError(f"{folder} was written by a newer treadle. Upgrade treadle.")
+            return cls(**values)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{folder / METADATA} is damaged. Restore it, or delete it.") from None
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / METADATA, json.dumps(asdict(self), indent=2))
+
+
+def adapter_key(name: str) -> str:
+    """The name under which PEFT stores a parameter."""
+    return "base_model.model." + name.replace(".default", "")

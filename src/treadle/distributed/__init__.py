@@ -1,0 +1,1 @@
+"""Processes: starting them, joining them, agreeing among them and stopping them."""

@@ -1,0 +1,179 @@
+"""Joining the other processes of a job, whoever started them: `--nproc`, torchrun, deepspeed or srun."""
+
+import ipaddress
+import logging
+import os
+import socket
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from treadle import hardware
+from treadle.distributed.ranks import Ranks
+from treadle.errors import InputError, TreadleError
+
+log = logging.getLogger(__name__)
+
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+JOINING_SECONDS = 1800
+PATIENCE = timedelta(days=30)  # for a rank that is tokenising or saving; one that dies closes its sockets at once
+
+
+@contextmanager
+def joined(device_name: str, needs_group: bool) -> Iterator[tuple[Ranks, torch.device]]:
+    """This process's place in the job. `needs_group` makes a process group even if it is alone."""
+    adopt_slurm(os.environ)
+    rank, size, local_rank = (int(os.environ.get(name, default)) for name, default in _PLACE.items())
+    device = hardware.choose_device(device_name, local_rank)
+    if size == 1 and not needs_group:
+        yield Ranks(), device
+        return
+    if device.type == "mps":
+        raise InputError("torch has no distributed backend for mps. Use one process, or train.device=cpu.")
+    if device.type == "cuda" and rank == 0:
+        _warn_of_isolated_gpus(os.environ)
+    with ExitStack() as stack:
+        if GLOO_INTERFACE not in os.environ:  # a choice of ours lasts for the job, as backends make groups later
+            stack.callback(os.environ.pop, GLOO_INTERFACE, None)
+        yield stack.enter_context(_process_groups(rank, size, device)), device
+
+
+@contextmanager
+def _process_groups(rank: int, size: int, device: torch.device) -> Iterator[Ranks]:
+    ours = not dist.is_initialized()
+    if ours:
+        _initialize(rank, size, device)
+    quick, patient = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=PATIENCE)
+    hosts = Ranks(rank, size, quick=quick, patient=patient).gather(socket.gethostname())
+    ranks = Ranks(rank, size, hosts.count(hosts[rank]), quick, patient)
+    if "OMP_NUM_THREADS" not in os.environ and ranks.local_size > 1:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), hardware.cores() // ranks.local_size)))
+    try:
+        yield ranks
+    except BaseException:
+        if ours and size == 1:  # other ranks may be in a collective, and taking the group down would wait for them
+            dist.destroy_process_group()
+        raise
+    ranks.gather(None)  # nobody leaves while another still needs an answer
+    for group in [None] if ours else [quick, patient]:
+        dist.destroy_process_group(group)
+
+
+_PLACE = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0}
+
+
+def local_rank() -> int:
+    adopt_slurm(os.environ)
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def adopt_slurm(environ: MutableMapping[str, str]) -> None:
+    """Under srun, set torchrun's variables from Slurm's. A batch script has no step, and counts as one process."""
+    if "WORLD_SIZE" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return
+    environ["RANK"], environ["WORLD_SIZE"] = environ["SLURM_PROCID"], environ["SLURM_STEP_NUM_TASKS"]
+    environ["LOCAL_RANK"] = "0" if _sees_one_gpu(environ) else environ["SLURM_LOCALID"]
+    environ.setdefault("MASTER_PORT", str(20_000 + int(environ["SLURM_JOB_ID"]) % 10_000))
+    if "MASTER_ADDR" not in environ:
+        try:
+            command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
+            environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+        except (OSError, subprocess.CalledProcessError):
+            raise InputError("scontrol could not name the job's first node. Export it as MASTER_ADDR.") from None
+
+
+def _sees_one_gpu(environ: Mapping[str, str]) -> bool:
+    """As with Slurm's `--gpus-per-task=1`."""
+    return "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")
+
+
+def _warn_of_isolated_gpus(environ: Mapping[str, str]) -> None:
+    """Slurm can confine each task to its own GPU, and NCCL then fails or hangs as it opens a neighbour's memory."""
+    tasks = int(environ.get("SLURM_STEP_NUM_TASKS", 1))
+    share_a_node = tasks > int(environ.get("SLURM_STEP_NUM_NODES", tasks))
+    if share_a_node and _sees_one_gpu(environ) and environ.get("NCCL_P2P_DISABLE") != "1":
+        log.warning(
+            "Each Slurm task sees only its own GPU, which can break NCCL's peer-to-peer transfers within a node. "
+            "Ask for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+        )
+
+
+def _choose_gloo_interface(store: dist.Store, rank: int, size: int, environ: MutableMapping[str, str]) -> None:
+    """gloo in torch 2.11 to 2.13 listens on the host name's address. Where that is loopback, as Debian's /etc/hosts
+    makes it, other nodes are refused (pytorch issue 68726). So name the interface that routes to them."""
+    own = _source_address(environ["MASTER_ADDR"])
+    store.set(f"address/{rank}", own)  # on every rank, as another node may need it
+    if environ.get(GLOO_INTERFACE) or not _host_name_is_loopback():
+        return
+    addresses = [address.decode() for address in store.multi_get([f"address/{other}" for other in range(size)])]
+    if set(addresses) == {own}:  # one node, for which loopback will do
+        return
+    if not own:  # the master's node, where MASTER_ADDR is loopback too
+        own = _source_address(next(filter(None, addresses)))
+    for interface, entries in psutil.net_if_addrs().items():
+        if own and any(entry.address.partition("%")[0] == own for entry in entries):  # IPv6 may add "%scope"
+            environ[GLOO_INTERFACE] = interface
+            return
+
+
+def _source_address(host: str) -> str:
+    """This node's address on the route to `host`. Empty if that is loopback, or if there is no route."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)  # for UDP, this chooses a route and sends nothing
+                own = probe.getsockname()[0]
+                return "" if ipaddress.ip_address(own).is_loopback else own
+    return ""
+
+
+def _host_name_is_loopback() -> bool:
+    """As gloo sees it: it takes the name's first address that it can bind, and loopback if there is none."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return ipaddress.ip_address(address[0]).is_loopback
+    return True
+
+
+def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun 2.13 keeps its store across restarts, with the addresses of dead ranks in it, and its agents count
+    restarts differently. So rank 0 hands a new prefix to each rank, in answer to a name that the rank has just made."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"treadle/asks/{rank}", name)
+        name = store.get(f"treadle/answer/{name}").decode()
+        store.set(f"treadle/{name}/heard/{rank}", "")
+    deadline = time.monotonic() + JOINING_SECONDS
+    for other in range(1, size) if rank == 0 else ():
+        while not store.check([f"treadle/{name}/heard/{other}"]):
+            if time.monotonic() > deadline:
+                raise TreadleError(f"Rank {other} did not join the job. See that node's output.")
+            store.set(f"treadle/answer/{store.get(f'treadle/asks/{other}').decode()}", name)
+            time.sleep(0.005)
+    return dist.PrefixStore(name, store)
+
+
+def _initialize(rank: int, size: int, device: torch.device) -> None:
+    store: dist.Store
+    if size == 1:
+        store = dist.HashStore()
+    elif meeting_file := os.environ.get("TREADLE_RENDEZVOUS_FILE"):  # from `--nproc`, which so needs no free port
+        store = dist.FileStore(meeting_file, size)
+    elif "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+        store = _fresh_corner(next(dist.rendezvous("env://"))[0], rank, size)
+        _choose_gloo_interface(store, rank, size, os.environ)
+    else:
+        raise InputError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. Use torchrun or --nproc.")
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if on_gpu else None
+    )

@@ -1,0 +1,73 @@
+"""Agreement between processes on plain Python values. It runs on the host, so it never waits for a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.errors import TreadleError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world_size: int = 1
+    local_size: int = 1
+    quick: dist.ProcessGroup | None = None  # gloo, with the usual timeout
+    patient: dist.ProcessGroup | None = None  # gloo, for waiting while another rank works
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, value: int) -> int:
+        return int(self._reduce([value], "MAX")[0])
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.max(flag))
+
+    def gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self.patient)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If it fails on one with a TreadleError, all raise that error."""
+        result: T | TreadleError
+        try:
+            result = work()
+        except TreadleError as error:
+            result = error
+        results = []
+        for outcome in self.gather(result):
+            if isinstance(outcome, TreadleError):
+                raise outcome
+            results.append(outcome)
+        return results
+
+    def together(self, work: Callable[[], T]) -> T:
+        """This rank's own result of `work`, once all have finished it, however long that takes."""
+        results: list[T] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 while the others wait for its result."""
+        result: Any = self.each(work if self.is_main else lambda: None)[0]
+        return result
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.world_size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), self.quick)
+        return tensor.tolist()

@@ -1,0 +1,68 @@
+"""How a launch ends, and the reasons to pause: a step, a time limit or a signal."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from treadle.recipe.schema import Train
+
+if TYPE_CHECKING:  # the launcher imports no torch
+    from treadle.distributed.ranks import Ranks
+
+EXIT_CODES = {signal.SIGUSR1: 0, signal.SIGTERM: 143, signal.SIGINT: 130}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    step: int
+    finished: bool  # false if the run paused, and the same call would resume it
+    exit_code: int = 0
+
+
+class Pause(NamedTuple):
+    reason: str
+    exit_code: int
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None], *signals: signal.Signals) -> Iterator[None]:
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in signals if can_handle}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+
+
+class Stopper:
+    def __init__(self, train: Train) -> None:
+        self._train = train
+        self._launched = time.monotonic()
+        self._signal = 0
+
+    def catching(self, *signals: signal.Signals) -> AbstractContextManager[None]:
+        """Note these signals for the end of the step. A second Ctrl-C interrupts at once."""
+
+        def note(number: int, frame: object) -> None:
+            if number == self._signal == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        return handling(note, *signals)
+
+    def pause_after(self, step: int, ranks: "Ranks") -> Pause | None:
+        """The same answer on every rank, whichever of them got a signal or has the faster clock."""
+        if number := ranks.max(self._signal):
+            return Pause(signal.Signals(number).name, EXIT_CODES[signal.Signals(number)])
+        if step == self._train.stop_at:
+            return Pause("train.stop_at", 0)
+        if self._train.max_minutes and ranks.any(time.monotonic() - self._launched > 60 * self._train.max_minutes):
+            return Pause("train.max_minutes", 0)
+        return None

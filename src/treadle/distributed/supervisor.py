@@ -1,0 +1,137 @@
+"""Running a task in several processes on this machine.
+
+torchrun would do, but it ends every failure with exit code 1 and its own traceback, takes SIGUSR1 for
+a request to die, and leaves its workers running if it is killed.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle.distributed.stopping import EXIT_CODES, handling
+from treadle.errors import InputError, TreadleError
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun, deepspeed or srun started, if one of them did."""
+    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+
+
+def is_first_rank() -> bool:
+    return launched_ranks() == 1 or os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == "0"
+
+
+def on_ranks(task: Callable[[], T], nproc: int | None) -> T:
+    """One rank's result of `task`, from `nproc` new processes, or else from this one."""
+    if nproc is not None and nproc < 1:
+        raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    launched = launched_ranks()
+    if launched > 1 and nproc and is_first_rank():
+        print(f"Warning: --nproc has no effect under a launcher. The job has {launched} ranks in all.", file=sys.stderr)
+    if launched > 1 or nproc in (None, 1):
+        return task()
+    with tempfile.TemporaryDirectory() as scratch:
+        return _supervise(task, nproc or 1, Path(scratch) / "rendezvous")
+
+
+def _supervise(task: Callable[[], T], nproc: int, meeting_file: Path) -> T:
+    # Ranks fork from a server that has done the imports once, and has touched no device.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["treadle.training.run"])
+    workers: dict[Connection, BaseProcess] = {}
+
+    def forward(number: int, frame: object) -> None:
+        # By the pipe, since `is_alive` asks the fork server, which a signal to the whole group has just killed.
+        for reader, worker in workers.items():
+            if worker.pid and not reader.closed:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)
+
+    try:
+        for rank in range(nproc):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "TREADLE_RENDEZVOUS_FILE": meeting_file}
+            environ = dict(os.environ) | {name: str(value) for name, value in place.items()}
+            reader, writer = context.Pipe(duplex=False)
+            workers[reader] = context.Process(target=_work, args=(task, environ, writer))
+            workers[reader].start()
+            writer.close()
+        with handling(forward, *EXIT_CODES):  # with no deadline, since saving a large model takes minutes
+            return _await(workers)
+    finally:
+        forward(signal.SIGKILL, None)
+        for worker in workers.values():
+            if worker.pid:
+                worker.join()
+
+
+def _await(workers: dict[Connection, BaseProcess]) -> Any:
+    """The ranks' outcome, or the failure that came first: the later ones only say that a peer has gone."""
+    waiting = {reader: rank for rank, reader in enumerate(workers)}
+    failures: list[tuple[float, BaseException]] = []
+    while waiting and (ready := wait(list(waiting), GRACE_SECONDS if failures else None)):
+        for reader in [reader for reader in waiting if reader in ready]:
+            rank = waiting.pop(reader)
+            try:
+                when, result = reader.recv()
+            except EOFError:
+                workers[reader].join()
+                when, result = 0.0, _death(rank, workers[reader].exitcode or 0)
+            reader.close()
+            if isinstance(result, BaseException):
+                failures.append((when, result))
+            else:
+                outcome = result
+                workers[reader].join()
+    if failures:
+        raise min(failures, key=lambda failure: failure[0])[1]
+    return outcome
+
+
+def _death(rank: int, exit_code: int) -> TreadleError:
+    cause = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+    hint = ", which often means that memory ran out (`treadle plan` says what to change)" * (
+        exit_code == -signal.SIGKILL
+    )
+    error = TreadleError(f"Rank {rank} {cause}{hint}. The same command resumes from the last checkpoint.")
+    error.exit_code = 143 if exit_code == -signal.SIGTERM else 1
+    return error
+
+
+def _work(task: Callable[[], object], environ: dict[str, str], report: Connection) -> None:
+    os.setsid()  # or Ctrl-C would come twice, from the terminal and from the launcher
+    os.environ.clear()
+    os.environ.update(environ)
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    result: object
+    try:
+        result = task()
+    except (TreadleError, KeyboardInterrupt) as error:
+        result = error
+    except Exception:
+        result = TreadleError(f"Rank {environ['RANK']} failed:\n{traceback.format_exc().rstrip()}")
+    report.send((time.time(), result))
+    if isinstance(result, BaseException):
+        sys.stdout.flush()
+        os._exit(1)  # a normal exit could wait for peers that are stuck in a collective
+
+
+def _die_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher
+    launcher.join()
+    os._exit(1)

@@ -1,0 +1,90 @@
+"""`treadle export`: any model that treadle opens, as a Hugging Face folder or a GGUF file."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from treadle.checkpoint.metadata import ModelMetadata
+from treadle.distributed.ranks import Ranks
+from treadle.errors import InputError, import_extra
+from treadle.export import gguf_file
+from treadle.export.folder import ModelWriter, stop_ids
+from treadle.export.formats import unsupported_reasons
+from treadle.export.weight_files import FILE_BYTES
+from treadle.files import replacing, writing
+from treadle.inference.saved import Saved, command_settings
+from treadle.metrics import logs
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.recipe.parsing import Overrides
+
+log = logging.getLogger(__name__)
+
+FOLDER_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+DTYPES = {"hf": tuple(FOLDER_DTYPES), "gguf": gguf_file.DTYPES}  # the first of each is the default
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    format: str,
+    out: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    overrides: Overrides | None = None,
+) -> Path:
+    """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the float weights."""
+    format, out = format.lower(), Path(out).expanduser().resolve()
+    if format not in DTYPES:
+        raise InputError(f"--format must be hf or gguf, not {format}.")
+    dtype = (dtype or DTYPES[format][0]).lower().replace("fp", "f")
+    if dtype not in DTYPES[format]:
+        raise InputError(f"--dtype for {format} must be one of {', '.join(DTYPES[format])}, not {dtype}.")
+    if format == "gguf":
+        import_extra("gguf")
+    with logs.console(info_on_stdout=True):
+        saved = Saved.find(model, command_settings(overrides, "export"))
+        _check_destination(out, format, saved, overwrite)
+        layout = TernaryLayout.of(saved.config)
+        reasons = unsupported_reasons(saved.config, saved.tokenizer, layout, saved.trust_remote_code)
+        if reasons[format]:
+            others = [f"--format {name} works." for name, reason in reasons.items() if not reason]
+            advice = others[0] if others else "`treadle generate` and `treadle eval` run it as it is."
+            raise InputError(f"{saved.path} can't be exported to {format}: {reasons[format]}. {advice}")
+        if layout and (format, dtype) == ("hf", "f16"):
+            raise InputError("transformers' BitNet layer overflows in f16, and gives zeros. Use --dtype bf16 or f32.")
+        if saved.tokenizer.vocab_size > saved.vocab_size:
+            sizes = f"{saved.tokenizer.vocab_size:,} tokens, and the model {saved.vocab_size:,} embeddings"
+            raise InputError(f"The tokenizer has {sizes}. Check tokenizer.path.")
+        network = saved.weights()
+        if format == "gguf":
+            with writing(out), replacing(out) as draft:
+                stops = stop_ids(network, saved.tokenizer, [])
+                gguf_file.write(network, saved.tokenizer, stops, draft, out.stem, dtype)
+        else:
+            metadata = replace(saved.metadata, config={}, vocab_size=None, exported=True)
+            writer = ModelWriter(
+                network, saved.tokenizer, None, [], metadata, FILE_BYTES[1], FOLDER_DTYPES[dtype], with_latent=False
+            )
+            writer.save(out, metadata.step, network.get_parameter, Ranks())
+        size = sum(path.stat().st_size for path in (out.iterdir() if out.is_dir() else [out]))
+        log.info("Wrote %s (%.1f MB)", out, size / 1e6)
+    return out
+
+
+def _check_destination(out: Path, format: str, saved: Saved, overwrite: bool) -> None:
+    if out.exists() and out.is_dir() != (format == "hf"):
+        kind, example = ("folder", out.with_suffix("")) if format == "hf" else ("file", out / "model.gguf")
+        raise InputError(f"--out must name a {kind} for {format}, such as {example}.")
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if any(Path(source).resolve().is_relative_to(out.resolve()) for source in filter(None, (saved.path, saved.base))):
+        raise InputError(f"{out} holds the model that is being exported. Set another --out.")
+    if not (ModelMetadata.read(out).exported if out.is_dir() else gguf_file.is_export(out)):
+        raise InputError(f"{out} exists and is not an earlier export. Set another --out.")
+    if out.is_dir() and (added := sorted({path.name for path in out.iterdir()} - set(ModelMetadata.read(out).files))):
+        raise InputError(f"{out} holds {added[0]}, which no export wrote. Move it away, or set another --out.")
+    if not overwrite:
+        raise InputError(f"{out} exists. Add --overwrite to replace it, or set another --out.")

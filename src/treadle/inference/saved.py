@@ -1,0 +1,159 @@
+"""Opening whatever a command's MODEL names: a run, a checkpoint, a model or adapter folder, or a hub id."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, adapter_key
+from treadle.checkpoint.run_folder import is_run
+from treadle.checkpoint.shards import Checkpoint, is_checkpoint, newest_checkpoint, open_checkpoint
+from treadle.data.tokenizer import load_tokenizer, read_template
+from treadle.distributed.ranks import Ranks
+from treadle.errors import InputError, first_line
+from treadle.model.config import stored_config
+from treadle.model.four_bit import preload_bitsandbytes
+from treadle.model.ternary.layers import Quantizer
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.ternary.quantize import plainest_latent, ternary_weights
+from treadle.model.weights import build_empty, cast, initialize, load_pretrained, modules_outside
+from treadle.recipe import Recipe
+from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
+from treadle.recipe.schema import known_keys
+
+log = logging.getLogger(__name__)
+
+LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
+RUNNING_KEYS = ("train.device", "train.precision")
+
+Location = str | os.PathLike[str]
+
+
+def command_settings(overrides: Overrides | None, command: str, *more_keys: str) -> Recipe:
+    """The keys of a command that takes a MODEL, where most of a recipe has no meaning."""
+    changes = dict(leaves(parse_overrides(overrides or ())))
+    keys = (*LOADING_KEYS, *more_keys)
+    if unused := [key for key in changes if key in known_keys() and not key.startswith(keys)]:
+        raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
+    return Recipe.from_dict(overridden({}, changes))
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: str
+    base: str | None  # an adapter's
+    checkpoint: Checkpoint | None
+    config: Any
+    tokenizer: Any
+    metadata: ModelMetadata
+    trust_remote_code: bool
+
+    @classmethod
+    def find(cls, location: str | os.PathLike[str], recipe: Recipe) -> "Saved":
+        """Everything but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
+        path, checkpoint = _resolve(str(location))
+        trust, metadata = recipe.model.trust_remote_code, ModelMetadata.read(Path(path))
+        base = None
+        if adapter_config := _file(path, "adapter_config.json"):
+            try:
+                base = json.loads(adapter_config.read_bytes())["base_model_name_or_path"] or ""
+            except (ValueError, KeyError):
+                raise InputError(f"{adapter_config} does not name a base model. Restore the file.") from None
+        config = stored_config(path if base is None else base, metadata.config | recipe.model.config, trust)
+        own = path if base is None or _file(path, "tokenizer_config.json") else base
+        tokenizer = load_tokenizer(recipe.tokenizer.path or own, trust)
+        if recipe.tokenizer.chat_template:
+            tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
+        return cls(path, base, checkpoint, config, tokenizer, metadata, trust)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.metadata.vocab_size or self.config.get_text_config().vocab_size
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """A transformers model that is ready to run."""
+        model = self.weights()
+        if layout := TernaryLayout.of(model.config):
+            Quantizer(model, layout, dtype, sharded=False)
+        cast(list(model.modules()), dtype)
+        return model.to(device)
+
+    def weights(self) -> Any:
+        """A plain model in fp32, with any adapter merged. Ternary layers are left as linear ones, with latent weights
+        that no rounding can move to another sign."""
+        if self.checkpoint and self.base is None:
+            model = build_empty(self.config, self.trust_remote_code)
+            initialize(model, 0, list(modules_outside(model, [])))  # for the buffers that are not stored
+            buffers = self.checkpoint.path / BUFFERS
+            model.load_state_dict(
+                self.checkpoint.weights() | (load_file(buffers) if buffers.exists() else {}), strict=False
+            )
+        else:
+            model = load_pretrained(
+                self.base or self.path, self.config, torch.float32, self.trust_remote_code, self.metadata.vocab_size
+            )
+        if self.base is not None:
+            model = self._merged(model)
+        if _file(self.path, "generation_config.json"):
+            try:
+                model.generation_config = GenerationConfig.from_pretrained(self.path)
+            except (OSError, ValueError) as error:
+                raise InputError(f"{self.path}/generation_config.json can't be used: {first_line(error)}") from None
+        if layout := TernaryLayout.of(self.config):
+            for layer in layout.layers(model).values():  # new parameters, so that tied embeddings stay float
+                layer.weight = torch.nn.Parameter(plainest_latent(*ternary_weights(layer.weight, layout.dtype)))
+            replace(layout, precision="fp32", tied=layout.tied and not layout.head).store_in(model.config)
+        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        return model.requires_grad_(False).eval()
+
+    def _merged(self, model: Any) -> Any:
+        from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+
+        if not self.checkpoint and not _file(self.path, "adapter_model.safetensors"):
+            raise InputError(f"{self.path} has no adapter_model.safetensors. treadle never unpickles weights.")
+        preload_bitsandbytes()
+        config = PeftConfig.from_pretrained(self.path)
+        try:
+            if self.checkpoint:
+                adapted = get_peft_model(model, config)
+                set_peft_model_state_dict(adapted, {adapter_key(k): v for k, v in self.checkpoint.weights().items()})
+            else:
+                adapted = PeftModel.from_pretrained(model, self.path)
+        except Exception as error:  # a truncated file, or another base than it was trained on
+            raise InputError(f"Can't put the adapter {self.path} on {self.base}: {first_line(error)}") from None
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        if any(hasattr(end, "base_layer") for end in ends):  # merging into one would change its tied twin too
+            head = getattr(ends[1], "base_layer", ends[1])
+            head.weight = torch.nn.Parameter(head.weight.clone())
+        return adapted.merge_and_unload()
+
+
+def _resolve(path: str) -> tuple[str, Checkpoint | None]:
+    folder = Path(path).expanduser()
+    if folder.suffix.lower() == ".gguf":
+        raise InputError(f"{path} is for llama.cpp. treadle opens the run that it came from, or its hf export.")
+    if is_checkpoint(folder):
+        return str(folder), open_checkpoint(folder, Ranks())
+    if not is_run(folder):
+        return str(folder) if folder.exists() else path, None
+    checkpoint = None if (folder / "final").is_dir() else newest_checkpoint(folder / "checkpoints", Ranks())
+    chosen = checkpoint.path if checkpoint else folder / "final"
+    if not chosen.is_dir():
+        raise InputError(f"The run {path} has neither final/ nor a checkpoint yet.")
+    log.info("Using %s", chosen)
+    return str(chosen), checkpoint
+
+
+def _file(path: str, name: str) -> Path | None:
+    try:
+        return Path(cached_file(path, name))
+    except (OSError, ValueError, TypeError):
+        return None

@@ -1,0 +1,1 @@
+"""treadle's own CPU kernels, and the layers that call them."""

@@ -1,0 +1,47 @@
+"""Llama's norm and MLP through the CPU kernels, in any architecture that has the same code for them.
+
+A compiled block fuses these itself. This is for the runs that are too short to repay compiling, and for evaluation.
+"""
+
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from treadle.model.cpu import kernels
+from treadle.model.matmul import compute_dtype
+
+
+def fuse_layers(model: nn.Module) -> None:
+    # Methods, since torch's compiler tells partial functions apart by identity, and would compile every block anew.
+    for module in model.modules():
+        if runs_as(module, LlamaRMSNorm):
+            module.forward = MethodType(_norm, module)
+        elif is_swiglu(module):
+            module.forward = MethodType(_mlp, module)
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    return runs_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
+
+
+def runs_as(module: nn.Module, kind: Any) -> bool:
+    """transformers copies these classes into each architecture, and some namesakes differ, as Gemma's norm does."""
+    code, known = getattr(type(module).forward, "__code__", None), kind.forward.__code__
+    return all(getattr(code, part, None) == getattr(known, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _norm(norm: Any, x: Tensor) -> Tensor:
+    if norm.weight.shape != x.shape[-1:] or not kernels.can_take(x, norm.weight):
+        return type(norm).forward(norm, x)
+    dtype = compute_dtype(x) if compute_dtype(x) in kernels.DTYPES else x.dtype
+    return kernels.RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.variance_epsilon, dtype).view(x.shape)
+
+
+def _mlp(mlp: Any, x: Tensor) -> Tensor:
+    if compute_dtype(x) not in kernels.DTYPES or not kernels.can_take(x):
+        return type(mlp).forward(mlp, x)
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    return mlp.down_proj(kernels.SwiGlu.apply(gate.flatten(0, -2), up.flatten(0, -2)).view(up.shape))

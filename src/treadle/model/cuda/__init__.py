@@ -1,0 +1,1 @@
+"""What makes a GPU fast without a kernel of our own: compiled regions and FlexAttention."""

@@ -1,0 +1,93 @@
+"""A block's memory-bound parts, each compiled alone: the norms, the rotary embedding and the gated activation.
+
+They compile in seconds, where a whole block takes a minute, and leave the linear layers to whoever runs them, such as
+bitsandbytes. Each region is the architecture's own code, so it fuses Gemma's norm as well as Llama's.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
+
+from treadle.model.cpu.fused_layers import runs_as
+from treadle.model.experts import is_experts
+from treadle.model.matmul import compute_dtype
+
+Compiler = Callable[[Callable], Callable]
+ROTATION = "apply_rotary_pos_emb"
+WRITTEN_OUT_ACTIVATIONS = ("NewGELUActivation", "FastGELUActivation", "QuickGELUActivation")
+
+
+def compile_regions(model: nn.Module, compiler: Compiler) -> None:
+    whole, gated = compiler(_whole), compiler(_gated)
+    for module in model.modules():
+        if _is_norm(module) or type(module).__name__ in WRITTEN_OUT_ACTIVATIONS:
+            module.forward = partial(whole, module)
+        elif runs_as(module, LlamaMLP):
+            module.forward = partial(_mlp, gated, module)
+        elif runs_as(module, Phi3MLP):
+            module.forward = partial(_joined_mlp, compiler(_halves_gated), module)
+        elif is_experts(module):
+            module.forward = compiler(module.forward)
+        elif forward := _with_compiled_rotation(type(module).forward, compiler):
+            module.forward = partial(forward, module)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """torch's own LayerNorm too: it is one kernel, but autocast has it keep its input and give its result in fp32."""
+    kind = type(module)
+    is_named_so = kind.__name__.endswith(("RMSNorm", "LayerNorm")) and kind is not nn.RMSNorm  # a ternary layer's
+    return is_named_so and len(inspect.signature(kind.forward).parameters) == 2
+
+
+def _whole(layer: Any, x: Tensor) -> Tensor:
+    # In the compute type, or autocast would make and keep a copy for each layer that reads it.
+    return type(layer).forward(layer, x).to(compute_dtype(x))
+
+
+def _gated(activation: Callable, gate: Tensor, up: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+def _halves_gated(activation: Callable, gate_and_up: Tensor) -> Tensor:
+    return _gated(activation, *gate_and_up.chunk(2, -1))
+
+
+def _mlp(gated: Callable, mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(gated(mlp.act_fn, mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _joined_mlp(gated: Callable, mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(gated(mlp.activation_fn, mlp.gate_up_proj(x)))
+
+
+def _rotated(rotate: Callable, *arguments: Any, **options: Any) -> Any:
+    result = rotate(*arguments, **options)
+    if isinstance(result, Tensor):
+        return result.to(compute_dtype(result))
+    return tuple(tensor.to(compute_dtype(tensor)) for tensor in result)
+
+
+def _with_compiled_rotation(forward: Callable, compiler: Compiler) -> Callable | None:
+    """A copy of an attention layer's `forward` that finds the compiled rotation among its globals. Replacing the
+    global itself would change every other model of that architecture in the process."""
+    if not isinstance(forward, FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__
+    if wrapped := getattr(forward, "__wrapped__", None):  # as transformers 5.27 renames a keyword
+        inner = _with_compiled_rotation(wrapped, compiler)
+        if not inner or not cells:
+            return None
+        cells = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in cells)
+    elif ROTATION in forward.__code__.co_names and ROTATION in names:
+        names = names | {ROTATION: partial(compiler(_rotated), names[ROTATION])}
+    else:
+        return None
+    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy

@@ -1,0 +1,1 @@
+"""Ternary weights and int8 activations (BitNet b1.58), for quantisation-aware training."""

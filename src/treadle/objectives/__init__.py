@@ -1,0 +1,1 @@
+"""What is minimised. Each module holds the whole arithmetic of one method."""

@@ -1,0 +1,49 @@
+"""Which parameters go to AdamW and which to Muon, and the learning-rate schedules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from treadle.optim.muon import Muon
+from treadle.recipe.schema import Optim
+from treadle.types import OptimizerFactory
+
+
+def learning_rate(optim: Optim, steps: int, step: int) -> float:
+    """The rate of `step`, counted from 1. The decay reaches `min_lr` as the last step ends, so no step is wasted."""
+    warmup = optim.warmup_steps or 0
+    if step <= warmup:
+        return optim.lr * step / warmup
+    if optim.schedule == "constant":
+        return optim.lr
+    decay_from = max(warmup, steps * (1 - optim.decay_ratio)) if optim.schedule == "wsd" else warmup
+    done = max(0, step - 1 - decay_from) / (steps - decay_from)
+    height = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
+    return optim.min_lr + (optim.lr - optim.min_lr) * height
+
+
+def optimizer_factory(
+    optim: Optim, parameters: Mapping[str, nn.Parameter], hidden_matrices: Collection[str], muon_dtype: torch.dtype
+) -> OptimizerFactory:
+    """Sort parameters by name now, because a backend may flatten or replace them before it builds optimizers."""
+    for_muon = set(hidden_matrices if optim.name == "muon" else ())
+    decaying = {name for name, parameter in parameters.items() if parameter.ndim >= 2}
+
+    def build(trainable: Mapping[str, nn.Parameter]) -> list[Optimizer]:
+        by_decay = defaultdict(list)
+        for name, parameter in trainable.items():
+            if name not in for_muon:
+                by_decay[optim.weight_decay if name in decaying else 0.0].append(parameter)
+        optimizers: list[Optimizer] = []
+        if by_decay:
+            groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+            optimizers.append(AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True))
+        if matrices := [parameter for name, parameter in trainable.items() if name in for_muon]:
+            optimizers.append(Muon(matrices, optim.lr, optim.weight_decay, muon_dtype))
+        return optimizers
+
+    return build

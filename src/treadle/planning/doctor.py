@@ -1,0 +1,150 @@
+"""`treadle doctor`: whether this machine runs each fast path correctly, and how fast it multiplies and communicates."""
+
+import faulthandler
+import platform
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig
+
+from treadle import hardware
+from treadle.distributed import joining, supervisor
+from treadle.errors import InputError, TreadleError, first_line
+from treadle.metrics import logs
+from treadle.metrics.gauges import measured_flops
+from treadle.model import device_check
+from treadle.model.cpu import kernels
+from treadle.recipe import Recipe
+
+PACKAGES = ("treadle", "torch", "triton", "transformers", "peft", "deepspeed", "bitsandbytes")
+COLLECTIVE_SECONDS = 120  # a broken link shows as a hang
+COLLECTIVE_VALUES = 1 << 22
+_SIZES = {
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "num_hidden_layers": 2,
+}
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    versions: dict[str, str]
+    devices: list[str]
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+def diagnose(
+    device: str = "auto",
+    *,
+    nproc: int | None = None,
+    compile: bool = True,
+    show: Callable[[Check], None] = lambda _: None,
+) -> Diagnosis:
+    """`nproc` is the ranks of the collective: by default one for each GPU, or two. `show` gets each check at once."""
+    if nproc is not None and nproc < 1:
+        raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    name = Recipe().replace({"train.device": device}).train.device
+    checks = []
+    with logs.console():
+        for check in _checks(name, nproc, compile):
+            show(check)
+            checks.append(check)
+    return Diagnosis(versions(), devices(), checks)
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in PACKAGES:
+        found[package] = next((each.version for each in metadata.distributions(name=package)), "not installed")
+    return found | ({"CUDA": torch.version.cuda} if torch.version.cuda else {})
+
+
+def devices() -> list[str]:
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.backends.cpu.get_cpu_capability()}"
+    found = [f"cpu: {cpu}, {hardware.cores()} cores, {hardware.total_host_memory() / 2**30:.0f} GiB"]
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        found.append(f"cuda:{index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+    return found + ["mps"] * torch.backends.mps.is_available()
+
+
+def _checks(device_name: str, nproc: int | None, compile: bool) -> Iterator[Check]:
+    device = hardware.choose_device(device_name, joining.local_rank())
+    precision = hardware.precision_for("auto", device.type, hardware.has_bf16(device), _config("llama"))
+    flops = measured_flops(device, hardware.DTYPES[precision], 0.5)
+    yield Check("Matmul", True, f"{flops / 1e12:,.3g} TFLOP/s on {device} in {precision}")
+    if device.type == "cpu":
+        built = kernels.library() is not None
+        yield Check("CPU kernels", built, "built" if built else "they need a C++ compiler with OpenMP")
+
+    def self_check(name: str, model_type: str, changes: dict[str, Any], ragged: bool = True) -> Check:
+        recipe = Recipe().replace({"train.precision": precision} | changes)
+        try:
+            reason = device_check.disagreement(_config(model_type), recipe, device, True, ragged)
+        except TreadleError as error:
+            reason = str(error)
+        return Check(name, not reason, reason or "agrees with the model's own forward pass")
+
+    yield self_check("Packed examples", "llama", {})
+    yield self_check("Rows of one length", "llama", {}, ragged=False)
+    yield self_check("Soft caps and windows", "gemma2", {})
+    yield self_check("Mixture of experts", "mixtral", {})
+    yield self_check("LoRA", "llama", {"lora.r": 8})
+    yield self_check("Ternary layers", "llama", {"ternary.norm": "none"})
+    if compile and not hardware.can_compile(device):
+        yield Check("Compiler", device.type == "mps", "torch can't compile here, so runs are slower")
+    elif compile:
+        if device.type == "cuda":
+            yield self_check("Compiled regions", "gemma2", {"train.compile_regions": True})
+        yield self_check("Compiled blocks", "llama", {"lora.r": 8, "train.compile": True})
+    if device.type != "mps":
+        yield _collective(device.type, nproc)
+
+
+def _config(model_type: str) -> Any:
+    return AutoConfig.for_model(model_type, **_SIZES)
+
+
+def _collective(device_type: str, nproc: int | None) -> Check:
+    if nproc is None and supervisor.launched_ranks() == 1:
+        nproc = torch.cuda.device_count() if device_type == "cuda" else 2
+    try:
+        return supervisor.on_ranks(partial(_sum_over_ranks, device_type), nproc)
+    except (RuntimeError, TreadleError) as error:
+        return Check("All-reduce", False, first_line(error) if isinstance(error, RuntimeError) else str(error))
+
+
+def _sum_over_ranks(device_type: str) -> Check:
+    faulthandler.dump_traceback_later(COLLECTIVE_SECONDS, exit=True, file=2)
+    try:
+        with joining.joined(device_type, needs_group=True) as (ranks, device):
+            for _ in range(2):  # the first also connects the ranks
+                values = torch.full((COLLECTIVE_VALUES,), ranks.rank + 1.0, device=device)
+                started = time.perf_counter()
+                dist.all_reduce(values)
+                is_right = bool((values == ranks.world_size * (ranks.world_size + 1) / 2).all())
+                speed = values.nbytes / (time.perf_counter() - started)
+            where = f"over {ranks.world_size} rank{'s' * (ranks.world_size > 1)} with {dist.get_backend()}"
+            if ranks.any(not is_right):
+                return Check("All-reduce", False, f"a wrong sum {where}")
+            return Check("All-reduce", True, f"{speed / 1e9:.3g} GB/s {where}" if ranks.world_size > 1 else where)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,126 @@
+"""One rank's peak memory on a GPU: the largest of the few moments in a step at which it can peak."""
+
+from dataclasses import dataclass
+
+from treadle.model.head import chunk_rows
+from treadle.planning.activations import BlockMemory
+from treadle.planning.memory import MemoryModel
+
+ALLOCATOR_SLACK = 0.03  # what is reserved and can't be used, as a share of what is allocated
+MUON_COPIES = 5  # of a matrix, in the compute type, while it is orthogonalised
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuMemoryModel(MemoryModel):
+    block: BlockMemory
+
+    def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
+        state = self._state()
+        gradients = state.pop("gradients")
+        # DDP and DeepSpeed keep the gradients' buffers. Otherwise a step's first pass starts with none.
+        earlier = 0 if is_only_pass and self.recipe.parallel.backend in ("single", "fsdp") else gradients
+        between_steps = gradients * (self.recipe.parallel.backend in ("ddp", "deepspeed"))
+        moments = [
+            {"gradients": earlier} | self._in_the_loss(tokens),
+            {"gradients": earlier} | self._in_the_last_block(tokens),
+            {"gradients": gradients} | self._in_the_first_block(tokens, bool(earlier)),
+            {"gradients": gradients} | self._in_the_embeddings(bool(earlier)),
+            {"gradients": gradients} | self._in_the_update(),
+            {"gradients": between_steps} | self._validating(tokens),
+        ]
+        parts = state | max(moments, key=lambda moment: sum(moment.values()))
+        parts["runtime"] += ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
+        return {name: int(value) for name, value in parts.items() if value}
+
+    def _in_the_loss(self, tokens: int) -> dict[str, float]:
+        model, size = self.footprint, self.dtype.itemsize
+        # Compiled, a chunk's logits and their gradient; else its scores and log-probabilities too, in fp32.
+        per_logit = 2 * size + 8 * (not self._is_fused or self.whole_logits) + size * bool(model.teacher)
+        head = model.head * model.head_trains * (4 + size * self._casts_weights)
+        loss = self._logits(tokens) * per_logit + head + tokens * model.hidden * (4 + 2 * size)
+        return {"working copies": self._copies(), "activations": self._kept(tokens), "loss": loss}
+
+    def _in_the_last_block(self, tokens: int) -> dict[str, float]:
+        recomputed = self.recipe.train.recompute is True
+        return {
+            "working copies": self._copies() + recomputed * self.block.weight_copies + self._block_gradients(),
+            "activations": self._kept(tokens) + tokens * (recomputed * self.block.kept + self._working()),
+            "loss": self._head_gradient(),
+        }
+
+    def _in_the_first_block(self, tokens: int, accumulates: bool) -> dict[str, float]:
+        return {
+            "working copies": self._gathered() + self.block.weight_copies + accumulates * self._block_gradients(),
+            "activations": tokens * (self.block.kept + self._working()),
+            "loss": accumulates * self._head_gradient(),
+        }
+
+    def _in_the_embeddings(self, accumulates: bool) -> dict[str, float]:
+        model, size = self.footprint, self.dtype.itemsize
+        if self.recipe.parallel.shards_weights:  # their gradients are copied to fp32 to be scattered
+            return {"working copies": (model.trainable - model.trainable_in_blocks) * (size + 4)}
+        # Tied, the head's gradient waits for the embeddings' own, and their sum is a third tensor.
+        tensors = 2 * model.is_tied + accumulates
+        return {"working copies": self._gathered() + tensors * model.head * model.head_trains * self._held_size}
+
+    def _in_the_update(self) -> dict[str, float]:
+        is_muon = self.recipe.optim.name == "muon"
+        return {"working copies": is_muon * MUON_COPIES * self.footprint.largest_matrix * self.dtype.itemsize}
+
+    def _validating(self, tokens: int) -> dict[str, float]:
+        """Nothing is kept then, and nothing is compiled."""
+        model, size = self.footprint, self.dtype.itemsize
+        loss = self._logits(tokens, False) * (size + 8 + 4 * model.caps_logits) + tokens * model.hidden * (4 + size)
+        loss += model.head * model.head_trains * size * self._casts_weights
+        in_a_block = tokens * (3 * self.block.widest + 4 * 4 * model.hidden)
+        return {"working copies": self._gathered(), "validation": max(loss, in_a_block)}
+
+    def _kept(self, tokens: int) -> float:
+        per_block = self.block.input if self.recipe.train.recompute is True else self.block.kept
+        return tokens * (self.footprint.layers * per_block + self.block.input)
+
+    def _working(self) -> float:
+        """The gradients of a token that exist at once within a block."""
+        return (1 if self.recipe.train.compile is True else 2) * self.block.widest + 2 * self.block.input
+
+    def _copies(self) -> float:
+        is_kept = self.recipe.train.recompute is not True and not self.recipe.ternary
+        return self._gathered() + is_kept * self.footprint.layers * self.block.weight_copies
+
+    def _gathered(self) -> float:
+        """Copies that last for the whole pass."""
+        model, size = self.footprint, self.dtype.itemsize
+        if not self.recipe.parallel.shards_weights:
+            return model.in_linears * (size + 1) * bool(self.recipe.ternary)
+        # What lies outside the blocks, the block in use, and the buffers of it and of the next.
+        members = filter(None, (model, model.teacher))
+        return size * sum(each.parameters - each.in_blocks + 3 * each.in_blocks / each.layers for each in members)
+
+    def _block_gradients(self) -> float:
+        size = self.dtype.itemsize + 4 * self.recipe.parallel.shards_weights
+        return size * self.footprint.trainable_in_blocks / self.footprint.layers
+
+    def _head_gradient(self) -> float:
+        """A tied head's waits for the embeddings', and a sharded one's for the end of the pass."""
+        model = self.footprint
+        return model.head * model.head_trains * self._held_size * (model.is_tied or self.recipe.parallel.shards_weights)
+
+    def _logits(self, tokens: int, training: bool = True) -> int:
+        model = self.footprint
+        if not self.whole_logits and tokens:
+            chunks = -(-tokens // chunk_rows("cuda", model.vocabulary, model.hidden, model.head_trains, training))
+            tokens = -(-tokens // chunks)
+        return tokens * model.vocabulary
+
+    @property
+    def _is_fused(self) -> bool:
+        return True in (self.recipe.train.compile, self.recipe.train.compile_regions)
+
+    @property
+    def _held_size(self) -> int:
+        """Of a value of a weight that trains, as the forward pass meets it."""
+        return self.dtype.itemsize if self.recipe.parallel.backend in ("fsdp", "deepspeed") else 4
+
+    @property
+    def _casts_weights(self) -> bool:
+        return self._held_size != self.dtype.itemsize

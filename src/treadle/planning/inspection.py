@@ -1,0 +1,129 @@
+"""What a recipe will train on: shown, or written out as Megatron files. No weights are loaded."""
+
+import logging
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.deepspeed_config import DeepSpeedFile
+from treadle.data.batches import step_indices
+from treadle.data.corpus import Compiled, cache_of
+from treadle.data.encoding import Encoder
+from treadle.data.megatron import write_megatron
+from treadle.data.sources import locate
+from treadle.data.splits import WHOLE
+from treadle.errors import InputError
+from treadle.files import writing
+from treadle.metrics import logs
+from treadle.planning.inputs import open_tokenizer, prepare, trainable_folder, with_absolute_paths
+from treadle.planning.job import settle, with_global_batch
+from treadle.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+SHOWN_TOKENS = 1 << 16  # of one document of a stream
+
+
+def inspect(recipe: Recipe, *, examples: int = 3, step: int | None = None) -> dict[str, Any]:
+    """The sources and their first examples, and with `step` that step's rows exactly as they are trained on."""
+    return inspect_with_tokenizer(recipe, examples, step)[0]
+
+
+def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> tuple[dict[str, Any], Any]:
+    if examples < 0:
+        raise InputError("--examples can't be negative.")
+    with logs.console():
+        recipe = with_absolute_paths(recipe)
+        recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, world_size=1, resuming=False)
+        recipe = with_global_batch(recipe, ranks=1, resuming=False)
+        inputs = prepare(recipe)
+        inputs.corpus.report(counts=False)
+        sources = inputs.corpus.sources
+        found = {
+            "sources": [_summary(source) for source in sources],
+            "examples": list(islice(chain.from_iterable(map(_examples, sources)), examples)),
+        }
+        if step is not None:
+            job = settle(inputs)
+            if not 1 <= step <= job.steps:
+                raise InputError(f"--step is {step}, but the run has steps 1 to {job.steps}.")
+            rows = map(job.dataset.row, step_indices(step, job.global_batch, job.total_rows))
+            arrays = ("input_ids", "labels", "position_ids")
+            found["rows"] = [
+                {
+                    "source": row.source,
+                    **{name: getattr(row, name).tolist() for name in arrays},
+                    "lengths": list(row.lengths),
+                }
+                for row in rows
+            ]
+        return found, inputs.tokenizer
+
+
+def tokenize(recipe: Recipe, prefix: str | Path) -> None:
+    """Write all of `data.train`, unsplit and uncut, to PREFIX.bin and PREFIX.idx."""
+    with logs.console():
+        if Path(f"{prefix}.idx").exists() or Path(f"{prefix}.bin").exists():
+            raise InputError(f"{prefix}.bin or .idx already exists. Delete both, or choose another --out.")
+        if not recipe.data.train:
+            raise InputError("No data. Add data.train=FILE.")
+        sources = locate(recipe.data.train, "train")
+        recipe = recipe.replace({"model.path": recipe.model.path and trainable_folder(recipe.model.path)})
+        recipe, tokenizer = open_tokenizer(recipe)
+        encoder = Encoder(tokenizer, recipe.data.loss_on, cache_of(recipe.data), recipe.tokenizer.date)
+        stores = [encoder.store(source, WHOLE) for source in sources]
+        if recipe.data.loss_on != "all" and any(store.is_target is not None for store in stores):
+            log.warning("Megatron files hold no masks: training on these will put the loss on prompts too.")
+        if recipe.data.valid or recipe.data.test or any(source.weight for source in recipe.data.train):
+            log.warning("Only data.train is written, and without weights. Tokenize other sources one by one.")
+        with writing(Path(prefix)):
+            Path(prefix).parent.mkdir(parents=True, exist_ok=True)
+            if recipe.tokenizer.vocab_size or recipe.tokenizer.special_tokens:
+                tokenizer.save_pretrained(f"{prefix}.tokenizer")
+                log.info("These ids need tokenizer.path=%s.tokenizer", prefix)
+        write_megatron(str(prefix), stores, max(len(tokenizer), *(store.largest_id + 1 for store in stores)))
+        documents, tokens = sum(len(store.offsets) - 1 for store in stores), sum(len(store.tokens) for store in stores)
+        log.info("Wrote %s documents, %s tokens, to %s.bin and .idx", f"{documents:,}", f"{tokens:,}", prefix)
+
+
+def _summary(source: Compiled) -> dict[str, Any]:
+    """Of the whole source, before it is split. Counts are of what is kept."""
+    store, count = source.store, source.documents
+    tokens, targets = len(store.tokens), len(store.tokens) - 1
+    if source.usable is None and source.ends.mask_loss:
+        targets -= count - 1  # what follows the end of each document
+    if source.usable is not None:
+        count, starts = len(source.usable), store.offsets[source.usable]
+        stops = np.minimum(store.offsets[source.usable + 1], starts + source.seq_len)
+        tokens, mask = int((stops - starts).sum()), store.is_target
+        targets = (
+            tokens - count
+            if mask is None
+            else sum(int(np.count_nonzero(mask[a:b])) for a, b in zip(starts, stops, strict=True))
+        )
+    return {
+        "name": source.source.name,
+        "format": store.shape,
+        "examples": count,
+        "tokens": tokens,
+        "target_tokens": targets,
+        "truncated": source.truncated,
+        "skipped": source.skipped,
+    }
+
+
+def _examples(source: Compiled) -> Iterator[dict[str, Any]]:
+    store, is_stream = source.store, source.usable is None
+    for number in range(source.documents) if source.usable is None else source.usable:
+        start, whole = int(store.offsets[number]), int(store.offsets[number + 1] - store.offsets[number])
+        span = slice(start, start + min(whole, SHOWN_TOKENS if is_stream else source.seq_len))
+        ids = store.tokens[span].tolist()
+        if store.is_target is not None:
+            is_target = store.is_target[span].tolist()
+        else:  # in a stream, a document's first token is predicted from the end of the one before
+            first = is_stream and number > 0 and not source.ends.mask_loss
+            is_target = [bool(first), *[True] * (len(ids) - 1)][: len(ids)]
+        yield {"source": source.source.name, "input_ids": ids, "is_target": is_target, "length": whole}

@@ -1,0 +1,197 @@
+"""A model's sizes, and the memory and arithmetic that training it takes. All comes from the architecture alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.model.cpu.fused_layers import is_swiglu
+from treadle.model.head import CrossEntropy, chunk_rows
+from treadle.model.ternary.layout import linear_layers
+from treadle.model.weights import find_blocks, hidden_matrices
+from treadle.recipe import Recipe
+
+MIB = 1 << 20
+RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
+COMPILER_BYTES = 200 * MIB
+HEAP_SLACK = 1.25  # for the holes in a CPU's heap, which keeps what is freed
+FP32_HEAP_SLACK = 1.3  # on top of that, as measured: a later pass fits fewer of the holes than in half precision
+FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Counts of values."""
+
+    parameters: int
+    trainable: int
+    layers: int
+    hidden: int
+    inner: int  # the width of the MLP that a token passes through
+    vocabulary: int
+    in_blocks: int
+    trainable_in_blocks: int
+    in_linears: int  # in the blocks' linear layers, which are what gets quantised
+    idle_experts: int  # what a token passes by
+    for_muon: int
+    head_trains: bool
+    head_is_adapted: bool
+    caps_logits: bool
+    has_fused_layers: bool  # on a CPU
+    teacher: "Footprint | None" = None
+    is_tied: bool = False  # whether the head is the embeddings
+    largest_matrix: int = 0  # of Muon's
+
+    @classmethod
+    def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
+        config, blocks = model.config.get_text_config(), nn.ModuleList(find_blocks(model))
+        vocabulary, hidden = model.get_input_embeddings().weight.shape
+        inner = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
+        idle_experts = 0
+        if chosen := getattr(config, "num_experts_per_tok", None):
+            inner = chosen * getattr(config, "moe_intermediate_size", inner)
+            stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
+            idle_experts = sum(stack[0].numel() * max(0, len(stack) - chosen) for stack in stacks)
+        trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        matrices = [trainable[name] for name in hidden_matrices(model) if name in trainable]
+        return cls(
+            parameters=_count(model.parameters()),
+            trainable=_count(trainable.values()),
+            layers=len(blocks) or 1,
+            hidden=hidden,
+            inner=max(inner) if isinstance(inner, list) else inner,
+            vocabulary=vocabulary,
+            in_blocks=_count(blocks.parameters()),
+            trainable_in_blocks=_count(parameter for parameter in blocks.parameters() if parameter.requires_grad),
+            in_linears=_count(layer.weight for name, layer in linear_layers(blocks).items() if "lora_" not in name),
+            idle_experts=idle_experts,
+            for_muon=_count(matrices),
+            head_trains=model.get_output_embeddings().weight.requires_grad,
+            head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
+            caps_logits=bool(CrossEntropy.of(config).softcap),
+            has_fused_layers=any(map(is_swiglu, blocks.modules())),
+            teacher=teacher,
+            is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            largest_matrix=max(map(torch.numel, matrices), default=0),
+        )
+
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.hidden
+
+    def flops_per_token(self, context: float = 0, target_share: float = 1, training: bool = True) -> float:
+        """What the model needs, without recomputing. `context` is the length of the example that a token is in.
+        Attention counts in full, as is usual for MFU, though a causal kernel skips half."""
+        active = 1 - self.idle_experts / max(1, self.in_blocks)
+        head, attention = 2 * self.head * target_share, 4 * self.layers * self.hidden * context
+        forward = 2 * self.in_blocks * active + head
+        if not training:
+            return forward + attention
+        for_weights = 2 * self.trainable_in_blocks * active + head * self.head_trains
+        teacher = self.teacher.flops_per_token(context, target_share, training=False) if self.teacher else 0
+        return 2 * forward + for_weights + 3 * attention + teacher
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """One rank's peak use of its device, for a recipe whose device, precision and backend are settled.
+
+    From formulas. On CUDA, `GpuMemoryModel` replaces all but the weights, gradients and optimizer.
+    """
+
+    footprint: Footprint
+    recipe: Recipe
+    ranks: int
+    dtype: torch.dtype
+    whole_logits: bool = False  # as in a model's own forward pass
+    uses_kernels: bool = False
+
+    def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
+        """In bytes, with `tokens` in a pass."""
+        parts = self._state() | {
+            "working copies": self._working_copies(),
+            "activations": tokens * self.resident_token_bytes(),
+            "loss": self._loss(tokens),
+        }
+        if is_only_pass and self.recipe.parallel.backend in ("single", "fsdp"):
+            parts["reused"] = -min(parts["gradients"], parts["activations"])  # gradients appear as activations go
+        return {name: int(value) for name, value in parts.items() if value}
+
+    def _state(self) -> dict[str, float]:
+        model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
+        parallel, on_cpu = recipe.parallel, recipe.train.device == "cpu"
+        weights, gradients, optimizer = map(self._share, (3, 2, 1))
+        frozen = (model.parameters - model.trainable) * size
+        if recipe.model.load_in_4bit:
+            frozen -= int(model.in_linears * (size - FOUR_BIT_BYTES))
+        # DeepSpeed keeps its fp32 masters with the optimizer, and runs on a copy.
+        trained_size, master_size = (size, 4) if parallel.zero_stage else (4, 0)
+        moments = 8 * model.trainable - 4 * model.for_muon * (recipe.optim.name == "muon")
+        return {
+            "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
+            "weights": (frozen + model.trainable * trained_size) * weights,
+            "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
+            "gradients": 4 * model.trainable * gradients,
+            "optimizer": (moments + model.trainable * master_size) * optimizer,
+        }
+
+    def peak(self, tokens: int) -> int:
+        return sum(self.by_part(tokens).values())
+
+    def token_bytes(self) -> int:
+        """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
+        model, size = self.footprint, self.dtype.itemsize
+        train, is_sharded = self.recipe.train, self.recipe.parallel.shards_weights
+        if train.compile is True or (self.uses_kernels and model.has_fused_layers):
+            block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + model.inner * 3 * size
+        else:
+            block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
+        held = 4 * model.layers * model.hidden + 2 * block if train.recompute is True else (model.layers + 1) * block
+        return int(held * HEAP_SLACK) if self._heap_has_holes else held
+
+    def resident_token_bytes(self) -> int:
+        return int(
+            self.token_bytes() * (FP32_HEAP_SLACK if self._heap_has_holes and self.dtype == torch.float32 else 1)
+        )
+
+    @property
+    def _heap_has_holes(self) -> bool:
+        return self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
+
+    def _share(self, stage: int) -> float:
+        """Of the kind of state that this ZeRO stage shards."""
+        parallel = self.recipe.parallel
+        if stage > (3 if parallel.backend == "fsdp" else parallel.zero_stage or 0):
+            return 1
+        is_away = parallel.offload and self.recipe.train.device != "cpu"
+        return 0 if is_away else 1 / (parallel.shard_size or self.ranks)
+
+    def _working_copies(self) -> float:
+        model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
+        if not recipe.parallel.shards_weights:
+            if recipe.ternary:
+                return model.in_linears * (size + 1)
+            return model.trainable * size * (size < 4 and not recipe.parallel.zero_stage)  # autocast's
+        # What lies outside the blocks is gathered throughout, beside two blocks, and so are their gradients.
+        gathered = sum(
+            each.parameters - each.in_blocks + 2 * each.in_blocks / each.layers
+            for each in (model, model.teacher)
+            if each
+        )
+        with_gradients = model.trainable - model.trainable_in_blocks + model.trainable_in_blocks / model.layers
+        return size * gathered + 4 * with_gradients
+
+    def _loss(self, tokens: int) -> int:
+        model, size = self.footprint, self.dtype.itemsize
+        chunk = chunk_rows(self.recipe.train.device, model.vocabulary, model.hidden, model.head_trains)
+        logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
+        is_in_place = self.uses_kernels and not model.caps_logits
+        of_head = size if self.recipe.parallel.shards_weights else 4 + size  # or the rest is a working copy
+        for_logits = logits * (size if is_in_place else size + 8) * (2 if model.teacher else 1)
+        return for_logits + model.head * model.head_trains * of_head
+
+
+def _count(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters)

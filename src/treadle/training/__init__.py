@@ -1,0 +1,1 @@
+"""From `train` to the loop: launch, run, build, loop and hooks."""

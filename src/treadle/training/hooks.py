@@ -1,0 +1,145 @@
+"""What happens between steps: logging, checking, evaluation and saving."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from treadle.checkpoint.shards import CheckpointWriter
+from treadle.distributed.ranks import Ranks
+from treadle.errors import DivergedError
+from treadle.evaluation.held_out import Score
+from treadle.metrics.display import Display
+from treadle.metrics.gauges import Gauges
+from treadle.metrics.records import Sink
+from treadle.recipe.schema import Checkpoint, Recipe
+from treadle.types import Backend, Progress, Step
+
+MOST_ZERO_STEPS = 3  # one can be chance, as when no token reaches an adapted expert
+SMALLEST_LOSS_SCALE = 2.0**-8  # 24 halvings from the start; what overflows here is not the scale's doing
+
+
+@dataclass
+class LogSteps:
+    sinks: Sequence[Sink]
+    display: Display | None
+    every: int
+    last_step: int
+    gauges: Gauges
+    _tokens: int = 0
+    _seconds: float = 0.0
+
+    def __call__(self, progress: Progress, step: Step) -> None:
+        self._tokens += step.tokens
+        self._seconds += step.seconds
+        if not step.metrics:
+            return
+        if self.display:
+            self.display.advance(progress.step, step.metrics["loss"], step.tokens, step.seconds)
+        if progress.step % self.every == 0 or progress.step == self.last_step:
+            line = {"step": progress.step, "split": "train", "grad_norm": None, **step.metrics}
+            line |= {
+                "tokens": progress.tokens,
+                "tokens_per_s": self._tokens / self._seconds,
+                "seconds": progress.seconds,
+                **self.gauges.read(self._tokens / self._seconds),
+            }
+            line |= {name: count for name in ("empty_steps", "overflow_steps") if (count := getattr(progress, name))}
+            for sink in self.sinks:
+                sink.write(line)
+            self._tokens, self._seconds = 0, 0.0
+
+
+@dataclass
+class RequireLearning:
+    """Stops a run whose weights can't move, before it is saved as if it had trained."""
+
+    recipe: Recipe
+    backend: Backend
+    last_step: int
+    _zero_steps: int = 0  # in a row
+
+    def __call__(self, progress: Progress, step: Step) -> None:
+        if not step.metrics:
+            return
+        is_last, norm = progress.step == self.last_step, step.metrics.get("grad_norm")
+        if norm is None:
+            counters = self.backend.counters()
+            if counters["loss_scale"] < SMALLEST_LOSS_SCALE or (is_last and not counters["updates"]):
+                raise DivergedError(
+                    f"Stopped at step {progress.step}: {progress.overflow_steps} steps overflowed in fp16, and so did "
+                    f"this one at a loss scale of {2 * counters['loss_scale']:g}. Use train.precision=bf16 or fp32."
+                )
+            return
+        # A model that has learnt its data by heart has no loss, and so no gradient.
+        self._zero_steps = self._zero_steps + 1 if norm == 0 and step.metrics["loss"] > 1e-3 else 0
+        if self._zero_steps >= min(MOST_ZERO_STEPS, self.last_step):
+            raise DivergedError(
+                f"Stopped at step {progress.step}: the loss is {step.metrics['loss']:.4f}, but every gradient has been "
+                f"exactly zero for {self._zero_steps} steps, so nothing is learnt. {self._likely_cause()}"
+            )
+
+    def _likely_cause(self) -> str:
+        recipe, train = self.recipe, self.recipe.train
+        if recipe.distill and recipe.distill.weight == 1 and recipe.distill.teacher == recipe.model.path:
+            return "The model is its own teacher and only imitates it: lower distill.weight, or name another teacher."
+        if train.compile or train.compile_regions:
+            return "The compiler may have lost them: try train.compile=false train.compile_regions=false."
+        if train.precision == "fp16":
+            return "They may be too small for fp16: try train.precision=bf16 or fp32."
+        if recipe.lora:
+            return "The layers in lora.targets have no effect on the loss: name others."
+        return "The weights may be zero or saturated: check model.path and model.config, or lower optim.lr."
+
+
+@dataclass
+class Validate:
+    scorers: Mapping[str, Callable[[], Score]]  # by split, for those that have data
+    sinks: Sequence[Sink]
+    save_best: Callable[[int], None]
+    every: int | None
+    last_step: int
+
+    def __call__(self, progress: Progress, step: Step) -> None:
+        due = progress.step == self.last_step or (self.every and progress.step % self.every == 0)
+        score = self.record("valid", progress.step) if due else None
+        if score and (progress.best_loss is None or score.loss < progress.best_loss):
+            progress.best_loss = score.loss
+            self.save_best(progress.step)
+
+    def record(self, split: str, step: int) -> Score | None:
+        if split not in self.scorers:
+            return None
+        score = self.scorers[split]()
+        if not math.isfinite(score.loss):
+            raise DivergedError(f"Stopped at step {step}: the {split} loss is {score.loss}. Checkpoints are untouched.")
+        for sink in self.sinks:
+            sink.write({"step": step, "split": split, **asdict(score)})
+        return score
+
+
+@dataclass
+class SaveCheckpoints:
+    writer: CheckpointWriter
+    backend: Backend
+    ranks: Ranks
+    settings: Checkpoint
+    run_state: dict[str, Any]  # what does not change from step to step
+    _saved_step: int | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def __call__(self, progress: Progress, step: Step) -> None:
+        self.writer.commit_pending(wait=False)
+        every, minutes = self.settings.every, self.settings.every_minutes
+        overdue = minutes and self.ranks.any(time.monotonic() - self._saved_at > 60 * minutes)
+        if overdue or (every and progress.step % every == 0):
+            self.save(progress, wait=False)
+
+    def save(self, progress: Progress, wait: bool) -> None:
+        if progress.step != self._saved_step:
+            state = self.run_state | {"progress": asdict(progress), "counters": self.backend.counters()}
+            self.writer.save(progress.step, self.backend.shards(), state, wait)
+            self._saved_step, self._saved_at = progress.step, time.monotonic()
+        if wait:
+            self.writer.commit_pending(wait)

@@ -1,0 +1,74 @@
+"""The one training loop."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from treadle.distributed.ranks import Ranks
+from treadle.errors import DivergedError
+from treadle.files import seed_for
+from treadle.types import Backend, Batch, Objective, Progress, Step
+
+
+def train_steps(
+    batches_of: Callable[[int], Sequence[Batch]],
+    lr_of: Callable[[int], float],
+    objective: Objective,
+    backend: Backend,
+    ranks: Ranks,
+    progress: Progress,
+    *,
+    last_step: int,
+    seed: int,
+) -> Iterator[Step]:
+    """Advance `progress` one update at a time. Between steps, the state is whole and can be saved."""
+    batches = batches_of(progress.step + 1)
+    started_run = time.perf_counter() - progress.seconds
+    for step in range(progress.step + 1, last_step + 1):
+        started = time.perf_counter()
+        # Seeded by step, so a resumed run draws the same dropout with no generator to restore.
+        torch.manual_seed(seed_for(seed, step, backend.data_rank))
+        denominator, tokens = ranks.sum([sum(map(objective.denominator, batches)), sum(b.tokens for b in batches)])
+        if denominator:
+            sums = _accumulate(batches, denominator, objective, backend)
+            update = backend.step(lr_of(step))
+        batches = batches_of(step + 1)  # while the device is still busy
+
+        metrics = {}
+        if denominator:
+            *values, grad_norm = torch.stack([*sums.values(), update.grad_norm]).tolist()  # the step's one sync
+            metrics = {name: total / denominator for name, total in zip(sums, ranks.sum(values), strict=True)}
+            metrics |= {"lr": lr_of(step)} | ({} if update.overflowed else {"grad_norm": grad_norm})
+            _require_finite(metrics, step)
+            progress.overflow_steps += update.overflowed
+        else:
+            progress.empty_steps += 1
+        now = time.perf_counter()
+        progress.step, progress.tokens, progress.seconds = step, progress.tokens + int(tokens), now - started_run
+        yield Step(int(tokens), now - started, metrics)
+
+
+def _accumulate(batches: Sequence[Batch], denominator: float, objective: Objective, backend: Backend) -> dict:
+    """Gather the step's gradient. Dividing by the global count makes it independent of how rows were grouped."""
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=backend.device))
+    for number, batch in enumerate(batches, 1):
+        with backend.accumulating(last=number == len(batches)):
+            loss = objective(backend.model, batch.to(backend.device))
+            backend.backward(loss.total / denominator)
+        for name, value in loss.metrics.items():
+            sums[name] += value.detach()
+    return sums
+
+
+def _require_finite(metrics: dict[str, float], step: int) -> None:
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise DivergedError(
+                f"Stopped at step {step}: {name} is {value}. Nothing from this step was saved, and earlier "
+                "checkpoints are untouched. To go on from one, try a wider train.precision, or a lower optim.lr "
+                "with train.accept_changes=optim.lr."
+            )
