@@ -19,7 +19,7 @@ from treadle.recipe.parsing import leaves
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is not here")
 
-DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")  # of the GPU tests; `make gpu` dry_runs them on a CPU
+DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")  # of the GPU tests; `make gpu` tries them on a CPU
 QUICK = {
     "log.every": 1,
     "log.to": [],

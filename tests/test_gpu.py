@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import treadle
 from tests import helpers
 from tests.helpers import DEVICE, TERNARY_TOLERANCE, assert_same_run
 
@@ -61,8 +62,10 @@ def test_nothing_in_a_step_waits_for_the_device(finetune, monkeypatch):
     from treadle.training import loop
 
     def without_syncs(function):
+        modes = iter(["default"])  # the first step compiles, which waits
+
         def strict(*arguments):
-            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.set_sync_debug_mode(next(modes, "error"))
             try:
                 return function(*arguments)
             finally:
@@ -80,15 +83,37 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "max_posit
 
 @pytest.mark.parametrize("ragged", [False, True], ids=["rows", "examples"])
 @pytest.mark.parametrize(
-    ("name", "changes"), [("qwen3", {}), ("gemma2", {"sliding_window": 160}), ("mixtral", {"num_experts_per_tok": 4})]
+    ("name", "changes", "compile"),
+    [
+        ("qwen3", {}, False),
+        ("gemma2", {"sliding_window": 160}, False),
+        ("gemma2", {"sliding_window": 160}, True),
+        ("mixtral", {"num_experts_per_tok": 4}, False),
+    ],
 )
-def test_the_tuned_path_at_sizes_that_its_kernels_take(name, changes, ragged, finetune, text, tmp_path):
+def test_the_tuned_path_at_sizes_that_its_kernels_take(name, changes, compile, ragged, finetune, text, tmp_path):
     """SDPA and varlen with grouped heads, FlexAttention over several blocks, and grouped matmuls."""
     model = helpers.save_tiny_model(name, tmp_path / "model", **WIDE | changes, initializer_range=0.05)
     common = {"model.path": model, "lora": None, "data.seq_len": 300, "train.steps": 3, "optim.lr": 1e-4}
     common |= {"data.pack": True} if ragged else {"data.train": text, "data.valid": text}
+    on_gpu = {"train.device": DEVICE, "train.precision": "bf16", "train.compile": compile, "output": tmp_path / "gpu"}
+    assert_same_run(finetune(common | on_gpu).output, finetune(common).output, 0.05)
+
+
+def test_qlora(finetune, tmp_path):
+    pytest.importorskip("bitsandbytes", reason="`make gpu-wheels` can leave it out")
+    model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)
+    common = {"model.path": model, "model.load_in_4bit": True, "lora.alpha": 4}
     on_gpu = finetune(common | {"train.device": DEVICE, "train.precision": "bf16", "output": tmp_path / "gpu"}).output
     assert_same_run(on_gpu, finetune(common).output, 0.05)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_muon_on_two_gpus(backend, pretrain, pretraining, tmp_path):
+    changes = {"train.device": "cuda", "parallel.backend": backend, "output": tmp_path / "gpu"}
+    on_gpus = treadle.train(helpers.recipe("pretrain", pretraining, changes), nproc=2).output
+    assert_same_run(on_gpus, pretrain().output, 1e-4)
 
 
 @cuda_only

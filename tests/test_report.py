@@ -3,7 +3,7 @@ import sys
 
 
 def test_a_run_does_not_import_plotly():
-    code = "import sys; sys.modules['plotly'] = None; import treadle.run, treadle.report"
+    code = "import sys; sys.modules['plotly'] = None; import treadle.training.run, treadle.report"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -1,6 +1,7 @@
 """A run that can't learn stops, a fast path that disagrees is turned off, and too large a first step shrinks."""
 
 import json
+import signal
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from treadle.backends.single import Single
 from treadle.errors import DivergedError, RetryError
 from treadle.model import attention, lora
 from treadle.model.wrapper import ModelWithLoss
+from treadle.types import Batch
 
 
 @pytest.fixture
@@ -78,6 +80,19 @@ def test_a_kernel_that_is_wrong_in_one_precision_is_turned_off(finetune, chats, 
     assert capsys.readouterr().err.count("The fast path is turned off: in the self-check on cpu, it changes the") == 2
 
 
+@pytest.mark.parametrize(("factor", "reason"), [(-1, "changes the grad"), (0, "no gradient"), (torch.nan, "NaN")])
+def test_a_fault_that_every_path_shares_stops_the_run(factor, reason, finetune, tmp_path, monkeypatch):
+    backward = lora._Adapted.backward
+
+    def faulty(ctx, grad):
+        return backward(ctx, grad if grad.dtype == torch.float32 else factor * grad)
+
+    monkeypatch.setattr(lora._Adapted, "backward", staticmethod(faulty))
+    with pytest.raises(treadle.TreadleError, match=f"Even the plainest path fails.*in bf16.*{reason}"):
+        finetune({"train.precision": "bf16"})
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.parametrize("method", [{"lora": None}, {}, {"lora": None, "ternary.norm": "all"}], ids=str)
 @pytest.mark.parametrize("name", sorted(helpers.ARCHITECTURES.keys() - {"qwen3_5_text"}))
 def test_rounding_alone_turns_nothing_off(name, method):
@@ -88,7 +103,7 @@ def test_rounding_alone_turns_nothing_off(name, method):
         assert disagreement(helpers.tiny_config(name), recipe, torch.device("cpu"), True, precision != "fp16") is None
 
 
-def train_with_room_for(tokens, recipe, rank=None):
+def train_with_room_for(tokens, recipe, rank=None, restart=False):
     """A pass of more tokens runs out of memory, unless blocks are recomputed."""
     forward = ModelWithLoss.forward
 
@@ -101,7 +116,7 @@ def train_with_room_for(tokens, recipe, rank=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelWithLoss, "forward", cramped)
-        return treadle.train(recipe, restart=tokens == 0)
+        return treadle.train(recipe, restart=restart or tokens == 0)
 
 
 @pytest.mark.parametrize(
@@ -130,12 +145,33 @@ def test_what_the_user_set_is_not_changed(pretraining, tmp_path):
     assert not (tmp_path / "run/out-of-memory.json").exists()
 
 
-def test_under_a_launcher_the_next_start_asks_for_less(jobs, pretrain, pretraining, tmp_path):
+def fail_with_no_memory(*arguments):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def test_what_no_smaller_step_can_mend_is_not_remembered(pretrain, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(treadle.TreadleError, match=r"memory\. Lower eval\.micro_batch"):
+        patch.setattr(Batch, "to", fail_with_no_memory)
+        pretrain({"eval.at_start": True, "eval.micro_batch": 9})
+    monkeypatch.setattr(Single, "backward", fail_with_no_memory)
+    with pytest.raises(treadle.TreadleError, match=r"Out of memory\. To need less"):
+        pretrain()
+    assert not (tmp_path / "run/out-of-memory.json").exists()
+
+
+def test_a_run_that_was_told_to_stop_is_not_tried_again(pretrain, monkeypatch):
+    monkeypatch.setattr(Single, "backward", lambda *_: signal.raise_signal(signal.SIGTERM) or fail_with_no_memory())
+    with pytest.raises(treadle.TreadleError, match="The first step ran out of memory"):
+        pretrain()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_under_a_launcher_the_next_start_asks_for_less(restart, jobs, pretrain, pretraining, tmp_path):
     changes = {"train.global_batch": 4, "parallel.backend": "fsdp"}
     recipe = helpers.recipe("pretrain", pretraining, changes)
     with pytest.raises(RetryError, match="The same command goes on with micro-batch one example"):
-        jobs[2].call(train_with_room_for, 40, recipe, 1)
-    output = jobs[2].call(train_with_room_for, 40, recipe, 1)[0].output
+        jobs[2].call(train_with_room_for, 40, recipe, 1, restart)
+    output = jobs[2].call(train_with_room_for, 40, recipe, 1, restart)[0].output
     assert_same_run(output, pretrain({"train.global_batch": 4, "output": tmp_path / "roomy"}).output, 1e-4)
 
 
@@ -169,7 +205,7 @@ def test_doctor(cli, quick_compiler):
     found = json.loads(out)
     checks = {check["name"]: check for check in found["checks"]}
     assert code == 0 and found["passed"] and found["versions"]["torch"] == torch.__version__
-    assert {"Matmul", "LoRA", "Ternary layers", "Compiled blocks"} < checks.keys()
+    assert {"Matmul", "LoRA", "Ternary layers", "4-bit layers", "Compiled blocks"} < checks.keys()
     assert "over 2 ranks with gloo" in checks["All-reduce"]["detail"]
 
 

@@ -32,6 +32,7 @@ from treadle.distributed.ranks import Ranks
 from treadle.model import device_check
 from treadle.model.weights import build_empty
 from treadle.planning.memory import RUNTIME_BYTES
+from treadle.training import build as building
 from treadle.training import run
 
 COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
@@ -114,13 +115,13 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
     patch.setattr(run, "build_parts", planned)
     patch.setattr(joining, "joined", lambda *_: twins(ranks))
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
-    patch.setattr(build, "_pretrained", blank_model)
+    patch.setattr(building, "_pretrained", blank_model)
     patch.setattr("treadle.training.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
     # DDP reads back from the device what the other ranks say of their parameters, and in which order to reduce them.
     patch.setattr("torch.nn.parallel.distributed._verify_param_shape_across_processes", lambda *_: None)
     patch.setattr(dist.Reducer, "_rebuild_buckets", lambda _: False)
     if build:
-        patch.setattr(device_check, "_difference", lambda *_: None)
+        patch.setattr(device_check, "_difference", lambda *_, **__: None)
     else:
         patch.setattr(device_check, "unsupported_reason", lambda *_, **__: None)
         patch.setattr(AsyncCompile, "triton", lambda *_, **__: SimpleNamespace(run=lambda *_, **__: None))

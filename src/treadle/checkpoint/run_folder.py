@@ -88,8 +88,8 @@ def protect_inputs(folder: Path, inputs: Iterable[str | Path], restart: bool) ->
 
 
 def set_aside(folder: Path) -> None:
-    """Move all but the lock to the first free `<folder>.old-N`."""
-    contents = [path for path in folder.iterdir() if path.name not in {RUN_LOCK, *HARMLESS}]
+    """Move the run to the first free `<folder>.old-N`. What ran out of memory holds for the new run too."""
+    contents = [path for path in folder.iterdir() if path.name not in {RUN_LOCK, "out-of-memory.json", *HARMLESS}]
     if contents:
         names = (folder.with_name(f"{folder.name}.old-{number}") for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())

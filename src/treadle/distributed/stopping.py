@@ -47,6 +47,10 @@ class Stopper:
         self._launched = time.monotonic()
         self._signal = 0
 
+    @property
+    def is_signalled(self) -> bool:
+        return bool(self._signal)
+
     def catching(self, *signals: signal.Signals) -> AbstractContextManager[None]:
         """Note these signals for the end of the step. A second Ctrl-C interrupts at once."""
 

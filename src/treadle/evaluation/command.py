@@ -53,9 +53,8 @@ def evaluate(model: Location, data: Location | dict[str, Any], overrides: Overri
         hardware.tune_allocator(device)
         is_packed = takes_packed(saved.config, seq_len, saved.trust_remote_code)
         precision = next(name for name, each in hardware.DTYPES.items() if each == dtype)
-        if reason := device_check.unsupported_reason(
-            saved.config, recipe.replace({"train.precision": precision}), device, is_packed, ragged=True
-        ):
+        resolved = recipe.replace({"train.precision": precision})
+        if is_packed and (reason := device_check.unsupported_reason(saved.config, resolved, device, True, True)):
             log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
             is_packed = False
         scorer = with_loss(saved.load(device, dtype), is_packed, device, dtype)

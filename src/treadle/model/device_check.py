@@ -25,6 +25,8 @@ RAGGED_LENGTHS = (140, 6, 6, 40)  # over FlexAttention's block of 128 tokens
 EVEN_LENGTHS = (96, 96)
 TERNARY_TOLERANCE = 0.1  # a difference in the last bit can move an activation to the next level
 ROUNDING_FACTOR = 4  # times the error of the model's own forward pass, in the same precision on the same device
+# That pass has treadle's LoRA, experts and ternary layers too, so a fault in them must not count as rounding.
+MOST_ROUNDING = 0.4  # of the gradient's norm; sound paths stay under 0.03
 
 
 class NoReferenceError(TreadleError):
@@ -35,7 +37,7 @@ def unsupported_reason(config: Any, recipe: Recipe, device: torch.device, packed
     """`disagreement`, for a run: without a check that the first half has made already."""
     train = recipe.train
     is_compiled = True in (train.compile, train.compile_regions)
-    if not is_compiled and (not packed or (device.type, train.precision) == ("cpu", "fp32")):
+    if not is_compiled and (device.type, train.precision) == ("cpu", "fp32"):
         return None
     try:
         return disagreement(config, recipe, device, packed, ragged)
@@ -62,20 +64,24 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
             actual = _results(fast, batch, device)
         except Exception as error:  # a kernel that this device lacks, or a compiler that does not work here
             return f"it fails ({first_line(error):.120})"
-    return _difference(actual, rounded, exact, TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE)
+    tolerance = TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE
+    return _difference(actual, rounded, exact, tolerance, is_narrow=dtype == torch.float16)
 
 
-def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance: float) -> str | None:
+def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance: float, is_narrow: bool) -> str | None:
+    """`is_narrow` is for fp16, where a sound pass can underflow or overflow, as there is no loss scale here."""
     for name, value in exact.items():
-        if value.any() and rounded[name].any() and not actual[name].any():
+        if value.any() and not actual[name].any() and (rounded[name].any() or not is_narrow):
             return f"{name} gets no gradient"
     for what, names in {"loss": ["loss"], "gradients": [name for name in exact if name != "loss"]}.items():
         ours, theirs, expected = (torch.cat([each[name] for name in names]) for each in (actual, rounded, exact))
+        if is_narrow and not theirs.isfinite().all():
+            continue
         # A single number can be rounded well by luck, so the loss may be off by a hundredth in any case.
         floor = max(tolerance, 0.01) if what == "loss" else tolerance
-        allowed = floor * expected.norm() + ROUNDING_FACTOR * (theirs - expected).norm()
-        if allowed.isfinite() and not (error := (ours - expected).norm()) <= allowed:
-            return f"it changes the {what} by {error / expected.norm():.1%}"
+        rounding, error = ((values - expected).norm() / expected.norm() for values in (theirs, ours))
+        if not error <= floor + min(MOST_ROUNDING, ROUNDING_FACTOR * rounding):
+            return f"it changes the {what} by {error:.1%}" if error.isfinite() else f"it gives NaN for the {what}"
     return None
 
 

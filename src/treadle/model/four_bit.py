@@ -29,6 +29,21 @@ def preload_bitsandbytes() -> None:
         modules.update({"kernels": hidden} if hidden else {})
 
 
+def four_bit_errors(device: torch.device, dtype: torch.dtype) -> list[float]:
+    """How far an NF4 layer's output and input gradient are from the float layer's, as shares of their norms."""
+    preload_bitsandbytes()
+    generator = torch.Generator().manual_seed(0)
+    weight, x, upstream = (torch.randn(256, 256, generator=generator) for _ in range(3))
+    library = import_extra("bitsandbytes", "qlora").nn
+    layer = library.Linear4bit(256, 256, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
+    layer.weight = library.Params4bit(weight.to(dtype), requires_grad=False, quant_type="nf4", module=layer)
+    inputs = x.to(device, dtype, copy=True).requires_grad_()
+    output = layer.to(device)(inputs)
+    (gradient,) = torch.autograd.grad(output, inputs, upstream.to(output))
+    pairs = (output.detach(), x @ weight.T), (gradient, upstream @ weight)
+    return [float((actual.cpu() - exact).norm() / exact.norm()) for actual, exact in pairs]
+
+
 def load_in_four_bits(
     path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None, device: torch.device
 ) -> Any:

@@ -27,12 +27,19 @@ def accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bo
     beta = 0 if overwrite else 1
     if left.dtype == torch.float32 and not uses_onednn(left):
         total.addmm_(left, right, beta=beta)
-    elif left.is_cuda and not torch.version.hip:  # cuBLAS sums straight into fp32, with no temporary
+    elif _cublas_sums_in_fp32(left):  # with no temporary
         torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
     elif left.dtype == torch.float16:
         total.addmm_(left.float(), right.float(), beta=beta)
     else:
         (total.copy_ if overwrite else total.add_)(product(left, right.T))
+
+
+def _cublas_sums_in_fp32(x: Tensor) -> bool:
+    """For bf16, torch's `out_dtype` needs Ampere or later."""
+    if not x.is_cuda or torch.version.hip:
+        return False
+    return x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 # torch 2.13's compiler fails on oneDNN's operator unless the weight is a constant.

@@ -120,7 +120,9 @@ class Muon(Optimizer):
         if own.pieces:
             by_rank = [part.view(shape) for part, shape in zip(exchanged.split(own_sizes), shapes, strict=True)]
             update = orthogonalize(torch.cat(by_rank, dim=1))
-            torch.split_with_sizes_copy(update, [shape[1] for shape in shapes], dim=1, out=by_rank)
+            # Not `split_with_sizes_copy`, whose CUDA kernel misreads a transposed input, as a tall matrix's update is.
+            for part, rows in zip(by_rank, update.split([shape[1] for shape in shapes], dim=1), strict=True):
+                part.copy_(rows)
         dist.all_to_all_single(flat, exchanged, sizes, own_sizes, layout.shards)
         return flat
 

@@ -169,9 +169,11 @@ class Plan:
             return replace(self, recipe=self.recipe.replace({"train.recompute": True}), most_tokens=self.micro_tokens)
         return None
 
-    def slower(self) -> "tuple[str, Plan]":
+    def slower(self) -> "tuple[str, Plan] | None":
         """The next path down, for when this one fails its self-check, and what this one is called."""
         train, packed = self.recipe.train, self.packed
+        if not (train.compile or train.compile_regions or any(packed)):
+            return None
         changes: dict[str, Any] = {"train.compile": False}
         if not train.compile:
             changes["train.compile_regions"] = False

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +21,13 @@ from treadle.metrics import logs
 from treadle.metrics.gauges import measured_flops
 from treadle.model import device_check
 from treadle.model.cpu import kernels
+from treadle.model.four_bit import four_bit_errors
 from treadle.recipe import Recipe
 
 PACKAGES = ("treadle", "torch", "triton", "transformers", "peft", "deepspeed", "bitsandbytes")
 COLLECTIVE_SECONDS = 120  # a broken link shows as a hang
 COLLECTIVE_VALUES = 1 << 22
+NF4_TOLERANCE = 0.15  # the format itself moves a normal weight by 9%
 _SIZES = {
     "hidden_size": 128,
     "num_attention_heads": 2,
@@ -109,6 +112,8 @@ def _checks(device_name: str, nproc: int | None, compile: bool) -> Iterator[Chec
     yield self_check("Mixture of experts", "mixtral", {})
     yield self_check("LoRA", "llama", {"lora.r": 8})
     yield self_check("Ternary layers", "llama", {"ternary.norm": "none"})
+    if find_spec("bitsandbytes"):
+        yield _four_bits(device, hardware.DTYPES[precision])
     if compile and not hardware.can_compile(device):
         yield Check("Compiler", device.type == "mps", "torch can't compile here, so runs are slower")
     elif compile:
@@ -121,6 +126,15 @@ def _checks(device_name: str, nproc: int | None, compile: bool) -> Iterator[Chec
 
 def _config(model_type: str) -> Any:
     return AutoConfig.for_model(model_type, **_SIZES)
+
+
+def _four_bits(device: torch.device, dtype: torch.dtype) -> Check:
+    try:
+        errors = four_bit_errors(device, dtype)
+    except Exception as error:  # a build of bitsandbytes for another CUDA, and more
+        return Check("4-bit layers", False, f"bitsandbytes fails ({first_line(error):.120})")
+    detail = "the output is {:.0%} from the float layer's, and the gradient {:.0%}".format(*errors)
+    return Check("4-bit layers", all(error < NF4_TOLERANCE for error in errors), detail)
 
 
 def _collective(device_type: str, nproc: int | None) -> Check:

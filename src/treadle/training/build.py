@@ -15,7 +15,7 @@ from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.backends.fsdp import Fsdp
 from treadle.backends.single import Single
 from treadle.distributed.ranks import Ranks
-from treadle.errors import InputError, import_extra
+from treadle.errors import InputError, TreadleError, import_extra
 from treadle.model import device_check
 from treadle.model.assembly import Fill, make_trainee, with_loss
 from treadle.model.by_block import BlockLoader
@@ -77,7 +77,12 @@ def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: tor
 def _self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
     """The fastest path, from the planned one down, that gives the model's own results on every rank's device."""
     while reason := next(filter(None, ranks.gather(_unsupported_reason(plan, device))), None):
-        name, plan = plan.slower()
+        if not (slower := plan.slower()):
+            raise TreadleError(
+                f"Even the plainest path fails the self-check on {device.type} in {plan.recipe.train.precision}: "
+                f"{reason}. Run `treadle doctor`, and try another train.precision or version of torch."
+            )
+        name, plan = slower
         log.warning("%s is turned off: in the self-check on %s, %s.", name, device.type, reason)
     return plan
 

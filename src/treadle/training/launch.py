@@ -3,7 +3,7 @@
 import gc
 from functools import partial
 
-from treadle.distributed.stopping import Outcome
+from treadle.distributed.stopping import Outcome, Stopper
 from treadle.distributed.supervisor import launched_ranks, on_ranks
 from treadle.errors import RetryError
 from treadle.recipe import Recipe
@@ -15,9 +15,10 @@ def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) ->
     `restart` moves an old run aside. `nproc` starts that many local ranks; a script that passes it needs the usual
     `if __name__ == "__main__"` guard.
     """
+    stopper = Stopper(recipe.train)  # here, so that its clock runs on through a retry
     while True:
         try:
-            return on_ranks(partial(_run_rank, recipe, restart), nproc)
+            return on_ranks(partial(_run_rank, recipe, restart, stopper), nproc)
         except RetryError:
             if launched_ranks() > 1:  # only their launcher can start the other ranks again
                 raise
@@ -32,10 +33,10 @@ def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:
 
 
 # These import late, so that a process which only supervises never waits for torch.
-def _run_rank(recipe: Recipe, restart: bool) -> Outcome:
+def _run_rank(recipe: Recipe, restart: bool, stopper: Stopper) -> Outcome:
     from treadle.training.run import run_rank
 
-    return run_rank(recipe, restart)
+    return run_rank(recipe, restart, stopper)
 
 
 def _dry_run_rank(recipe: Recipe) -> Outcome:

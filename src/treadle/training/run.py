@@ -4,7 +4,7 @@ import logging
 import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -48,9 +48,8 @@ from treadle.types import Hook, Progress
 log = logging.getLogger(__name__)
 
 
-def run_rank(recipe: Recipe, restart: bool) -> Outcome:
+def run_rank(recipe: Recipe, restart: bool, stopper: Stopper) -> Outcome:
     """This process's part of a run. Every rank goes through the same steps."""
-    stopper = Stopper(recipe.train)
     with ExitStack() as stack:
         stack.enter_context(stopper.catching(signal.SIGUSR1))
         ranks, device = stack.enter_context(joining.joined(recipe.train.device, recipe.parallel.needs_group))
@@ -76,7 +75,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
 
         job.report()
         plan = fit_here(job, Workload.of(job), ranks, device)
-        plan = plan if restart else ranks.together(partial(out_of_memory.after_retries, plan, output))
+        plan = ranks.together(partial(out_of_memory.after_retries, plan, output))
         stack.enter_context(explaining_out_of_memory(plan.advice_text))
         parts = build_parts(job, plan, ranks, device, deepspeed_file)
         if checkpoint:
@@ -91,7 +90,7 @@ def run_rank(recipe: Recipe, restart: bool) -> Outcome:
         if not ranks.on_main((output / "best").exists):  # as after `train.resume` into a new output
             progress.best_loss = None
         stack.enter_context(stopper.catching(signal.SIGTERM, signal.SIGINT))
-        stack.enter_context(out_of_memory.retrying(plan, output, progress))
+        stack.enter_context(out_of_memory.retrying(plan, output, progress, stopper))
         pause = _run(job, parts, scorers, progress, run_state | {"recipe": parts.recipe.to_dict()}, stopper, ranks)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
             ranks.on_main(partial(_report, job, parts, progress.step, finished=not pause))
@@ -145,12 +144,13 @@ def _settle(recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[Job, dict]:
 
 def _scorers(job: Job, parts: Parts, ranks: Ranks) -> dict[str, Callable[[], Score]]:
     sizes, batcher = token_bytes(job.tokenizer), parts.batcher
-    if job.recipe.eval.micro_batch and parts.plan.takes_many:
+    if has_own_size := job.recipe.eval.micro_batch and parts.plan.takes_many:
         batcher = replace(batcher, micro_rows=job.recipe.eval.micro_batch)
 
     def score_split(sources: dict, share: Fraction) -> Score:
         batches = {name: batcher.first_rows(rows, math.ceil(len(rows) * share)) for name, rows in sources.items()}
-        return score(parts.backend.model, parts.objective, batches, sizes, parts.backend.device, ranks)
+        with explaining_out_of_memory(lambda: "Lower eval.micro_batch.") if has_own_size else nullcontext():
+            return score(parts.backend.model, parts.objective, batches, sizes, parts.backend.device, ranks)
 
     scorers: dict[str, Callable[[], Score]] = {}
     for split in ("valid", "test"):
