@@ -50,8 +50,8 @@ class Job(Inputs):
             log.warning("data.pack=false applies to examples; running text is still cut into windows.")
         if self.recipe.data.shuffle_documents and not any(isinstance(rows, Windows) for rows in self.sources):
             log.warning("data.shuffle_documents applies to streams; data.shuffle orders examples.")
-        if self.recipe.log.project and "wandb" not in self.recipe.log.to:
-            log.warning("log.project has no effect unless log.to has wandb.")
+        if self.recipe.log.project and not {"wandb", "mlflow"} & set(self.recipe.log.to):
+            log.warning("log.project has no effect unless log.to has wandb or mlflow.")
         if self.steps < FEW_STEPS:
             log.warning("Only %d steps: the model will change little. Raise train.epochs or train.steps.", self.steps)
 

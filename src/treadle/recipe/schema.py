@@ -59,7 +59,7 @@ class Section(BaseModel):
 
 class Model(Section):
     path: Location | None = None
-    """A model folder, a finished run's folder or a hub id."""
+    """A model folder, a finished run's folder or a hub id. A LoRA adapter goes on training, on its own base."""
     preset: Annotated[Literal["tiny", "gpt-124m", "gpt-300m", "llama-1b", "llama-8b"] | None, AnyCase] = None
     """An architecture to train from scratch."""
     config: dict[str, Any] = {}
@@ -120,6 +120,8 @@ class Data(Section):
     """Tokens in a row. Default: a preset's context; for other models 2,048, or their context if shorter."""
     loss_on: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
     """Which tokens of an example are targets: `assistant` or `all`."""
+    system: Annotated[str, Field(min_length=1)] | None = None
+    """A system prompt for the chats that have none. The trained model then uses it by default."""
     pack: bool | Auto = "auto"
     """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
     shuffle: bool = True
@@ -155,6 +157,14 @@ class Lora(Section):
     """On the adapter's input."""
     targets: Annotated[list[str], OneOrMany] = []
     """Names of the layers to adapt, such as q_proj. Default: every linear layer but the head."""
+    dora: bool = False
+    """DoRA: also train the length of each output's weights. It runs through PEFT's own layer, which is slower."""
+    rslora: bool = False
+    """rsLoRA: scale by alpha / √r, which suits high ranks."""
+    train_also: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
+    """Modules to train in full and save with the adapter, such as lm_head: PEFT's `modules_to_save`."""
+    start_from: Location | None = None
+    """An adapter whose weights training starts from. Naming an adapter in `model.path` sets this, and its base."""
 
 
 class Ternary(Section):
@@ -314,14 +324,14 @@ class Checkpoint(Section):
 class Log(Section):
     every: PositiveInt = 10
     """Steps between lines of metrics."""
-    to: Annotated[list[Annotated[Literal["tensorboard", "wandb"], AnyCase]], OneOrMany] = ["tensorboard"]
-    """Trackers, beside metrics.jsonl: `tensorboard`, `wandb`."""
+    to: Annotated[list[Annotated[Literal["tensorboard", "wandb", "mlflow"], AnyCase]], OneOrMany] = ["tensorboard"]
+    """Trackers, beside metrics.jsonl: `tensorboard`, `wandb`, `mlflow`."""
     dir: Location | None = None
     """TensorBoard's folder. Default: `tensorboard` in the output."""
     project: str | None = None
-    """The project in Weights & Biases."""
+    """The project in Weights & Biases, or the experiment in MLflow."""
     name: str | None = None
-    """What Weights & Biases and reports call the run. Default: its folder's name."""
+    """What trackers and reports call the run. Default: its folder's name."""
     samples: Annotated[int, Field(ge=0, le=100)] | list[str] = 3
     """Prompts for the finished model to answer in the report, or how many to take from held-out rows."""
     sample_tokens: PositiveInt = 64
@@ -335,6 +345,10 @@ class Recipe(Section):
     """The run's folder. Default: `runs/<recipe>`."""
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
     """Decides initial weights, data order and dropout."""
+    objective: Location | None = None
+    """Your own loss, as `FILE.py:name`: a function from each target's log-probability to its loss."""
+    hooks: Annotated[list[Location], OneOrMany] = []
+    """Your own functions to call after each step, each as `FILE.py:name`."""
     model: Model = Model()
     tokenizer: Tokenizer = Tokenizer()
     data: Data = Data()

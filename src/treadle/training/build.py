@@ -53,8 +53,8 @@ def check_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> None:
     if recipe.model.load_in_4bit:
         preload_bitsandbytes()
         import_extra("bitsandbytes", "qlora")
-    if "wandb" in recipe.log.to:
-        import_extra("wandb")
+    for tracker in {"wandb", "mlflow"} & set(recipe.log.to):
+        import_extra(tracker)
 
 
 def fit_here(blueprint: Blueprint, workload: Workload, ranks: Ranks, device: torch.device) -> Plan:
