@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
 from tests import helpers
-from treadle.backends.state import data_mesh
+from treadle.distributed.mesh import Mesh
 from treadle.optim import muon
 
 BLOCKS = [(16, 16), (16, 16), (7, 16), (41, 16), (16, 41)] * 6
@@ -20,7 +20,8 @@ LAYOUTS = [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3), ("hybrid", 4)]
 
 def two_steps(shapes, layout=None, dtype=torch.float32, stack_elements=muon.MUON_STACK_ELEMENTS):
     """The weights after them, and this rank's matmul FLOPs."""
-    mesh = layout and data_mesh(torch.device("cpu"), 2 if layout == "hybrid" else None)
+    shard_size = 2 if layout == "hybrid" else None
+    mesh = layout and Mesh.of(dist.get_rank(), dist.get_world_size(), shard_size).on(torch.device("cpu"))
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape):

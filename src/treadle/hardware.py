@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from treadle.errors import InputError, TreadleError, is_out_of_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first one wins
+_tuned = threading.Event()  # whether glibc has treadle's settings
 _PROC = Path("/proc/self")
 _CPU_HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
@@ -175,12 +177,24 @@ def tune_allocator(device: torch.device, frugal: bool = False) -> None:
     """
     if device.type == "cuda":
         _use_expandable_segments()
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        fast_bins, trim_threshold, mmap_threshold, mmap_max = 1, -1, -3, -4  # from malloc.h
-        settings = {mmap_max: 1 << 16, mmap_threshold: 1 << 18} if frugal else {mmap_max: 0, trim_threshold: -1}
+    if device.type == "cpu":
+        settings = {"mmap_max": 1 << 16, "mmap_threshold": 1 << 18} if frugal else {"mmap_max": 0, "trim_threshold": -1}
         # Aligning a tensor leaves a sliver, which in a fast bin would keep its neighbours from merging when freed.
-        for name, value in (settings | {fast_bins: 0}).items():
-            ctypes.CDLL(None).mallopt(name, value)
+        _mallopt(settings | {"fast_bins": 0})
+        _tuned.set()
+
+
+def reset_allocator() -> None:
+    """Undo `tune_allocator` on a CPU. glibc's thresholds no longer adapt, so they are set where they would end up."""
+    if _tuned.is_set():
+        _mallopt({"mmap_max": 1 << 16, "mmap_threshold": 32 << 20, "trim_threshold": 64 << 20, "fast_bins": 128})
+        _tuned.clear()
+
+
+def _mallopt(settings: dict[str, int]) -> None:
+    numbers = {"fast_bins": 1, "trim_threshold": -1, "mmap_threshold": -3, "mmap_max": -4}  # from malloc.h
+    for name, value in settings.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(numbers[name], value)
 
 
 def _use_expandable_segments() -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,7 +21,13 @@ class Row:
     input_ids: np.ndarray
     labels: np.ndarray  # already shifted: labels[i] follows input_ids[i]
     position_ids: np.ndarray
-    lengths: tuple[int, ...]  # of the spans that attend only within themselves
+    lengths: tuple[int, ...]  # of its examples: the spans that attend only within themselves
+    group_sizes: tuple[int, ...] = ()  # of the runs of examples that must share a micro-batch; by default, 1 each
+    extras: tuple[Mapping[str, Any], ...] = ()  # by example, such as its source row's other columns; by default, none
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        return self.group_sizes or (1,) * len(self.lengths)
 
 
 class Dataset(Protocol):
@@ -36,7 +42,7 @@ class Dataset(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass: examples laid end to end, with no padding."""
+    """A micro-batch, for one forward pass: examples laid end to end, with no padding."""
 
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]
@@ -44,11 +50,21 @@ class Batch:
     target_ids: Tensor  # [targets]
     lengths: tuple[int, ...]  # by example
     target_counts: tuple[int, ...]  # by example
+    group_sizes: tuple[int, ...] = ()  # by group
+    extras: tuple[Mapping[str, Any], ...] = ()  # by example
     is_dummy: bool = False  # only there to keep this rank in step with the others
 
     @property
     def tokens(self) -> int:
         return 0 if self.is_dummy else sum(self.lengths)
+
+    def per_target(self, column: str) -> Tensor:
+        """A numeric column of the data, with each example's value repeated for each of its targets."""
+        name = column.strip().lower()
+        if lacking := [extras for extras in self.extras if name not in extras]:
+            raise KeyError(f"an example has no {column}; its other columns are: {', '.join(lacking[0]) or 'none'}")
+        values = np.array([float(extras[name]) for extras in self.extras], np.float32)
+        return to_device(torch.from_numpy(values.repeat(self.target_counts)), self.target_ids.device)
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
@@ -112,8 +128,6 @@ class Backend(Protocol):
 
     model: nn.Module
     device: torch.device
-    data_rank: int
-    data_size: int
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         """Surrounds one micro-batch's forward and backward."""
@@ -123,6 +137,9 @@ class Backend(Protocol):
 
     def step(self, lr: float) -> Update:
         """Clip, update and clear the gradients."""
+
+    def gathered(self) -> AbstractContextManager[object]:
+        """Surrounds a forward pass of the transformers model that bypasses `model`."""
 
     def shards(self) -> dict[str, Shard]:
         """This rank's part of the trainable weights and optimizer state."""
@@ -155,6 +172,3 @@ class Step:
     tokens: int
     seconds: float
     metrics: dict[str, float] = field(default_factory=dict)
-
-
-Hook = Callable[[Progress, Step], None]

@@ -29,10 +29,9 @@ from treadle import hardware
 from treadle.backends.ddp import Ddp
 from treadle.distributed import joining
 from treadle.distributed.ranks import Ranks
-from treadle.model import device_check
+from treadle.model import assembly, device_check
 from treadle.model.weights import build_empty
 from treadle.planning.memory import RUNTIME_BYTES
-from treadle.training import build as building
 from treadle.training import run
 
 COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
@@ -100,22 +99,22 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
             yield step
             before = list(COUNTS)
 
-    def planned(job, plan, *arguments, build_parts=run.build_parts):
+    def planned(plan, *arguments, build_learner=run.build):
         found.update(setup=plan.summary(), planned=plan.memory_by_part, fits=plan.fits)
         # What the plan says does not fit is traced on a device that is large enough.
         room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if plan.fits or capacity_gib else 512 * GIB
         os.environ["NULL_GPU_MIB"] = str(int(room) >> 20)
-        parts = build_parts(job, plan, *arguments)
-        if isinstance(parts.backend, Ddp):  # the fake process group's reduction returns nothing
-            parts.backend.model.register_comm_hook(None, noop_hook)
-        found["devices"] = sorted({str(tensor.device) for tensor in parts.backend.model.state_dict().values()})
-        return parts
+        learner = build_learner(plan, *arguments)
+        if isinstance(learner.backend, Ddp):  # the fake process group's reduction returns nothing
+            learner.backend.model.register_comm_hook(None, noop_hook)
+        found["devices"] = sorted({str(tensor.device) for tensor in learner.backend.model.state_dict().values()})
+        return learner
 
     patch.setattr(run, "train_steps", counting)
-    patch.setattr(run, "build_parts", planned)
+    patch.setattr(run, "build", planned)
     patch.setattr(joining, "joined", lambda *_: twins(ranks))
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
-    patch.setattr(building, "_pretrained", blank_model)
+    patch.setattr(assembly, "_pretrained", blank_model)
     patch.setattr("treadle.training.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
     # DDP reads back from the device what the other ranks say of their parameters, and in which order to reduce them.
     patch.setattr("torch.nn.parallel.distributed._verify_param_shape_across_processes", lambda *_: None)

@@ -14,16 +14,19 @@ import treadle.model
 from tests import helpers
 from tests.model.test_ternary import converted, random_model
 from treadle.model import attention, device_check, head, matmul, self_check
-from treadle.model.assembly import make_trainee, with_loss
+from treadle.model.assembly import with_loss
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.lora import add_adapters
 from treadle.model.ternary import layers as ternary
+from treadle.model.transforms import Compile
 from treadle.model.wrapper import ModelWithLoss
+from treadle.objectives.distillation import distillation
 from treadle.recipe import Recipe
 from treadle.recipe.schema import Lora
 
 CPU = torch.device("cpu")
-COVERED = {"_Adapted", "_Product", "_StraightThrough", "_LookedUp", "_Replaced", "_HeadLoss", "RmsNorm", "SwiGlu"}
+COVERED = {"_Adapted", "_Product", "_StraightThrough", "_LookedUp", "_Replaced", "RmsNorm", "SwiGlu"}
+COVERED |= {"_HeadLoss", "_Logprobs"}
 
 
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
@@ -103,19 +106,19 @@ def test_the_cpu_kernels_give_way_to_the_compiler(part, compiler):
     assert_compiles_alike(compiler, layer, activations(), layer.parameters())
 
 
-@pytest.mark.parametrize(("softcap", "taught"), [(None, False), (3.0, True)])
-def test_the_loss(softcap, taught, compiler, monkeypatch):
+@pytest.mark.parametrize(("softcap", "kind"), [(None, "summed"), (3.0, "distilled"), (3.0, "logprobs")])
+def test_the_loss(softcap, kind, compiler, monkeypatch):
     monkeypatch.setattr(head.kernels, "can_take", lambda *_: False)
     torch.manual_seed(0)
     tensors = [torch.randn(shape, requires_grad=True) for shape in [(40, 8), (50, 8), (50,)]]
-    targets, soft = (
-        torch.randint(50, (40,)),
-        head.SoftTargets(torch.randn(40, 50).__getitem__, 0.7, 2) if taught else None,
-    )
+    targets, teacher, factors = torch.randint(50, (40,)), torch.randn(40, 50), torch.randn(40)
+    loss = distillation(targets, teacher.__getitem__, 0.7, 2) if kind == "distilled" else head.cross_entropy(targets)
     results = []
     for chunk in (head.chunk_loss, compiler(head.chunk_loss, fullgraph=True)):
-        value = head.CrossEntropy(0.5, softcap, chunk, most_rows=20)(targets, *tensors, soft)
-        value = value[0] if taught else value
+        chunked = head.ChunkedHead(0.5, softcap, chunk, most_rows=20)
+        value = (
+            chunked.logprobs(targets, *tensors) @ factors if kind == "logprobs" else chunked.summed(loss, *tensors)[0]
+        )
         results.append([value, *torch.autograd.grad(value, tensors)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
@@ -153,7 +156,7 @@ def test_blocks_share_their_graphs(name, monkeypatch):
     for layers in (2, 5):
         model = AutoModelForCausalLM.from_config(helpers.tiny_config(name, num_hidden_layers=layers))
         add_adapters(model, Lora(r=4), 0, "")
-        scorer = make_trainee(with_loss(model, True, CPU, torch.bfloat16), None, True, False, True).module
+        Compile(whole_blocks=True, ragged=True).apply(scorer := with_loss(model, True, CPU, torch.bfloat16).train())
         counters.clear()
         scorer(self_check._batch())
         graphs.append(counters["stats"]["unique_graphs"])

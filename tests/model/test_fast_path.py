@@ -74,10 +74,21 @@ def test_the_chunked_loss_is_cross_entropy(scale, softcap, monkeypatch):
     targets = torch.randint(50, (300,))
     logits = (hidden @ weight.T + bias) * scale
     expected = torch.nn.functional.cross_entropy(softcap * torch.tanh(logits / softcap) if softcap else logits, targets)
-    actual = head.CrossEntropy(scale, softcap)(targets, *tensors) / 300
+    actual = head.ChunkedHead(scale, softcap).summed(head.cross_entropy(targets), *tensors)[0] / 300
     torch.testing.assert_close(
         [actual, *torch.autograd.grad(actual, tensors)], [expected, *torch.autograd.grad(expected, tensors)]
     )
+
+
+@pytest.mark.parametrize(("scale", "softcap"), [(1, None), (0.5, None), (0.5, 3.0)])
+def test_chunked_log_probabilities_take_any_weights(scale, softcap):
+    torch.manual_seed(0)
+    hidden, weight, bias = tensors = [torch.randn(shape, requires_grad=True) for shape in [(70, 8), (50, 8), (50,)]]
+    targets, factors, logits = torch.randint(50, (70,)), torch.randn(70), (hidden @ weight.T + bias) * scale
+    expected = (softcap * torch.tanh(logits / softcap) if softcap else logits).log_softmax(-1)[range(70), targets]
+    actual = head.ChunkedHead(scale, softcap, most_rows=16).logprobs(targets, *tensors)
+    results = ([each, *torch.autograd.grad(each, tensors, factors)] for each in (actual, expected))
+    torch.testing.assert_close(*results)
 
 
 def test_lora_dropout_matches_peft():

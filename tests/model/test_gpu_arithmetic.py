@@ -114,6 +114,6 @@ def test_in_fp16_a_loss_scale_cures_the_heads_gradient():
     hidden, targets = torch.full((2000, 8), 100.0), torch.zeros(2000, dtype=torch.long)
     weight = torch.zeros(50, 8, requires_grad=True)
     with matmul.autocast(CPU, torch.float16):
-        actual = head.CrossEntropy(1, None)(targets, hidden, weight, None) / 2000
+        actual = head.ChunkedHead(1, None).summed(head.cross_entropy(targets), hidden, weight, None)[0] / 2000
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets)
     torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in (actual, expected)), rtol=2e-3, atol=0)

@@ -21,6 +21,7 @@ from treadle.model.shared_prefix import shared_prefix
 from treadle.model.ternary import quantize
 from treadle.model.weights import load_pretrained
 from treadle.model.wrapper import ModelWithLoss
+from treadle.objectives.distillation import distillation_chunk
 from treadle.types import Row
 
 BUILD = kernels.library.__wrapped__
@@ -95,10 +96,12 @@ def test_norm_and_swiglu(build, rows, width, dtype, size):
 def test_cross_entropy(build, width, dtype, scale, temperature):
     torch.manual_seed(0)
     (logits, teacher), targets = torch.randn(2, 5, width).to(dtype), torch.randint(width, (5,))
-    soft = (teacher, 0.7, temperature) if temperature else None
-    value, gradient = head.chunk_loss(logits, targets, scale, None, True, soft)
-    actual = kernels.cross_entropy(logits.clone(), targets, scale, True, soft)
-    torch.testing.assert_close(actual[0], value.view(-1), rtol=1e-4, atol=1e-4)
+    function, soft = (
+        (distillation_chunk, (teacher, 0.7, temperature)) if temperature else (head.cross_entropy_chunk, ())
+    )
+    value, gradient = head.chunk_loss(function, logits, scale, None, True, targets, *soft)
+    actual = kernels.cross_entropy(logits.clone(), scale, True, targets, *soft)
+    torch.testing.assert_close(actual[0], value, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(actual[1], gradient, rtol=1e-4 if dtype == torch.float32 else 1e-2, atol=1e-5 * scale)
 
 
@@ -132,7 +135,7 @@ def test_what_is_not_a_number_is_not_hidden(dtype, bad):
         kernels.attention(
             torch.ones_like(x)[:, None], x[:, None], torch.ones_like(x)[:, None], torch.tensor([3]), 1, 0
         )[0],
-        *kernels.cross_entropy(x.clone(), torch.tensor([0, 0, 0]), 1, True, None),
+        *kernels.cross_entropy(x.clone(), 1, True, torch.tensor([0, 0, 0])),
     ]
     assert not any(result.isfinite().all() for result in results)
 

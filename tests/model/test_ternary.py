@@ -159,7 +159,7 @@ def test_distillation_matches_the_reference(student, teacher, spare_rows, packed
     expected = 0.3 * cross_entropy + 0.7 * divergence
 
     scorer = ModelWithLoss(copy.deepcopy(pupil), packed[0], torch.float32)
-    scorer.teacher = ModelWithLoss(master, packed[1], torch.float32)
+    scorer.companions["teacher"] = ModelWithLoss(master, packed[1], torch.float32)
     actual = Distillation(pupil.config, Distill(weight=0.7, temperature=2))(scorer.train(), batch)
     assert not master.training
     torch.testing.assert_close(actual.metrics, {"loss": cross_entropy, "distill_loss": divergence})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from treadle.backends.single import Single
-from treadle.backends.state import data_mesh
+from treadle.distributed.mesh import Mesh
 from treadle.optim.muon import Muon
 from treadle.recipe import Recipe
 from treadle.types import OptimizerFactory, Trainee
@@ -19,8 +19,10 @@ class Ddp(Single):
     model: DistributedDataParallel
     _keeps_gradients = True  # they are DDP's buckets; new ones would be a second copy
 
-    def __init__(self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device) -> None:
-        super().__init__(trainee, optimizers, recipe, device)
+    def __init__(
+        self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device, mesh: Mesh
+    ) -> None:
+        super().__init__(trainee, optimizers, recipe, device, mesh)
         for optimizer in self._optimizers:
             if isinstance(optimizer, Muon):
                 optimizer.share_among(self.model.process_group)
@@ -29,18 +31,17 @@ class Ddp(Single):
         return nullcontext() if last else self.model.no_sync()
 
     def _place(self, trainee: Trainee) -> nn.Module:
-        mesh = data_mesh(self.device)
-        self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
+        group = self.mesh.on(self.device).get_group()
         warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # its successor is not in torch 2.11
         model = DistributedDataParallel(
             super()._place(trainee),
-            process_group=mesh.get_group("data"),
+            process_group=group,
             broadcast_buffers=False,
             find_unused_parameters=not trainee.uses_all_parameters,
             gradient_as_bucket_view=True,
         )
-        if self.device.type == "cpu" and self.data_size > 2:
-            model.register_comm_hook(mesh.get_group("data"), _average_exactly)
+        if self.device.type == "cpu" and group.size() > 2:
+            model.register_comm_hook(group, _average_exactly)
         return model
 
 

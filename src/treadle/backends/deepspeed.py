@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from treadle.backends.state import ADAM_MOMENTS, Counters, data_mesh, prime_adam, set_lr
+from treadle.backends.state import ADAM_MOMENTS, Counters, prime_adam, set_lr
+from treadle.distributed.mesh import DATA, Mesh
 from treadle.errors import InputError, import_extra
 from treadle.hardware import DTYPES
 from treadle.recipe import Recipe
@@ -50,12 +51,12 @@ class DeepSpeed:
         optimizers: OptimizerFactory,
         recipe: Recipe,
         device: torch.device,
+        mesh: Mesh,
         config: dict,
     ) -> None:
         self._library = deepspeed = import_deepspeed(device)
         self.device = device
-        mesh = data_mesh(device)
-        self.data_rank, self.data_size = mesh.get_local_rank("data"), mesh.size()
+        self.data_rank, self.data_size = mesh.index(DATA), mesh.size(DATA)
         self._stage, self._scaling = recipe.parallel.zero_stage, recipe.train.precision == "fp16"
         self._counters = Counters()
         if self._scaling and not deepspeed.get_accelerator().is_fp16_supported():
@@ -115,6 +116,9 @@ class DeepSpeed:
         self._counters.count(not applied, self._scaling)
         # DeepSpeed reports a norm that is not finite as a negative one.
         return Update(torch.tensor(norm if norm >= 0 else math.nan, device=self.device), self._scaling and not applied)
+
+    def gathered(self) -> AbstractContextManager[object]:
+        return nullcontext()  # ZeRO-3 gathers for each module that is called
 
     def shards(self) -> dict[str, Shard]:
         shards = {}

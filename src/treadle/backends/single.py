@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from treadle.backends.state import Counters, prime_adam, set_lr
+from treadle.distributed.mesh import DATA, Mesh
 from treadle.recipe import Recipe
 from treadle.types import OptimizerFactory, Shard, Trainee, Update
 
 
 class Single:
-    data_rank = 0
-    data_size = 1
     _keeps_gradients = False  # zeroed after a step, not freed
 
-    def __init__(self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device) -> None:
-        self.device = device
-        self.recipe = recipe
+    def __init__(
+        self, trainee: Trainee, optimizers: OptimizerFactory, recipe: Recipe, device: torch.device, mesh: Mesh
+    ) -> None:
+        self.device, self.recipe, self.mesh = device, recipe, mesh
         self.model = self._place(trainee)
         self._parameters = trainee.named_parameters()
         self._trainable = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
@@ -41,7 +41,7 @@ class Single:
 
     def backward(self, loss: Tensor) -> None:
         # Times the number of ranks, because DDP and FSDP average over them.
-        (loss * self.data_size * (self._counters.loss_scale if self._scaling else 1)).backward()
+        (loss * self.mesh.size(DATA) * (self._counters.loss_scale if self._scaling else 1)).backward()
 
     def step(self, lr: float) -> Update:
         gradients = []
@@ -61,6 +61,9 @@ class Single:
         self._counters.count(overflowed, self._scaling)
         self._clear_gradients(gradients)
         return Update(norm, overflowed)
+
+    def gathered(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def shards(self) -> dict[str, Shard]:
         return {name: self._shard(tensor, number) for number, (name, tensor) in enumerate(self._state())}
@@ -101,7 +104,8 @@ class Single:
         return nn.utils.get_total_norm(gradients)
 
     def _shard(self, tensor: Tensor, number: int) -> Shard:
-        return Shard(tensor.detach().view(-1), 0, tuple(tensor.shape), number % self.data_size == self.data_rank)
+        saved_here = number % self.mesh.size(DATA) == self.mesh.index(DATA)
+        return Shard(tensor.detach().view(-1), 0, tuple(tensor.shape), saved_here)
 
     def _state(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._trainable.items():

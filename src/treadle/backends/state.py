@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import AdamW, Optimizer
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,15 +24,6 @@ class Counters:
             if overflowed or self.updates_at_scale == SCALE_GROWTH_INTERVAL:
                 self.loss_scale *= 0.5 if overflowed else 2.0
                 self.updates_at_scale = 0
-
-
-def data_mesh(device: torch.device, shard_size: int | None = None) -> DeviceMesh:
-    """All ranks on the data axis. With `shard_size`, that axis is folded into groups which are replicas."""
-    size = dist.get_world_size()
-    if shard_size in (None, size):
-        return init_device_mesh(device.type, (size,), mesh_dim_names=("data",))
-    assert shard_size
-    return init_device_mesh(device.type, (size // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
 
 
 def prime_adam(optimizer: Optimizer, updates: int, parameters: Iterable[Tensor] = ()) -> None:

@@ -40,8 +40,3 @@ class ModelMetadata:
 
     def write(self, folder: Path) -> None:
         write_text(folder / METADATA, json.dumps(asdict(self), indent=2))
-
-
-def adapter_key(name: str) -> str:
-    """The name under which PEFT stores a parameter."""
-    return "base_model.model." + name.replace(".default", "")

@@ -1,10 +1,10 @@
-"""A step's rows, sliced by rank and grouped into forward passes."""
+"""A step's rows, sliced by rank and divided into micro-batches."""
 
 import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ class Batcher:
 
     global_batch: int
     micro_rows: int | None  # rows in a forward pass; None goes by `micro_tokens`
-    micro_tokens: int  # a longer example goes alone, so 1 means one example at a time
+    micro_tokens: int  # a longer group goes alone, so 1 means one group at a time
     ranks: Ranks
     data_rank: int = 0
     data_size: int = 1
@@ -30,12 +30,12 @@ class Batcher:
         indices = step_indices(step, self.global_batch, total_rows)
         rows = [dataset.row(index) for index in indices[self.data_rank :: self.data_size]]
         if self.micro_rows:
-            groups = [rows[start : start + self.micro_rows] for start in range(0, len(rows), self.micro_rows)]
+            micro_batches = [rows[start : start + self.micro_rows] for start in range(0, len(rows), self.micro_rows)]
         else:
-            groups = _balanced([example for row in rows for example in _examples(row)], self.micro_tokens)
+            micro_batches = _balanced([group for row in rows for group in _groups(row)], self.micro_tokens)
         # Sharded weights are gathered in every forward pass, so all ranks must make as many.
-        dummies = self.ranks.max(len(groups)) - len(groups)
-        return [replace(collate([_DUMMY]), is_dummy=True)] * dummies + [collate(group) for group in groups]
+        dummies = self.ranks.max(len(micro_batches)) - len(micro_batches)
+        return [replace(collate([_DUMMY]), is_dummy=True)] * dummies + list(map(collate, micro_batches))
 
     def first_rows(self, dataset: Dataset, rows: int) -> Iterator[Batch]:
         for step in range(1, math.ceil(rows / self.global_batch) + 1):
@@ -57,26 +57,30 @@ def collate(rows: Sequence[Row]) -> Batch:
         target_ids=torch.from_numpy(labels[target_index]),
         lengths=lengths,
         target_counts=tuple(np.diff(target_index.searchsorted([0, *accumulate(lengths)])).tolist()),
+        group_sizes=tuple(size for row in rows for size in row.groups),
+        extras=tuple(extras for row in rows for extras in row.extras or [{}] * len(row.lengths)),
     )
 
 
-def _examples(row: Row) -> Iterator[Row]:
-    for stop, length in zip(accumulate(row.lengths), row.lengths, strict=True):
-        span = slice(stop - length, stop)
-        yield Row(row.source, row.input_ids[span], row.labels[span], row.position_ids[span], (length,))
+def _groups(row: Row) -> Iterator[Row]:
+    offsets = [0, *accumulate(row.lengths)]
+    for first, stop in pairwise([0, *accumulate(row.groups)]):
+        span = slice(offsets[first], offsets[stop])
+        arrays = row.input_ids[span], row.labels[span], row.position_ids[span]
+        yield Row(row.source, *arrays, row.lengths[first:stop], (stop - first,), row.extras[first:stop])
 
 
-def _balanced(examples: list[Row], budget: int) -> list[list[Row]]:
-    """About the fewest groups that fit the budget, of even size, since a small last pass would be a slow one."""
-    examples = sorted(examples, key=lambda example: -example.lengths[0])
-    count = math.ceil(sum(min(example.lengths[0], budget) for example in examples) / budget)
+def _balanced(groups: list[Row], budget: int) -> list[list[Row]]:
+    """About the fewest micro-batches that fit the budget, of even size, since a small last one would be slow."""
+    groups = sorted(groups, key=lambda group: -len(group.input_ids))
+    count = math.ceil(sum(min(len(group.input_ids), budget) for group in groups) / budget)
     while True:
-        groups: list[list[Row]] = [[] for _ in range(min(count, len(examples)))]
-        loads = [(0, number) for number in range(len(groups))]
-        for example in examples:
+        micro_batches: list[list[Row]] = [[] for _ in range(min(count, len(groups)))]
+        loads = [(0, number) for number in range(len(micro_batches))]
+        for group in groups:
             load, number = loads[0]
-            heapq.heapreplace(loads, (load + example.lengths[0], number))
-            groups[number].append(example)
-        if all(load <= budget or len(groups[number]) == 1 for load, number in loads):
-            return groups
+            heapq.heapreplace(loads, (load + len(group.input_ids), number))
+            micro_batches[number].append(group)
+        if all(load <= budget or len(micro_batches[number]) == 1 for load, number in loads):
+            return micro_batches
         count += 1 + count // 16

@@ -11,8 +11,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from treadle.data.corpus import cache_of, training_shares
-from treadle.data.encoding import content_key
+from treadle.data.corpus import training_shares
+from treadle.data.encoding import cache_of, content_key
 from treadle.data.passages import passages, split_passages
 from treadle.data.shapes import Chat, Items, Tokens
 from treadle.data.sources import Located, locate
@@ -29,9 +29,9 @@ END_OF_TEXT = "<|endoftext|>"
 BPE_SAMPLE_CHARS = 32 << 20
 
 
-def trained_tokenizer(data: Data, vocab_size: int, seed: int) -> Any:
-    """From the cache, if it was trained before."""
-    sources, shares, cache = locate(data.train, "train"), training_shares(data), cache_of(data)
+def trained_tokenizer(data: Data, vocab_size: int, seed: int, sources: list[Located] | None = None) -> Any:
+    """From the cache, if it was trained before. `sources` are those of `data.train`, if they have been located."""
+    sources, shares, cache = sources or locate(data.train, "train"), training_shares(data), cache_of(data)
     if ids := next((source for source in sources if source.container == "megatron"), None):
         raise _needs_tokenizer(ids)
 

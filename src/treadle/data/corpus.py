@@ -5,21 +5,21 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.data.documents import ShuffledDocuments
-from treadle.data.encoding import Encoder
+from treadle.data.encoding import Encoder, cache_of
+from treadle.data.extras import Extras
 from treadle.data.order import Blend, Epochs
 from treadle.data.packing import best_fit, in_order
 from treadle.data.rows import DocumentEnds, Examples, Windows
-from treadle.data.sources import Located, locate
+from treadle.data.sources import Located, Sources, locate_all
 from treadle.data.splits import WHOLE, Shares, split_points
 from treadle.data.store import TokenStore
 from treadle.errors import InputError
-from treadle.files import default_cache, digest, seed_for
+from treadle.files import digest, seed_for
 from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Compiled:
     usable: np.ndarray | None  # the examples with a target within `seq_len`; None for a stream
     ends: DocumentEnds
     vocab_size: int
+    extras: Extras | None = None
 
     @property
     def documents(self) -> int:
@@ -70,15 +71,23 @@ class Part:
                 whole.source.name, tokens[self.span], whole.seq_len, training, whole.ends, whole.vocab_size, shuffled
             )
         packer = (best_fit if shuffle else in_order) if pack else None
-        return Examples(whole.source.name, whole.store, whole.usable[self.span], whole.seq_len, packer)
+        return Examples(whole.source.name, whole.store, whole.usable[self.span], whole.seq_len, packer, whole.extras)
 
 
 class Corpus:
     def __init__(
-        self, data: Data, tokenizer: Any, seq_len: int, vocab_size: int, date: datetime.date | None = None
+        self,
+        data: Data,
+        tokenizer: Any,
+        seq_len: int,
+        vocab_size: int,
+        date: datetime.date | None = None,
+        sources: Sources | None = None,
+        with_extras: bool = False,
     ) -> None:
-        self._data = data
-        encoder = Encoder(tokenizer, data.loss_on, cache_of(data), date)
+        """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns."""
+        self._data, sources = data, sources or locate_all(data)
+        encoder = Encoder(tokenizer, data, date)
         self.ends = DocumentEnds(
             encoder.end_of_document, data.reset_position_ids, data.reset_attention_mask, data.eod_mask_loss
         )
@@ -86,12 +95,12 @@ class Corpus:
             raise InputError("The end-of-document options need a tokenizer with an <EOD> or EOS token.")
         self._by_split: dict[str, list[Compiled]] = {split: [] for split in SPLITS}
         for split, compiled in self._by_split.items():
-            for source in locate(getattr(data, split), split):
+            for source in sources[split]:
                 store = encoder.store(source, training_shares(data) if split == "train" else WHOLE)
                 _require_ids_below(vocab_size, source, store)
-                compiled.append(
-                    Compiled(source, store, seq_len, _usable(source, store, seq_len, data), self.ends, vocab_size)
-                )
+                usable = _usable(source, store, seq_len, data)
+                extras = Extras(source, cache_of(data)) if with_extras and usable is not None else None
+                compiled.append(Compiled(source, store, seq_len, usable, self.ends, vocab_size, extras))
         self.sources = [source for sources in self._by_split.values() for source in sources]
         shapes = {source.store.shape for source in self.sources}
         self.template = encoder.template if shapes - {"text", "megatron", "tokens"} else None
@@ -114,7 +123,9 @@ class Corpus:
 
     def fingerprints(self) -> dict[str, str]:
         return {
-            f"data.{split}": digest([whole.store.fingerprint for whole in sources])
+            f"data.{split}": digest(
+                [each.fingerprint for whole in sources for each in (whole.store, whole.extras) if each]
+            )
             for split, sources in self._by_split.items()
         }
 
@@ -164,7 +175,8 @@ class Corpus:
             if whole.source.note:
                 log.info("%s: %s.", name, whole.source.note)
             if store.unused_fields:
-                log.info("%s: these fields are not used: %s.", name, ", ".join(store.unused_fields))
+                fate = "go to the objective" if whole.extras else "are not used"
+                log.info("%s: these fields %s: %s.", name, fate, ", ".join(store.unused_fields))
             if store.left_out:
                 log.warning("%s: the chat template leaves out %d turns or pieces of reasoning.", name, store.left_out)
         if self.template and not self.template.closes_last_reply:
@@ -172,12 +184,10 @@ class Corpus:
                 "The chat template writes nothing after a chat's last reply, so the model will not learn to stop "
                 "there. Set tokenizer.chat_template to one that closes it."
             )
+        if self._data.system and not self.template:
+            log.warning("data.system has no effect: the data holds no chats.")
         if self.ends.matter and all(whole.usable is not None for whole in self.sources):
             log.warning("The end-of-document options have no effect: examples are always kept apart.")
-
-
-def cache_of(data: Data) -> Path:
-    return Path(data.cache) if data.cache else default_cache()
 
 
 def training_shares(data: Data) -> Shares:

@@ -22,12 +22,17 @@ from treadle.data.splits import Shares
 from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore
 from treadle.data.template import DEFAULT_TEMPLATE, Template
 from treadle.errors import InputError
-from treadle.files import build_once, content_hash, digest
+from treadle.files import build_once, content_hash, default_cache, digest
+from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 GROUP_CHARS = 2 << 20  # tokenised at once, on all cores
+
+
+def cache_of(data: Data) -> Path:
+    return Path(data.cache) if data.cache else default_cache()
 
 
 def content_key(source: Located, cache: Path) -> list:
@@ -38,12 +43,13 @@ def content_key(source: Located, cache: Path) -> list:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, loss_on: str, cache: Path, date: datetime.date | None) -> None:
-        self._tokenizer, self._loss_on_all, self._cache = tokenizer, loss_on == "all", cache
+    def __init__(self, tokenizer: Any, data: Data, date: datetime.date | None) -> None:
+        self._tokenizer, self._loss_on_all, self._cache = tokenizer, data.loss_on == "all", cache_of(data)
+        self._system = data.system
         self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
         serialized, template = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template or DEFAULT_TEMPLATE
         self._key = digest(serialized, tokenizer.special_tokens_map)
-        self._chat_key = digest(template, loss_on, self._date)
+        self._chat_key = digest(template, data.loss_on, self._date, *filter(None, [data.system]))
         self.end_of_document: int | None = tokenizer.get_added_vocab().get("<EOD>", tokenizer.eos_token_id)
         # A copy that adds nothing by itself, so that a template's BOS is never doubled and nothing is cut unseen.
         self._backend = tokenizers.Tokenizer.from_str(serialized)
@@ -75,7 +81,7 @@ class Encoder:
             if source.container == "text":
                 writer.start(self._id_limit)
                 return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
-            items = Items(source)
+            items = Items(source, self._system)
             rows: Any = iter(items)
             first = next(rows)
             rows = chain([first], rows)

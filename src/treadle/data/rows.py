@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from treadle.data.documents import ShuffledDocuments
+from treadle.data.extras import Extras
 from treadle.data.store import TokenStore
 from treadle.errors import InputError
 from treadle.types import IGNORE, Row
@@ -90,13 +91,15 @@ class Examples:
         examples: np.ndarray,
         seq_len: int,
         pack: Callable[[np.ndarray, int], np.ndarray] | None,
+        extras: Extras | None = None,
     ) -> None:
-        self.source, self._store = source, store
+        self.source, self._store, self._extras = source, store, extras
         starts = store.offsets[examples]
         lengths = np.minimum(store.offsets[examples + 1] - starts, seq_len)
         row_numbers = pack(lengths, seq_len) if pack else np.arange(len(examples))
         order = np.argsort(row_numbers, kind="stable")
         self._starts, self._lengths = starts[order], lengths[order]
+        self._numbers = examples[order] if extras else examples[:0]
         self._bounds = np.concatenate([[0], np.bincount(row_numbers).cumsum()])
         self.longest, self.epoch_tokens = int(lengths.max(initial=0)), int(lengths.sum())
 
@@ -112,4 +115,5 @@ class Examples:
         is_target = positions > 0 if self._store.is_target is None else self._store.is_target[indices]
         # An example's first token is never a target, so the shift can't carry a label across a boundary.
         labels = np.roll(np.where(is_target, ids, IGNORE), -1)
-        return Row(self.source, ids, labels, positions, tuple(lengths.tolist()))
+        extras = tuple(self._extras[number] for number in self._numbers[members]) if self._extras else ()
+        return Row(self.source, ids, labels, positions, tuple(lengths.tolist()), extras=extras)

@@ -56,8 +56,9 @@ class Tokens:
 class Items:
     """The rows of a source, which are all of one kind. `shape` and `unused_fields` fill in as they are read."""
 
-    def __init__(self, source: Located) -> None:
-        self._source = source
+    def __init__(self, source: Located, system: str | None = None) -> None:
+        """`system` is the prompt for chats that have none."""
+        self._source, self._system = source, system
         self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
         if unknown := self._columns.keys() - KNOWN:
             raise InputError(
@@ -71,6 +72,7 @@ class Items:
         self._unseen_columns = set(self._columns.values())
         self.shape = ""
         self.unused_fields: set[str] = set()
+        self.other_columns: dict[str, Any] = {}  # of the row that was read last
 
     def __iter__(self) -> Iterator[Document | Chat | Tokens]:
         kind = None
@@ -107,8 +109,9 @@ class Items:
         columns = {name: name for name in (*needed, *optional) if name not in claimed} | self._columns
         self._unseen_columns -= present.keys()
         fields = {name: present[column] for name, column in columns.items() if column in present}
+        self.other_columns = {name: value for name, value in present.items() if name not in columns.values()}
         if len(self.unused_fields) < 20:
-            self.unused_fields |= present.keys() - columns.values()
+            self.unused_fields |= self.other_columns.keys()
         if shape == "text":
             return shape, Document(place, as_text(fields["text"], place))
         if shape == "tokens":
@@ -119,6 +122,8 @@ class Items:
                 turns.insert(0, Turn("system", system))
             elif turns[0].content != system:
                 raise InputError(f"{place}: the system field and the first turn give two system prompts. Keep one.")
+        if self._system and turns[0].role != "system":
+            turns.insert(0, Turn("system", self._system))
         return shape, Chat(place, turns, read_tools(fields.get("tools"), place))
 
 

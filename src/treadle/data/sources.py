@@ -12,7 +12,7 @@ from pathlib import Path
 from treadle.data.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of
 from treadle.errors import InputError, first_line
 from treadle.files import RUN_LOCK, default_cache, digest, write_text, writing
-from treadle.recipe.schema import Source
+from treadle.recipe.schema import Data, Source
 
 SPLIT_NAMES = {
     "train": ["train"],
@@ -37,6 +37,14 @@ class Located:
     def __str__(self) -> str:
         more = len(self.files) - 1
         return str(self.files[0]) + (f" (and {more} more)" if more else "")
+
+
+Sources = dict[str, list[Located]]
+"""By split."""
+
+
+def locate_all(data: Data) -> Sources:
+    return {split: locate(getattr(data, split), split) for split in SPLIT_NAMES}
 
 
 def locate(sources: Sequence[Source], role: str) -> list[Located]:

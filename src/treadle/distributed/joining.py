@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import psutil
@@ -27,7 +28,7 @@ PATIENCE = timedelta(days=30)  # for a rank that is tokenising or saving; one th
 
 
 @contextmanager
-def joined(device_name: str, needs_group: bool) -> Iterator[tuple[Ranks, torch.device]]:
+def joined(device_name: str, needs_group: bool, shard_size: int | None = None) -> Iterator[tuple[Ranks, torch.device]]:
     """This process's place in the job. `needs_group` makes a process group even if it is alone."""
     adopt_slurm(os.environ)
     rank, size, local_rank = (int(os.environ.get(name, default)) for name, default in _PLACE.items())
@@ -42,7 +43,7 @@ def joined(device_name: str, needs_group: bool) -> Iterator[tuple[Ranks, torch.d
     with ExitStack() as stack:
         if GLOO_INTERFACE not in os.environ:  # a choice of ours lasts for the job, as backends make groups later
             stack.callback(os.environ.pop, GLOO_INTERFACE, None)
-        yield stack.enter_context(_process_groups(rank, size, device)), device
+        yield replace(stack.enter_context(_process_groups(rank, size, device)), shard_size=shard_size), device
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from treadle.distributed.mesh import Axes, Mesh
 from treadle.errors import TreadleError
 
 T = TypeVar("T")
@@ -19,13 +21,23 @@ class Ranks:
     local_size: int = 1
     quick: dist.ProcessGroup | None = None  # gloo, with the usual timeout
     patient: dist.ProcessGroup | None = None  # gloo, for waiting while another rank works
+    shard_size: int | None = None
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh.of(self.rank, self.world_size, self.shard_size)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        return self._reduce(values, "SUM")
+    def sum(self, values: Sequence[float], over: Axes) -> list[float]:
+        """Over the ranks that differ from this one only along those axes. Every rank calls it."""
+        others = tuple(axis for axis in self.mesh.sizes if axis not in over)
+        # Each such set of ranks adds into a slot of its own, so one collective serves them all.
+        slots, start = [0.0] * len(values) * self.mesh.size(others), len(values) * self.mesh.index(others)
+        slots[start : start + len(values)] = values
+        return self._reduce(slots, "SUM")[start : start + len(values)]
 
     def max(self, value: int) -> int:
         return int(self._reduce([value], "MAX")[0])

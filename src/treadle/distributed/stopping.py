@@ -1,13 +1,13 @@
-"""How a launch ends, and the reasons to pause: a step, a time limit or a signal."""
+"""How a launch ends, and the reasons to pause: a step, a time limit, a hook or a signal."""
 
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.recipe.schema import Train
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the launcher imports no torch
     from treadle.distributed.ranks import Ranks
 
 EXIT_CODES = {signal.SIGUSR1: 0, signal.SIGTERM: 143, signal.SIGINT: 130}
+_HOOK = 1  # goes between ranks in place of a signal's number, and gives way to one
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Outcome:
     step: int
     finished: bool  # false if the run paused, and the same call would resume it
     exit_code: int = 0
+    metrics: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)  # the lines of metrics.jsonl
 
 
 class Pause(NamedTuple):
@@ -51,6 +53,9 @@ class Stopper:
     def is_signalled(self) -> bool:
         return bool(self._signal)
 
+    def stop(self) -> None:
+        self._signal = self._signal or _HOOK
+
     def catching(self, *signals: signal.Signals) -> AbstractContextManager[None]:
         """Note these signals for the end of the step. A second Ctrl-C interrupts at once."""
 
@@ -63,7 +68,9 @@ class Stopper:
 
     def pause_after(self, step: int, ranks: "Ranks") -> Pause | None:
         """The same answer on every rank, whichever of them got a signal or has the faster clock."""
-        if number := ranks.max(self._signal):
+        if (number := ranks.max(self._signal)) == _HOOK:
+            return Pause("a hook", 0)
+        if number:
             return Pause(signal.Signals(number).name, EXIT_CODES[signal.Signals(number)])
         if step == self._train.stop_at:
             return Pause("train.stop_at", 0)

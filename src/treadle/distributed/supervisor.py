@@ -19,8 +19,10 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from treadle.distributed.stopping import EXIT_CODES, handling
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, TreadleError, first_line
 
 T = TypeVar("T")
 
@@ -63,11 +65,18 @@ def _supervise(task: Callable[[], T], nproc: int, meeting_file: Path) -> T:
                     os.kill(worker.pid, number)
 
     try:
+        sent = cloudpickle.dumps(task)  # unlike pickle, it takes lambdas and the functions of a notebook
+    except Exception as error:  # whatever a user's object raises
+        raise InputError(
+            f"The objective or hooks can't be sent to {nproc} processes: {first_line(error)}. "
+            "Put them in a file, and name them in the recipe as FILE.py:name."
+        ) from None
+    try:
         for rank in range(nproc):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "TREADLE_RENDEZVOUS_FILE": meeting_file}
             environ = dict(os.environ) | {name: str(value) for name, value in place.items()}
             reader, writer = context.Pipe(duplex=False)
-            workers[reader] = context.Process(target=_work, args=(task, environ, writer))
+            workers[reader] = context.Process(target=_work, args=(sent, environ, writer))
             workers[reader].start()
             writer.close()
         with handling(forward, *EXIT_CODES):  # with no deadline, since saving a large model takes minutes
@@ -112,14 +121,14 @@ def _death(rank: int, exit_code: int) -> TreadleError:
     return error
 
 
-def _work(task: Callable[[], object], environ: dict[str, str], report: Connection) -> None:
+def _work(task: bytes, environ: dict[str, str], report: Connection) -> None:
     os.setsid()  # or Ctrl-C would come twice, from the terminal and from the launcher
     os.environ.clear()
     os.environ.update(environ)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     result: object
     try:
-        result = task()
+        result = cloudpickle.loads(task)()
     except (TreadleError, KeyboardInterrupt) as error:
         result = error
     except Exception:

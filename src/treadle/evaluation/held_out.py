@@ -1,24 +1,29 @@
 """Held-out loss, the same at any batch size and process count."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import nn
 
+from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
 from treadle.types import Batch, Objective
+
+COUNTS = ("denominator", "targets", "bytes")
 
 
 @dataclass(frozen=True)
 class Score:
-    loss: float  # nats per target token
+    loss: float  # nats per target token, or what the objective makes of them
     perplexity: float
     bits_per_byte: float | None  # None where the targets stand for no text
     target_tokens: int
     sources: dict[str, float]  # loss by source
+    metrics: dict[str, float] = field(default_factory=dict)  # the objective's others
 
 
 def score(
@@ -29,25 +34,31 @@ def score(
     device: torch.device,
     ranks: Ranks,
 ) -> Score:
-    totals = {}
+    by_source = {}
     was_training = model.training
     model.eval()
     # Evaluation is too short to repay a second compilation.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for name, batches in sources.items():
-            losses, targets, size = [], 0, 0
+        for source, batches in sources.items():
+            values, own = defaultdict(list), dict.fromkeys(COUNTS, 0.0)
             for batch in batches:
-                losses.append(objective(model, batch.to(device)).metrics["loss"])
-                targets += len(batch.target_ids)
-                size += int(token_bytes.take(batch.target_ids.numpy(), mode="clip").sum())
-            totals[name] = ranks.sum([math.fsum(torch.stack(losses).tolist()), targets, size])
+                for name, value in objective(model, batch.to(device)).metrics.items():
+                    values[name].append(value)
+                own["denominator"] += objective.denominator(batch)
+                own["targets"] += len(batch.target_ids)
+                own["bytes"] += int(token_bytes.take(batch.target_ids.numpy(), mode="clip").sum())
+            own |= {name: math.fsum(torch.stack(sums).tolist()) for name, sums in values.items()}
+            by_source[source] = dict(zip(own, ranks.sum([*own.values()], DATA), strict=True))
     model.train(was_training)
-    nats, count, text_bytes = map(sum, zip(*totals.values(), strict=True))
-    loss = nats / count if count else math.nan
+    totals = {name: sum(sums[name] for sums in by_source.values()) for name in own}
+    denominator, targets, text_bytes = (totals.pop(name) for name in COUNTS)
+    nats = totals.get("cross_entropy", totals["loss"])
+    means = {name: total / denominator if denominator else math.nan for name, total in totals.items()}
     return Score(
-        loss=loss,
-        perplexity=math.exp(min(loss, 700)),
+        loss=means.pop("loss"),
+        perplexity=math.exp(min(nats / targets, 700)) if targets else math.nan,
         bits_per_byte=nats / math.log(2) / text_bytes if text_bytes else None,
-        target_tokens=int(count),
-        sources={name: total[0] / total[1] for name, total in totals.items() if total[1]},
+        target_tokens=int(targets),
+        sources={name: sums["loss"] / sums["denominator"] for name, sums in by_source.items() if sums["denominator"]},
+        metrics=means,
     )

@@ -15,7 +15,7 @@ def shareable(recipe: Recipe) -> dict[str, Any]:
 
     def shortened(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: shortened(item) for key, item in value.items()}
+            return {key: item if key == "system" else shortened(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(shortened, value))
         if not isinstance(value, str) or not Path(value).is_absolute():

@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
-from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, adapter_key
+from treadle.checkpoint.metadata import BUFFERS, ModelMetadata
 from treadle.distributed.ranks import Ranks
 from treadle.export import bitnet
 from treadle.export.card import CARD, model_card
 from treadle.export.weight_files import WeightFiles, narrowed
 from treadle.files import draft_of, new_draft, publish, write_text, writing
+from treadle.model.adapter_files import WEIGHTS, adapter_tensors
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import LATENT, find_blocks
 
@@ -56,8 +57,8 @@ class ModelWriter:
         if not self.adapter_config and (buffers := self._buffers()):
             save_file(buffers, folder / BUFFERS)
 
-    def save(self, folder: Path, step: int | None, whole: Callable[[str], Tensor], ranks: Ranks) -> None:
-        """Every rank calls this, since `whole` may be a collective. Only rank 0 keeps what it returns."""
+    def save(self, folder: Path, step: int | None, full_tensor: Callable[[str], Tensor], ranks: Ranks) -> None:
+        """Every rank calls this, since `full_tensor` may be a collective. Only rank 0 keeps what it returns."""
 
         def write() -> None:
             with writing(folder):
@@ -73,7 +74,7 @@ class ModelWriter:
                     replace(self.metadata, step=step, files=files).write(draft_of(folder))
                 publish(folder)
 
-        groups = ({name: whole(name) for name in names} for names in self._names_by_block())
+        groups = ({name: full_tensor(name) for name in names} for names in self._names_by_block())
 
         def take_part() -> None:
             try:
@@ -95,8 +96,9 @@ class ModelWriter:
         return list(groups.values())
 
     def _write_adapter(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:
-        tensors = {adapter_key(name): tensor for group in groups for name, tensor in group.items()}
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        tensors = {name: tensor for group in groups for name, tensor in group.items()}
+        whole_modules = getattr(self.adapter_config, "modules_to_save", None)
+        save_file(adapter_tensors(self.model, tensors, whole_modules), folder / WEIGHTS, {"format": "pt"})
 
     def _write_model(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:
         forms = [

@@ -3,9 +3,11 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 
+from treadle.distributed.process import restoring_process
 from treadle.errors import InputError
 from treadle.inference.generation import Generator
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
@@ -66,11 +68,13 @@ class Chat:
                 turns = turns[2:]
             if forgotten := len(self.turns) + 1 - len(turns):
                 log.warning("The %d oldest turns no longer fit in the model's context, and are forgotten.", forgotten)
-            if self._seed is not None:
+            with restoring_process():
                 self.generator.load()  # which draws numbers of its own
-                torch.manual_seed(self._seed % 2**64)
-                self._seed = None
-            reply, is_whole = self.generator.generate(ids, self._max_tokens, self._temperature, show)
+            with nullcontext() if self._seed is None else restoring_process():
+                if self._seed is not None:
+                    torch.manual_seed(self._seed % 2**64)
+                    self._seed += 1
+                reply, is_whole = self.generator.generate(ids, self._max_tokens, self._temperature, show)
             if not is_whole:
                 log.info("\nStopped at --max-tokens %d.", self._max_tokens)
             self.turns = [*turns, {"role": "assistant", "content": reply}] if self.generator.is_chat else []

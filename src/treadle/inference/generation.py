@@ -31,6 +31,8 @@ class Generator:
         if any(message["content"].encode(errors="replace").decode() != message["content"] for message in messages):
             raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.")
         if self.is_chat:
+            if self._saved.system and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": self._saved.system}, *messages]
             try:
                 text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             except Exception as error:  # a template can raise anything

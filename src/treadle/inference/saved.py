@@ -1,8 +1,8 @@
 """Opening whatever a command's MODEL names: a run, a checkpoint, a model or adapter folder, or a hub id."""
 
-import json
 import logging
 import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from transformers import GenerationConfig
-from transformers.utils import cached_file
 
-from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, adapter_key
-from treadle.checkpoint.run_folder import is_run
+from treadle.checkpoint.metadata import BUFFERS, ModelMetadata
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import Checkpoint, is_checkpoint, newest_checkpoint, open_checkpoint
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
+from treadle.model.adapter_files import adapter_base, adapter_tensors, adapter_weights, model_file
 from treadle.model.config import stored_config
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.ternary.layers import Quantizer
@@ -60,14 +60,9 @@ class Saved:
         """Everything but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
         path, checkpoint = _resolve(str(location))
         trust, metadata = recipe.model.trust_remote_code, ModelMetadata.read(Path(path))
-        base = None
-        if adapter_config := _file(path, "adapter_config.json"):
-            try:
-                base = json.loads(adapter_config.read_bytes())["base_model_name_or_path"] or ""
-            except (ValueError, KeyError):
-                raise InputError(f"{adapter_config} does not name a base model. Restore the file.") from None
+        base = adapter_base(path)
         config = stored_config(path if base is None else base, metadata.config | recipe.model.config, trust)
-        own = path if base is None or _file(path, "tokenizer_config.json") else base
+        own = path if base is None or model_file(path, "tokenizer_config.json") else base
         tokenizer = load_tokenizer(recipe.tokenizer.path or own, trust)
         if recipe.tokenizer.chat_template:
             tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
@@ -76,6 +71,11 @@ class Saved:
     @property
     def vocab_size(self) -> int:
         return self.metadata.vocab_size or self.config.get_text_config().vocab_size
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that it was trained with."""
+        return (self.metadata.recipe or {}).get("data", {}).get("system")
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         """A transformers model that is ready to run."""
@@ -101,7 +101,7 @@ class Saved:
             )
         if self.base is not None:
             model = self._merged(model)
-        if _file(self.path, "generation_config.json"):
+        if model_file(self.path, "generation_config.json"):
             try:
                 model.generation_config = GenerationConfig.from_pretrained(self.path)
             except (OSError, ValueError) as error:
@@ -117,14 +117,15 @@ class Saved:
     def _merged(self, model: Any) -> Any:
         from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 
-        if not self.checkpoint and not _file(self.path, "adapter_model.safetensors"):
-            raise InputError(f"{self.path} has no adapter_model.safetensors. treadle never unpickles weights.")
+        if not self.checkpoint:
+            adapter_weights(self.path)
         preload_bitsandbytes()
         config = PeftConfig.from_pretrained(self.path)
+        warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # treadle stores both of two tied modules
         try:
             if self.checkpoint:
-                adapted = get_peft_model(model, config)
-                set_peft_model_state_dict(adapted, {adapter_key(k): v for k, v in self.checkpoint.weights().items()})
+                tensors = adapter_tensors(model, self.checkpoint.weights(), config.modules_to_save)
+                set_peft_model_state_dict(adapted := get_peft_model(model, config), tensors)
             else:
                 adapted = PeftModel.from_pretrained(model, self.path)
         except Exception as error:  # a truncated file, or another base than it was trained on
@@ -142,18 +143,11 @@ def _resolve(path: str) -> tuple[str, Checkpoint | None]:
         raise InputError(f"{path} is for llama.cpp. treadle opens the run that it came from, or its hf export.")
     if is_checkpoint(folder):
         return str(folder), open_checkpoint(folder, Ranks())
-    if not is_run(folder):
+    if not (run := RunFolder(folder)).is_run:
         return str(folder) if folder.exists() else path, None
-    checkpoint = None if (folder / "final").is_dir() else newest_checkpoint(folder / "checkpoints", Ranks())
-    chosen = checkpoint.path if checkpoint else folder / "final"
+    checkpoint = None if run.final.is_dir() else newest_checkpoint(run.checkpoints, Ranks())
+    chosen = checkpoint.path if checkpoint else run.final
     if not chosen.is_dir():
         raise InputError(f"The run {path} has neither final/ nor a checkpoint yet.")
     log.info("Using %s", chosen)
     return str(chosen), checkpoint
-
-
-def _file(path: str, name: str) -> Path | None:
-    try:
-        return Path(cached_file(path, name))
-    except (OSError, ValueError, TypeError):
-        return None

@@ -1,8 +1,10 @@
-"""Progress for a person: a live bar on a terminal, and plain lines elsewhere."""
+"""Progress for a person: a live bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import logging
 import sys
+import time
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -11,18 +13,56 @@ from treadle.metrics.records import Line
 
 log = logging.getLogger(__name__)
 
+REFRESH_SECONDS = 0.5
+
+
+class _TerminalBar:
+    def __init__(self, first_step: int, last_step: int) -> None:
+        columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=Console(), refresh_per_second=1 / REFRESH_SECONDS)
+        self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
+        self._bar.start()
+
+    def show(self, step: int, text: str) -> None:
+        self._bar.update(self._task, completed=step, description=text)
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+class _NotebookBar:
+    """One output that is replaced in place. It needs no widget extension, and is kept in the saved notebook."""
+
+    def __init__(self, first_step: int, last_step: int) -> None:
+        self._last_step, self._latest, self._shown_at = last_step, (first_step, "starting"), 0.0
+        self._handle = sys.modules["IPython.display"].display(self._content(), raw=True, display_id=True)
+
+    def show(self, step: int, text: str) -> None:
+        self._latest = step, text
+        if time.monotonic() - self._shown_at > REFRESH_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        self._handle.update(self._content(), raw=True)
+        self._shown_at = time.monotonic()
+
+    def _content(self) -> dict[str, Any]:
+        step, text = self._latest
+        text = f"{step}/{self._last_step}  {text}"
+        return {"text/plain": text, "text/html": f'<progress value="{step}" max="{self._last_step}"></progress> {text}'}
+
+
+def _is_in_notebook() -> bool:
+    return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
 
 class Display:
     def __init__(self, first_step: int, last_step: int) -> None:
         self._last_step = last_step
         self._step_seconds = 0.0
         self._timed_steps = 0
-        self._bar = None
-        if sys.stdout.isatty():
-            columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=Console(), refresh_per_second=2)
-            self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
-            self._bar.start()
+        kind = _NotebookBar if _is_in_notebook() else _TerminalBar if sys.stdout.isatty() else None
+        self._bar = kind(first_step, last_step) if kind else None
 
     def advance(self, step: int, loss: float, tokens: int, seconds: float) -> None:
         # A running mean that soon forgets the first step, which includes compiling.
@@ -30,7 +70,7 @@ class Display:
         self._step_seconds += (seconds - self._step_seconds) / min(max(1, self._timed_steps - 1), 50)
         if self._bar:
             text = f"loss {loss:.4f}  {tokens / self._step_seconds:,.0f} tokens/s  {self._time_left(step)} left"
-            self._bar.update(self._task, completed=step, description=text)
+            self._bar.show(step, text)
 
     def write(self, line: Line) -> None:
         width = len(str(self._last_step))
@@ -46,7 +86,7 @@ class Display:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            self._bar.close()
 
     def _time_left(self, step: int) -> timedelta:
         return timedelta(seconds=round((self._last_step - step) * self._step_seconds))

@@ -56,8 +56,8 @@ class RankLog(MemoryHandler):
         super().__init__(capacity=1)
         self._rank = rank
 
-    def start(self, folder: Path) -> None:
-        file = logging.FileHandler(folder / f"train-rank{self._rank}.log", encoding="utf-8")
+    def start(self, path: Path) -> None:
+        file = logging.FileHandler(path, encoding="utf-8")
         origin = f"{socket.gethostname()} rank {self._rank}"
         file.setFormatter(logging.Formatter(f"%(asctime)s {origin} %(levelname)s %(message)s"))
         self.setTarget(file)

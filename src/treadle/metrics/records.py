@@ -30,6 +30,12 @@ class MetricsFile:
         """Each line is already written."""
 
 
+def read_lines(path: Path) -> list[Line]:
+    """Of a file that a launch has just written. There are none if the user has deleted it."""
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
 def _stands(text: str, resumed_step: int) -> bool:
     """A kill can tear the last line. The test split is scored after the last checkpoint, so it is scored again."""
     try:

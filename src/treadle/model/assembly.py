@@ -1,24 +1,30 @@
-"""From a transformers model to what a backend takes: fast path, compile and recompute."""
+"""From a recipe to what a backend takes: load or initialise the model, wrap it, and apply its transforms."""
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from treadle.model import matmul, self_check
-from treadle.model.cuda.regions import compile_regions
-from treadle.model.experts import autocast_experts
-from treadle.model.weights import cast, find_blocks, modules_outside
+from treadle.hardware import DTYPES
+from treadle.model import self_check
+from treadle.model.by_block import BlockLoader
+from treadle.model.config import Models, with_vocabulary
+from treadle.model.four_bit import load_in_four_bits
+from treadle.model.ternary.choice import choose_layout
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.transforms import Matmuls, Transform, transforms_for
+from treadle.model.weights import build_empty, cast, find_blocks, initialize, load_pretrained, modules_outside
 from treadle.model.wrapper import ModelWithLoss
+from treadle.recipe import Recipe
 from treadle.types import Trainee
 
 log = logging.getLogger(__name__)
 
-Fill = Callable[[list[nn.Module]], None]
+META = torch.device("meta")
 
 
 def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_adapted: bool = False) -> bool:
@@ -33,82 +39,69 @@ def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_ada
 
 
 def with_loss(model: Any, packed: bool, device: torch.device, dtype: torch.dtype) -> ModelWithLoss:
-    scorer = ModelWithLoss(model, packed, dtype)
-    autocast_experts(model)
-    if matmul.ONEDNN and device.type == "cpu" and dtype == torch.float32:
-        matmul.use_onednn_linears(model)
-    return scorer
+    """For a model that is only scored."""
+    Matmuls(device).apply(wrapped := ModelWithLoss(model, packed, dtype))
+    return wrapped
 
 
-def make_trainee(
-    scorer: ModelWithLoss,
-    fill: Fill | None,
-    compile: bool,
-    recompute: bool,
-    ragged: bool,
-    fill_teacher: Fill | None = None,
-    regions: bool = False,
-) -> Trainee:
-    """`fill` gives weights to a model that has none yet. `ragged` says that the tokens in a pass vary in number.
-    `regions` compiles the memory-bound parts of blocks that are not compiled whole."""
-    model = scorer.model
-    blocks = find_blocks(model)
-    members = [(model, blocks, fill)]
-    if scorer.teacher:
-        members.append((scorer.teacher.model, find_blocks(scorer.teacher.model), fill_teacher))
-    all_blocks = [block for _, own_blocks, _ in members for block in own_blocks]
-    for block in blocks:
-        if any(isinstance(module, nn.ModuleList) for module in block.modules()):
-            block.forward = partial(_reaching_all_parameters, block, block.forward)
-    for member in filter(None, (scorer, scorer.teacher)):
-        member.even_rows = not ragged
-    if compile or regions:
-        _compile(scorer, all_blocks if compile else [], ragged)
-    if recompute:
-        # Around the compiled forward pass, and inside the hooks by which backends gather a block's weights.
-        for block in blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+def build_model(
+    recipe: Recipe,
+    models: Models,
+    device: torch.device = META,
+    packed: Sequence[bool] = (False, False),
+    ragged: bool = True,
+    layout: TernaryLayout | None = None,
+) -> tuple[ModelWithLoss, list[Transform]]:
+    """On the meta device, this reads no weights and gives the shapes to plan with."""
+    dtype, trust = DTYPES.get(recipe.train.precision, torch.float32), recipe.model.trust_remote_code
+
+    def load(path: str | None, config: Any, held: torch.dtype, size: int | None, in_4bit: bool) -> tuple[Any, Any]:
+        if device == META or not path:
+            model = build_empty(with_vocabulary(config, size), trust)
+            return model, partial(initialize, model, recipe.seed)
+        if in_4bit:
+            return load_in_four_bits(path, config, held, trust, size, device), None
+        return _pretrained((path, config, held, trust, size), recipe.parallel.shards_weights)
+
+    def wrap(model: Any, filler: Callable | None, is_packed: bool) -> ModelWithLoss:
+        member = ModelWithLoss(model, is_packed, dtype)
+        member.fillers, member.even_rows = [filler] if filler else [], not ragged
+        return member
+
+    held, size = dtype if recipe.lora else torch.float32, models.grown_vocab_size
+    wrapped = wrap(*load(recipe.model.path, models.config, held, size, recipe.model.load_in_4bit), packed[0])
+    if recipe.distill:
+        teacher = wrap(*load(recipe.distill.teacher, models.teacher_config, dtype, None, False), packed[1])
+        wrapped.companions["teacher"] = teacher.requires_grad_(False)
+    if device == META and recipe.ternary and recipe.ternary.norm == "all":
+        choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_norms(wrapped.model)
+    transforms = transforms_for(recipe, device, layout, ragged, trains_embeddings=bool(size))
+    with META if device == META else nullcontext():
+        for transform in transforms:
+            transform.apply(wrapped)
+    return wrapped, transforms
+
+
+def _pretrained(source: tuple, by_block: bool) -> tuple[Any, Callable | None]:
+    loader = BlockLoader(*source) if by_block else None
+    return (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
+
+
+def make_trainee(wrapped: ModelWithLoss, together: Callable = lambda work: work()) -> Trainee:
+    """`together` runs the reading of weights, so that a rank with slow storage keeps the others in a wait that does not
+    time out."""
+    model, blocks = wrapped.model, {member: find_blocks(member.model) for member in wrapped.members}
 
     def materialize(unit: nn.Module) -> None:
-        for member, own_blocks, give_weights in members:
-            if unit is scorer or unit in own_blocks:
-                modules = list(modules_outside(member if unit is scorer else unit, own_blocks))
-                if give_weights:
-                    give_weights(modules)
-                cast(modules, scorer.compute_dtype)
+        for member, own_blocks in blocks.items():
+            if unit is wrapped or unit in own_blocks:
+                modules = list(modules_outside(member.model if unit is wrapped else unit, own_blocks))
+                for filler in member.fillers:
+                    together(partial(filler, modules))
+                cast(modules, wrapped.compute_dtype)
 
-    scorer.train()
+    all_blocks = [block for own_blocks in blocks.values() for block in own_blocks]
     is_all_text = model.config.get_text_config() is model.config  # a vision tower gets no gradient
     return Trainee(
-        scorer, all_blocks, materialize, lambda: dict(model.named_parameters()), scorer.packed and is_all_text
+        wrapped.train(), all_blocks, materialize, lambda: dict(model.named_parameters()), wrapped.packed and is_all_text
     )
-
-
-def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
-    """An expert that gets no token would get no gradient, and this rank would reduce other tensors than its peers."""
-    # First, so that its backward pass comes last: ZeRO-2 needs gradients to arrive in one order on all ranks.
-    nothing = 0 * sum(parameter.flatten()[0] for parameter in block.parameters() if parameter.requires_grad)
-    output = forward(*arguments, **options)
-    return (output[0] + nothing, *output[1:]) if isinstance(output, tuple) else output + nothing
-
-
-def _compile(scorer: ModelWithLoss, blocks: Sequence[nn.Module], ragged: bool) -> None:
-    """These blocks whole, or with none the regions. Blocks share one graph, so depth adds no time to compile."""
-    import torch._dynamo
-
-    torch._dynamo.reset()  # graphs of an earlier run in this process would count against the limit
-    torch._dynamo.config.recompile_limit = 64
-    torch._dynamo.config.optimize_ddp = False  # it would cut each block's graph at DDP's buckets, and keep more
-    torch._dynamo.config.specialize_float = True  # caps and scales are constants, and FlexAttention takes no others
-    # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
-    compiler = partial(torch.compile, dynamic=ragged)
-    for block in blocks:
-        block.forward = compiler(block.forward)
-    for member in filter(None, (scorer, scorer.teacher)):
-        member.shares_prefix = ragged  # which would change the number of tokens
-        if not blocks:
-            compile_regions(member.model, compiler)
-    scorer.cross_entropy.chunk = torch.compile(scorer.cross_entropy.chunk, dynamic=True)
-    config = scorer.model.config.get_text_config()
-    if getattr(config, "attn_logit_softcapping", None):
-        scorer.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})

@@ -4,6 +4,7 @@ import copy
 import difflib
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,16 @@ from treadle.recipe import Recipe
 log = logging.getLogger(__name__)
 
 DEFAULT_SEQ_LEN = 2048
+
+
+@dataclass(frozen=True)
+class Models:
+    """The models of a run, as far as their configurations tell."""
+
+    config: Any
+    teacher_config: Any
+    seq_len: int
+    grown_vocab_size: int | None = None  # the embeddings needed, if the tokenizer has tokens that are new to the model
 
 
 def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:

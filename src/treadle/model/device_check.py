@@ -11,10 +11,10 @@ from torch import Tensor
 from treadle import hardware
 from treadle.errors import TreadleError, first_line
 from treadle.model import self_check
-from treadle.model.assembly import make_trainee, with_loss
+from treadle.model.assembly import make_trainee
 from treadle.model.config import context_length
 from treadle.model.ternary.choice import choose_layout
-from treadle.model.ternary.layers import Quantizer
+from treadle.model.transforms import transforms_for
 from treadle.model.wrapper import ModelWithLoss, expert_count
 from treadle.recipe import Recipe
 from treadle.types import Batch, Trainee
@@ -95,7 +95,7 @@ def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
         if recipe.lora:
             from treadle.model.lora import add_adapters  # PEFT takes seconds to import
 
-            add_adapters(model, recipe.lora.model_copy(update={"targets": []}), 0, "")
+            add_adapters(model, recipe.lora.model_copy(update={"targets": [], "train_also": []}), 0, "")
             for name, parameter in model.named_parameters():
                 if "lora_B" in name:  # at zero, it would leave A with no gradient
                     parameter.normal_(std=0.1 / recipe.lora.alpha * recipe.lora.r**0.5)
@@ -114,15 +114,17 @@ def _trainee(
     regions: bool = False,
     ragged: bool = True,
 ) -> Trainee:
-    scorer = with_loss(model := copy.deepcopy(model), packed, device, dtype)
-    scorer.cross_entropy.most_rows = 64  # so that chunks are summed
-    if recipe.ternary:
-        trust = recipe.model.trust_remote_code
-        Quantizer(model, choose_layout(model.config, recipe.ternary, "fp32", trust, report=False), dtype, sharded=False)
-    trainee = make_trainee(scorer, None, compile, False, ragged, regions=regions)
-    for unit in (*trainee.blocks, scorer):
+    wrapped = ModelWithLoss(model := copy.deepcopy(model), packed, dtype)
+    wrapped.even_rows, wrapped.chunked_head.most_rows = not ragged, 64  # so few rows that chunks are summed
+    trust = recipe.model.trust_remote_code
+    layout = choose_layout(model.config, recipe.ternary, "fp32", trust, report=False) if recipe.ternary else None
+    path = Recipe(ternary=recipe.ternary).replace({"train.compile": compile, "train.compile_regions": regions})
+    for transform in transforms_for(path, device, layout, ragged):
+        transform.apply(wrapped)
+    trainee = make_trainee(wrapped)
+    for unit in (*trainee.blocks, wrapped):
         trainee.materialize(unit)
-    scorer.to(device).eval()  # without dropout
+    wrapped.to(device).eval()  # without dropout
     return trainee
 
 
@@ -134,7 +136,6 @@ def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
 
 
 def _results(trainee: Trainee, batch: Batch, device: torch.device) -> dict[str, Tensor]:
-    assert isinstance(trainee.module, ModelWithLoss)
     loss = trainee.module(batch.to(device))["loss"]
     loss.backward()
     trainable = {name: parameter for name, parameter in trainee.named_parameters().items() if parameter.requires_grad}

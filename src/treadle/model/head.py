@@ -1,6 +1,6 @@
-"""The head and its loss together, in chunks, so that the logits of a whole batch never exist."""
+"""The head and a loss together, in chunks, so that the logits of a whole batch never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,145 +29,152 @@ class Head(nn.Linear):
         return loss(input, self.weight, self.bias) if loss else super().forward(input)
 
 
-class SoftTargets(NamedTuple):
-    """A teacher's part in the loss."""
+class ChunkLoss(NamedTuple):
+    """A loss that gives its own gradient while a chunk's logits are at hand, which spares computing them again."""
 
-    scores: Callable[[slice], Tensor]  # its final logits for a range of the batch's targets
-    weight: float
-    temperature: float
-
-
-def scores_of(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
-    scores = logits.float() if scale == 1 else logits.float() * scale
-    return torch.tanh(scores / softcap) * softcap if softcap else scores
+    function: Callable[..., tuple[Tensor, Any]]  # as `cross_entropy_chunk`
+    operands: Callable[[slice], tuple]  # the function's last arguments, for a range of the batch's targets
+    terms: int = 1  # of each target: the first is the loss, and the others are only reported
+    kernel: Callable[..., tuple[Tensor, Any]] | None = None  # the same on a CPU, of raw logits and their scale
 
 
-def divergence_from(teacher: Tensor, scores: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """τ² KL(teacher ‖ student), summed; the teacher's probabilities; and the student's log-probabilities.
+def cross_entropy_chunk(logits: Tensor, with_gradient: bool, targets: Tensor) -> tuple[Tensor, Any]:
+    """Each target's loss as [rows, 1], and the gradient of their sum with respect to the fp32 logits."""
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, targets[:, None])
+    if not with_gradient:
+        return -chosen, None
+    if torch.compiler.is_compiling():  # a scatter would end the fusion, and put the chunk in memory in fp32
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        return -chosen, torch.where(is_target, chosen.expm1(), logprobs.exp())
+    return -chosen, logprobs.exp_().scatter_(1, targets[:, None], chosen.expm1())
 
-    Two models of one tokenizer can differ in their spare rows, to which the teacher is taken to give nothing.
-    """
-    width = scores.shape[1]
-    if teacher.shape[1] != width:
-        teacher = nn.functional.pad(teacher.float(), (0, width - teacher.shape[1]), value=-1e30)
-    log_wanted, log_given = (
-        (values if temperature == 1 else values / temperature).log_softmax(-1) for values in (teacher.float(), scores)
-    )
-    wanted = log_wanted.exp()
-    return temperature**2 * (wanted * (log_wanted - log_given)).sum(), wanted, log_given
+
+def cross_entropy(targets: Tensor) -> ChunkLoss:
+    return ChunkLoss(cross_entropy_chunk, lambda rows: (targets[rows],), kernel=kernels.cross_entropy)
+
+
+def final_logits(raw: Tensor, scale: float, softcap: float | None) -> Tensor:
+    logits = raw.float() if scale == 1 else raw.float() * scale
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
 
 
 def chunk_loss(
-    logits: Tensor,
-    targets: Tensor,
-    scale: float,
-    softcap: float | None,
-    with_gradient: bool,
-    soft: tuple[Tensor, float, float] | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The summed cross-entropy, and its gradient with respect to the raw logits.
-
-    With a teacher's scores, weight and temperature: that and the summed divergence, and the gradient of their mix.
-    """
-    scores = scores_of(logits, scale, softcap)
-    log_probabilities = scores.log_softmax(-1)
-    chosen = log_probabilities.gather(1, targets[:, None])
-    value = -chosen.sum()
-    if soft:
-        teacher, weight, temperature = soft
-        divergence, wanted, log_given = divergence_from(teacher, scores, temperature)
-        value = torch.stack([value, divergence])
+    function: Callable, raw: Tensor, scale: float, softcap: float | None, with_gradient: bool, *operands: Any
+) -> tuple[Tensor, Any]:
+    """A `ChunkLoss`'s function, from the raw logits and back to them."""
+    logits = final_logits(raw, scale, softcap)
+    values, gradient = function(logits, with_gradient, *operands)
     if not with_gradient:
-        return value, None
-    if torch.compiler.is_compiling():  # a scatter would end the fusion, and put the chunk in memory in fp32
-        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        gradient = torch.where(is_target, chosen.expm1(), log_probabilities.exp())
-    else:
-        gradient = log_probabilities.exp_().scatter_(1, targets[:, None], chosen.expm1())
-    if soft:
-        gradient = gradient.mul_(1 - weight).add_(log_given.exp_().sub_(wanted), alpha=weight * temperature)
+        return values, None
     if softcap:
-        gradient *= 1 - (scores / softcap).square()
-    return value, (gradient if scale == 1 else gradient * scale).to(logits.dtype)
+        gradient *= 1 - (logits / softcap).square()
+    return values, (gradient if scale == 1 else gradient * scale).to(raw.dtype)
 
 
 @dataclass
-class CrossEntropy:
+class ChunkedHead:
+    """The way from hidden states to logits, and back. Its methods end with the operands that a `Head` supplies."""
+
     scale: float
     softcap: float | None
     chunk: Callable[..., tuple[Tensor, Any]] = chunk_loss  # replaced by its compiled form
     most_rows: int | None = None  # in a chunk; by default, what suits the device
 
     @classmethod
-    def of(cls, config: Any) -> "CrossEntropy":
+    def of(cls, config: Any) -> "ChunkedHead":
         """What the usual keys say happens to the logits. The self-check catches a model that does otherwise."""
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def __call__(
-        self, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, soft: SoftTargets | None = None
-    ) -> Any:
-        """The summed loss. With `soft`, the mixed loss and its two terms, of which only the first has a gradient."""
-        mixed, terms = _HeadLoss.apply(hidden, weight, bias, targets, self, soft, torch.is_grad_enabled())
-        return (mixed, *terms) if soft else mixed
+    def summed(self, loss: ChunkLoss, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+        """The sum of each of the loss's terms. Only the first has a gradient."""
+        total, others = _HeadLoss.apply(hidden, weight, bias, self, loss, torch.is_grad_enabled())
+        return total, *others
 
-    def of_chunk(
-        self, logits: Tensor, targets: Tensor, with_gradient: bool, soft: tuple[Tensor, float, float] | None
-    ) -> tuple[Tensor, Any]:
-        teacher = soft[0] if soft else logits
-        if not self.softcap and teacher.shape == logits.shape and kernels.can_take(logits, teacher):
-            return kernels.cross_entropy(logits, targets, self.scale, with_gradient, soft)
-        return self.chunk(logits, targets, self.scale, self.softcap, with_gradient, soft)
+    def logprobs(self, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _Logprobs.apply(hidden, weight, bias, self, cross_entropy(targets), torch.is_grad_enabled())
 
-    def scores(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
-        """What a teacher gives for one chunk."""
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
         dtype = compute_dtype(hidden)
-        logits = product(hidden[rows].to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-        return logits if self.scale == 1 and not self.softcap else scores_of(logits, self.scale, self.softcap)
+        raw = product(hidden[rows].to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        return raw if self.scale == 1 and not self.softcap else final_logits(raw, self.scale, self.softcap)
 
-
-class _HeadLoss(torch.autograd.Function):
-    """Finds each chunk's gradient while its logits are at hand, which spares computing them again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Any,
-        targets: Tensor,
-        loss: CrossEntropy,
-        soft: SoftTargets | None,
+    def by_chunks(
+        self,
+        loss: ChunkLoss,
+        tensors: Sequence[Any],
+        dtype: torch.dtype,
         training: bool,
-    ) -> tuple[Tensor, Tensor]:
-        needed = [training and flag for flag in ctx.needs_input_grad[:3]]
-        allocate = torch.empty_like if len(hidden) else torch.zeros_like  # the first chunk overwrites them
+        needed: Sequence[bool] = (False, False, False),
+        factors: Tensor | None = None,
+    ) -> tuple[Tensor, list[Any]]:
+        """The loss's terms by target, and its gradient for each of the hidden states, weight and bias that is `needed`.
+        `factors` weigh the targets in those gradients."""
+        allocate = torch.empty_like if len(tensors[0]) else torch.zeros_like  # the first chunk overwrites them
         grads: list[Any] = [
             allocate(tensor, dtype=torch.float32) if flag else None
-            for tensor, flag in zip((hidden, weight, bias), needed, strict=True)
+            for tensor, flag in zip(tensors, needed, strict=True)
         ]
-        ctx.grads = grad_hidden, grad_weight, grad_bias = grads
-        dtype = compute_dtype(hidden)
+        grad_hidden, grad_weight, grad_bias = grads
+        hidden, weight, bias = tensors
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        terms = hidden.new_zeros(2 if soft else 1, dtype=torch.float32)
-        most_rows = loss.most_rows or chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1], training)
+        values = hidden.new_empty(len(hidden), loss.terms, dtype=torch.float32)
+        most_rows = self.most_rows or chunk_rows(hidden.device.type, len(weight), weight.shape[1], needed[1], training)
         chunks = -(-len(hidden) // most_rows)
         for number in range(chunks):
             rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
-            teaching = (soft.scores(rows), soft.weight, soft.temperature) if soft else None
-            value, grad = loss.of_chunk(product(hidden[rows], weight, bias), targets[rows], any(needed), teaching)
-            terms += value
+            operands = loss.operands(rows)
+            values[rows], grad = self._of_chunk(loss, product(hidden[rows], weight, bias), any(needed), operands)
+            if factors is not None:
+                grad *= factors[rows, None]
             if grad_hidden is not None:
                 grad_hidden[rows] = product(grad, weight.T)
             if grad_weight is not None:
                 accumulate_product(grad_weight, grad.T, hidden[rows], overwrite=not number)
             if grad_bias is not None:
                 (grad_bias.add_ if number else grad_bias.copy_)(grad.sum(0, dtype=torch.float32))
-            del grad, teaching  # or they would live on beside the next chunk's
-        ctx.mark_non_differentiable(terms)
-        return terms[0].lerp(terms[1], soft.weight) if soft else terms.sum(), terms
+            del grad, operands  # or they would live on beside the next chunk's
+        return values, grads
+
+    def _of_chunk(self, loss: ChunkLoss, raw: Tensor, with_gradient: bool, operands: tuple) -> tuple[Tensor, Any]:
+        matrices = [raw, *(each for each in operands if isinstance(each, Tensor) and each.ndim == 2)]
+        is_plain = not self.softcap and all(matrix.shape == raw.shape for matrix in matrices)
+        if loss.kernel and is_plain and kernels.can_take(*matrices):
+            return loss.kernel(raw, self.scale, with_gradient, *operands)
+        return self.chunk(loss.function, raw, self.scale, self.softcap, with_gradient, *operands)
+
+
+class _HeadLoss(torch.autograd.Function):
+    """A summed loss, whose gradient is found in the forward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, head: ChunkedHead, loss: ChunkLoss, training: bool
+    ) -> tuple[Tensor, Tensor]:
+        needed = [training and flag for flag in ctx.needs_input_grad[:3]]
+        values, ctx.grads = head.by_chunks(loss, (hidden, weight, bias), compute_dtype(hidden), training, needed)
+        ctx.mark_non_differentiable(others := values[:, 1:].sum(0))
+        return values[:, 0].sum(), others
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None  # released, so that autograd can keep them without a copy
-        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None, None
+        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None
+
+
+class _Logprobs(torch.autograd.Function):
+    """Each target's weight is known only in the backward pass, which so computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, head: ChunkedHead, loss: ChunkLoss, training: bool
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.head, ctx.loss, ctx.dtype = head, loss, compute_dtype(hidden)
+        return -head.by_chunks(loss, (hidden, weight, bias), ctx.dtype, training)[0][:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _, grads = ctx.head.by_chunks(ctx.loss, ctx.saved_tensors, ctx.dtype, True, ctx.needs_input_grad[:3], -upstream)
+        return *grads, None, None, None

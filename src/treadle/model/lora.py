@@ -1,7 +1,9 @@
 """LoRA: PEFT defines the adapters, and a hand-written layer runs them in fewer passes over memory."""
 
 import difflib
+import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,18 +13,49 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
+from treadle.model.adapter_files import adapter_filler
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.matmul import compute_dtype, product
 from treadle.model.ternary.layout import linear_layers
-from treadle.model.weights import is_mamba_mixer
+from treadle.model.transforms import Transform
+from treadle.model.weights import embedding_parameters, is_mamba_mixer
+from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe.schema import Lora
 
 ADAPTER = "default"
 
 
+@dataclass(frozen=True)
+class Adapters(Transform):
+    settings: Lora
+    seed: int
+    base_path: str
+    trains_embeddings: bool
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        model = wrapped.model
+        add_adapters(model, self.settings, self.seed, self.base_path)
+        for parameter in embedding_parameters(model) if self.trains_embeddings else ():
+            parameter.requires_grad = True
+        if self.settings.dora and wrapped.fillers:
+            wrapped.fillers.append(_measure_magnitudes)
+        if self.settings.start_from:
+            wrapped.fillers.append(adapter_filler(model, self.settings.start_from))
+
+
+def _measure_magnitudes(modules: list[nn.Module]) -> None:
+    """DoRA starts at the lengths of the base's weights, which under sharding arrive only after PEFT has looked."""
+    for layer in modules:
+        if isinstance(layer, lora.LoraLayer) and ADAPTER in layer.lora_magnitude_vector:
+            weight = layer.get_base_layer().weight.detach()
+            is_transposed = isinstance(layer.get_base_layer(), Conv1D | nn.Embedding)
+            layer.lora_magnitude_vector[ADAPTER].weight.data = weight.norm(dim=0 if is_transposed else 1)
+
+
 def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     """Freeze the model and adapt it in place. Returns the configuration that PEFT needs to open the result."""
     _check_targets(model, settings.targets)
+    whole = _trained_whole(model, settings.train_also)
     preload_bitsandbytes()
     config = LoraConfig(
         r=settings.r,
@@ -30,23 +63,45 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
         lora_dropout=settings.dropout,
         target_modules=_every_linear(model) if settings.targets in ([], ["all-linear"]) else settings.targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        use_dora=settings.dora,
+        use_rslora=settings.rslora,
+        exclude_modules="|".join(rf"{re.escape(name)}(\..*)?" for name in whole) or None,
         task_type="CAUSAL_LM",
     )
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fan_in_fan_out")
+            warnings.filterwarnings("ignore", ".*(fan_in_fan_out|exclude_modules)")
             torch.default_generator.manual_seed(seed)
             config = get_peft_model(model, config).peft_config[ADAPTER]
-    except ValueError as error:
+    except (ValueError, NotImplementedError) as error:
         raise InputError(f"PEFT can't adapt this model: {first_line(error)} Set lora.targets.") from None
     for module in model.modules():
-        if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
+        if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D) and not settings.dora:
             module.__class__ = _FusedLinear
         elif type(module) is lora.ParamWrapper:
             module.__class__ = _AdaptedParameter
+    # In place, where PEFT would train a copy: that spares memory, and works when weights arrive block by block.
+    for module in whole.values():
+        module.requires_grad_(True)
+    config.exclude_modules, config.modules_to_save = None, list(whole) or None
     config.base_model_name_or_path = base_path
     config.inference_mode = True
     return config
+
+
+def _trained_whole(model: nn.Module, wanted: list[str]) -> dict[str, nn.Module]:
+    """The modules that `lora.train_also` names, and those that are tied to them."""
+    modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
+    for name in wanted:
+        if not any(f".{other}".endswith(f".{name}") for other in modules):
+            nearest = difflib.get_close_matches(name, {other.rpartition(".")[2] for other in modules}, 1, 0)[0]
+            raise InputError(f"lora.train_also: the model has no {name}. Did you mean {nearest}?")
+    whole = {name: module for name, module in modules.items() if name.endswith(tuple(wanted))}  # as PEFT matches them
+    trained = {parameter for module in whole.values() for parameter in module.parameters()}
+    if not all(parameter.is_floating_point() for parameter in trained):
+        raise InputError("lora.train_also names a layer that model.load_in_4bit has quantised. Remove it.")
+    whole |= {name: module for name, module in modules.items() if trained & set(module.parameters(recurse=False))}
+    return {name: module for name, module in whole.items() if name.rpartition(".")[0] not in whole}
 
 
 def _every_linear(model: Any) -> str | list[str]:

@@ -134,15 +134,15 @@ def _batch() -> Batch:
     positions = torch.cat([torch.arange(length) for length in LENGTHS])
     targets = (positions >= 2).nonzero()[:, 0]
     counts = tuple(length - 2 for length in LENGTHS)
-    ids = torch.where(positions < SHORTEST, ids[positions], ids)  # a shared opening
+    ids = torch.where(positions < SHORTEST, ids[positions], ids)  # a shared prefix
     # Positions do not always show the boundaries: here they jump and restart within the last example.
     positions[SHORTEST - LENGTHS[-1] : -4] += LENGTHS[-2]
     positions[-4:] = torch.arange(4)
     return Batch(ids, positions, targets, ids.flip(0)[targets], LENGTHS, counts)
 
 
-def _results(scorer: ModelWithLoss, batch: Batch) -> dict[str, torch.Tensor]:
-    sums = scorer(batch)
+def _results(wrapped: ModelWithLoss, batch: Batch) -> dict[str, torch.Tensor]:
+    sums = wrapped(batch)
     torch.stack(list(sums.values())).sum().backward()
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in scorer.parameters()]
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in wrapped.parameters()]
     return sums | {"gradients": torch.cat([gradient.flatten() for gradient in gradients])}

@@ -1,9 +1,9 @@
-"""The module that backends wrap: a batch goes in, and summed losses come out."""
+"""The module that backends wrap. A batch goes in with an objective's question, and the answer comes out."""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, Self
 
@@ -12,101 +12,90 @@ from torch import Tensor, nn
 
 from treadle.model import attention
 from treadle.model.cpu.fused_layers import fuse_layers
-from treadle.model.head import CrossEntropy, Head, SoftTargets, divergence_from
+from treadle.model.head import ChunkedHead, Head
 from treadle.model.matmul import autocast
+from treadle.model.predictions import FromLogits, InChunks, Predictions
 from treadle.model.shared_prefix import places, shared_prefix
-from treadle.types import Batch, Loss
+from treadle.types import Batch
 
-_TAUGHT_SUMS = ("mixed", "loss", "distill_loss")
+
+def _cross_entropy(predictions: Predictions) -> dict[str, Tensor]:
+    return {"loss": predictions.cross_entropy()}
 
 
 class ModelWithLoss(nn.Module):
     """With `packed`, the model's backbone runs once on all examples, and the head on targets alone.
     Without it, the model's own forward pass runs on one example at a time.
 
-    A `teacher` is a frozen part of this module, so every backend places and shards it as it does the model.
+    `companions` are frozen models, such as a teacher. They are parts of this module, so every backend places and
+    shards them as it does the model.
     """
 
     def __init__(self, model: Any, packed: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
-        self.teacher: ModelWithLoss | None = None
+        self.companions: Any = nn.ModuleDict()
+        self.fillers: list[Callable[[list[nn.Module]], None]] = []  # in turn, they give a block's modules their weights
         self.packed, self.compute_dtype = packed, dtype
-        self.cross_entropy = CrossEntropy.of(model.config.get_text_config())
+        self.chunked_head = ChunkedHead.of(model.config.get_text_config())
         self.shares_prefix = True
         self.even_rows = False  # whether the run's examples all have one length
         self.flex_windows: tuple[int, ...] = ()  # of the layers that train through FlexAttention; 0 is no window
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self._own_attention = model.config.get_text_config()._attn_implementation
         if packed:
             model.set_attn_implementation(attention.NAME)
             fuse_layers(model)
             if not isinstance(head := model.get_output_embeddings(), Head):
                 head.__class__ = Head
 
+    @property
+    def members(self) -> list["ModelWithLoss"]:
+        return [self, *self.companions.values()]
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.teacher:
-            self.teacher.eval()
+        self.companions.eval()
         return self
 
-    def forward(self, batch: Batch, teaching: tuple[float, float] | None = None) -> dict[str, Tensor]:
-        """`loss` is summed over targets. A router's `aux_loss` is not additive, so it is found for each example and
-        weighted by its targets. `teaching`, the teacher's weight and temperature, adds `distill_loss` and `mixed`."""
-        score = self._packed if self.packed else self._one_at_a_time
+    def forward(
+        self, batch: Batch, ask: Callable[..., dict[str, Tensor]] = _cross_entropy, companions: Sequence[str] = ()
+    ) -> dict[str, Tensor]:
+        """What `ask` makes of the model's predictions and those of the named companions.
+
+        A mixture of experts adds its router's `aux_loss`. That is not additive, so it is found for each example and
+        weighted by its targets.
+        """
         with autocast(batch.input_ids.device, self.compute_dtype):
-            sums, router_losses = score(batch, teaching)
+            with torch.no_grad():  # first, while the model's activations take no room
+                others = [self.companions[name]._predict(batch)[0] for name in companions]
+            predictions, router_losses = self._predict(batch)
+            answer = ask(predictions, *others)
         if not self._has_router:
-            return sums
-        weighted = (value * count for value, count in zip(router_losses, batch.target_counts, strict=True))
-        return sums | {"aux_loss": sum(weighted, torch.zeros_like(sums["loss"]))}
+            return answer
+        weighted = [value * count for value, count in zip(router_losses, batch.target_counts, strict=True)]
+        return answer | {"aux_loss": sum(weighted, torch.zeros((), device=batch.input_ids.device))}
 
-    def _packed(self, batch: Batch, teaching: tuple[float, float] | None) -> tuple[dict[str, Tensor], list[Any]]:
-        taught = self.teacher._teach(batch) if teaching and self.teacher else None
-        hidden, output = self._hidden_at_targets(batch)
-        head, loss = self.model.get_output_embeddings(), partial(self.cross_entropy, batch.target_ids)
-        if taught and teaching:
-            terms = taught(lambda scores: head(hidden, partial(loss, soft=SoftTargets(scores, *teaching))))
-            sums = dict(zip(_TAUGHT_SUMS, terms, strict=True))
-        else:
-            sums = {"loss": head(hidden, loss)}
-        if not self._has_router:
-            return sums, []
-        balance = sys.modules[type(self.model).__module__].load_balancing_loss_func
-        by_example = zip(*(layer.split(batch.lengths) for layer in output.router_logits), strict=True)
-        # Without a mask, transformers counts tokens with `bincount`, which waits for the device.
-        masks = torch.ones_like(batch.input_ids[None]).split(batch.lengths, 1)
-        sizes = self.model.num_experts, self.model.num_experts_per_tok
-        return sums, [balance(layers, *sizes, mask) for layers, mask in zip(by_example, masks, strict=True)]
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Let the transformers model take its usual inputs, masks and KV cache included, with no gradient."""
+        config, was_training = self.model.config.get_text_config(), self.training
+        before, config._attn_implementation = config._attn_implementation, self._own_attention
+        self.eval()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            config._attn_implementation = before
+            self.train(was_training)
 
-    def _one_at_a_time(self, batch: Batch, teaching: tuple[float, float] | None) -> tuple[dict[str, Tensor], list[Any]]:
-        losses, divergences, router_losses = [], [], []
-        if teaching and self.teacher:
-            teacher_scores = self.teacher._teach(batch)(lambda scores: scores(slice(None)))
-        for targets, logits, output in self._logits_by_example(batch):
-            losses.append(nn.functional.cross_entropy(logits, batch.target_ids[targets], reduction="sum"))
-            if teaching:
-                divergences.append(divergence_from(teacher_scores[targets], logits, teaching[1])[0])
-            router_losses.append(0 if getattr(output, "aux_loss", None) is None else output.aux_loss)
-        loss = torch.stack(losses).sum()
-        if not teaching:
-            return {"loss": loss}, router_losses
-        divergence = torch.stack(divergences).sum()
-        terms = loss.lerp(divergence, teaching[0]), loss, divergence
-        return dict(zip(_TAUGHT_SUMS, terms, strict=True)), router_losses
+    def _predict(self, batch: Batch) -> tuple[Predictions, list[Any]]:
+        """Also each example's router loss."""
+        return self._packed(batch) if self.packed else self._one_at_a_time(batch)
 
-    @torch.no_grad()
-    def _teach(self, batch: Batch) -> Callable[[Callable], Any]:
-        """Returns a function that lends this model's scores, by range of targets, to the function that it is given.
-        They are only lent because a sharded head is whole only while its forward pass lasts."""
-        if not self.packed:
-            logits = torch.cat([logits for _, logits, _ in self._logits_by_example(batch)])
-            return lambda use: use(logits.__getitem__)
-        hidden, head = self._hidden_at_targets(batch)[0], self.model.get_output_embeddings()
-        return lambda use: head(hidden, lambda *operands: use(partial(self.cross_entropy.scores, *operands)))
-
-    def _hidden_at_targets(self, batch: Batch) -> tuple[Tensor, Any]:
+    def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
         prefix = shared_prefix(batch) if self.shares_prefix and ids.is_cpu and not self._has_router else 0
         if prefix:
@@ -119,34 +108,29 @@ class ModelWithLoss(nn.Module):
             input_ids=ids[None], position_ids=positions[None], treadle_boundaries=bounds, **self._options
         )
         hidden = output.last_hidden_state[0]
-        return hidden.index_select(0, targets) if prefix or len(targets) < len(hidden) else hidden, output
+        if prefix or len(targets) < len(hidden):
+            hidden = hidden.index_select(0, targets)
+        predictions = InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
+        return predictions, self._router_losses(batch, output.router_logits) if self._has_router else []
 
-    def _logits_by_example(self, batch: Batch) -> Iterator[tuple[slice, Tensor, Any]]:
+    def _router_losses(self, batch: Batch, router_logits: Sequence[Tensor]) -> list[Tensor]:
+        balance = sys.modules[type(self.model).__module__].load_balancing_loss_func
+        by_example = zip(*(layer.split(batch.lengths) for layer in router_logits), strict=True)
+        # Without a mask, transformers counts tokens with `bincount`, which waits for the device.
+        masks = torch.ones_like(batch.input_ids[None]).split(batch.lengths, 1)
+        sizes = self.model.num_experts, self.model.num_experts_per_tok
+        return [balance(layers, *sizes, mask) for layers, mask in zip(by_example, masks, strict=True)]
+
+    def _one_at_a_time(self, batch: Batch) -> tuple[Predictions, list[Any]]:
+        logits, router_losses = [], []
         for tokens, targets in zip(_slices(batch.lengths), _slices(batch.target_counts), strict=True):
             ids = batch.input_ids[None, tokens]
             positions = {"position_ids": batch.position_ids[None, tokens]} if self._takes_positions else {}
             # Without a mask, transformers would take a reset of the positions for a new example.
             output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), **positions, **self._options)
-            yield targets, output.logits[0, batch.target_index[targets] - tokens.start].float(), output
-
-
-class NextToken:
-    """The objective of pretraining and fine-tuning: cross-entropy per target token."""
-
-    def __init__(self, config: Any) -> None:
-        text = config.get_text_config()
-        # As in transformers, the router's loss is minimised only if the configuration asks for it.
-        self.router_weight = text.router_aux_loss_coef if has_router(config) and text.output_router_logits else 0.0
-
-    def denominator(self, batch: Batch) -> int:
-        return len(batch.target_ids)
-
-    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
-        sums = model(batch)
-        return self._with_router(sums["loss"], sums)
-
-    def _with_router(self, total: Tensor, sums: dict[str, Tensor]) -> Loss:
-        return Loss(total + self.router_weight * sums["aux_loss"] if self.router_weight else total, sums)
+            logits.append(output.logits[0, batch.target_index[targets] - tokens.start].float())
+            router_losses.append(0 if getattr(output, "aux_loss", None) is None else output.aux_loss)
+        return FromLogits(torch.cat(logits) if logits[1:] else logits[0], batch.target_ids), router_losses
 
 
 def has_router(config: Any) -> bool:

@@ -1,13 +1,18 @@
 """Distillation: the objective, and what a teacher must have in common with its student."""
 
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from treadle.errors import InputError
 from treadle.model.config import context_length
+from treadle.model.cpu import kernels
+from treadle.model.head import ChunkLoss, cross_entropy_chunk
+from treadle.model.predictions import Predictions
 from treadle.model.ternary.layout import TernaryLayout
-from treadle.model.wrapper import NextToken
+from treadle.objectives.next_token import NextToken
 from treadle.recipe.schema import Distill
 from treadle.types import Batch, Loss
 
@@ -20,13 +25,46 @@ class Distillation(NextToken):
 
     def __init__(self, config: Any, settings: Distill) -> None:
         super().__init__(config)
-        self._settings = settings
+        self._mix = settings.weight, settings.temperature
 
     def __call__(self, model: nn.Module, batch: Batch) -> Loss:
         if not model.training:
             return super().__call__(model, batch)
-        sums = model(batch, (self._settings.weight, self._settings.temperature))
+        sums = model(batch, partial(self._sums, batch.target_ids), ["teacher"])
         return self._with_router(sums.pop("mixed"), sums)
+
+    def _sums(self, targets: Tensor, student: Predictions, teacher: Predictions) -> dict[str, Tensor]:
+        terms = teacher.with_logits(lambda logits: student.summed(distillation(targets, logits, *self._mix)))
+        return dict(zip(("mixed", "loss", "distill_loss"), terms, strict=True))
+
+
+def distillation(targets: Tensor, teacher_logits: Any, weight: float, temperature: float) -> ChunkLoss:
+    def operands(rows: slice) -> tuple:
+        return targets[rows], teacher_logits(rows), weight, temperature
+
+    return ChunkLoss(distillation_chunk, operands, terms=3, kernel=kernels.cross_entropy)
+
+
+def distillation_chunk(
+    logits: Tensor, with_gradient: bool, targets: Tensor, teacher: Tensor, weight: float, temperature: float
+) -> tuple[Tensor, Any]:
+    """Each target's mixed loss, cross-entropy and divergence, and the gradient of the first.
+
+    Two models of one tokenizer can differ in their spare rows, to which the teacher is taken to give nothing.
+    """
+    cross_entropy, gradient = cross_entropy_chunk(logits, with_gradient, targets)
+    if teacher.shape != logits.shape:
+        teacher = nn.functional.pad(teacher.float(), (0, logits.shape[1] - teacher.shape[1]), value=-1e30)
+    teacher_logprobs, student_logprobs = (
+        (values if temperature == 1 else values / temperature).log_softmax(-1) for values in (teacher.float(), logits)
+    )
+    teacher_probs = teacher_logprobs.exp()
+    divergence = temperature**2 * (teacher_probs * (teacher_logprobs - student_logprobs)).sum(1, keepdim=True)
+    if with_gradient:
+        gradient = gradient.mul_(1 - weight).add_(
+            student_logprobs.exp_().sub_(teacher_probs), alpha=weight * temperature
+        )
+    return torch.cat([cross_entropy.lerp(divergence, weight), cross_entropy, divergence], 1), gradient
 
 
 def check_teacher(path: str, config: Any, tokenizer: Any, student_tokenizer: Any, seq_len: int) -> None:

@@ -1,9 +1,9 @@
-"""A recipe on a machine: what `auto` means there, whether it fits, and what to change if not. No weights are needed."""
+"""A recipe on a machine: what `auto` means there, and whether it fits. No weights are needed."""
 
 import bisect
+import copy
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,15 +14,12 @@ import torch
 from treadle import hardware
 from treadle.data.rows import Windows
 from treadle.errors import InputError, first_line
-from treadle.model.assembly import takes_packed
-from treadle.model.config import with_vocabulary
+from treadle.model.assembly import build_model, takes_packed
+from treadle.model.config import Models
 from treadle.model.cpu import kernels
 from treadle.model.self_check import keep_few_layers
-from treadle.model.ternary.choice import choose_layout
-from treadle.model.weights import build_empty, embedding_parameters
 from treadle.planning.activations import BlockMemory, trace_blocks
 from treadle.planning.gpu_memory import GpuMemoryModel
-from treadle.planning.inputs import Blueprint
 from treadle.planning.job import Job
 from treadle.planning.memory import Footprint, MemoryModel
 from treadle.recipe import Recipe
@@ -30,11 +27,10 @@ from treadle.types import IGNORE
 
 log = logging.getLogger(__name__)
 
-CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger passes are no faster
+CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger micro-batches are no faster
 MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 USABLE_MEMORY = 0.8  # of the device, for what `auto` chooses; the rest is for errors and fragmentation
 USABLE_GPU_MEMORY = 0.9  # where a trace leaves less room for error
-MOST_RANKS = 4096
 SAMPLED_ROWS = 32
 # About ten minutes on a small CPU, and five on a large GPU.
 FLOPS_THAT_REPAY_COMPILING = {"cpu": 6e13, "cuda": 5e16}
@@ -65,7 +61,7 @@ class Workload:
     target_share: float = 1.0
     step_rows: int | None = None
     total_rows: int | None = None
-    ragged: bool = False  # whether the tokens in a pass vary in number
+    ragged: bool = False  # whether the tokens in a micro-batch vary in number
 
     @classmethod
     def of(cls, job: Job) -> "Workload":
@@ -74,7 +70,7 @@ class Workload:
         longest = max(source.longest for source in job.sources)
         return cls(
             longest_example=longest,
-            longest_row=job.seq_len if job.recipe.data.pack else longest,
+            longest_row=job.models.seq_len if job.packs else longest,
             mean_row=float(lengths.sum() / len(rows)),
             context=float(lengths @ lengths / lengths.sum()),
             target_share=float(sum(np.count_nonzero(row.labels != IGNORE) for row in rows) / lengths.sum()),
@@ -84,26 +80,29 @@ class Workload:
         )
 
     @classmethod
-    def of_full_rows(cls, seq_len: int, step_rows: int | None = None, total_rows: int | None = None) -> "Workload":
-        """For want of data, the most that it could ask."""
-        return cls(seq_len, seq_len, seq_len, seq_len, 1.0, step_rows, total_rows)
+    def without_data(cls, recipe: Recipe, seq_len: int) -> "Workload":
+        """The most that data could ask."""
+        train, batch = recipe.train, recipe.train.global_batch
+        total_rows = train.steps * batch if train.steps and batch else train.rows
+        return cls(seq_len, seq_len, seq_len, seq_len, 1.0, batch, total_rows)
 
 
 @dataclass(frozen=True)
 class Plan:
     asked: Recipe
-    blueprint: Blueprint
+    models: Models
+    job: Job | None  # None without data
     footprint: Footprint
     machine: Machine
     workload: Workload
     packed: tuple[bool, ...]  # whether the model, and any teacher, can take the fast path
     recipe: Recipe  # with nothing left to `auto` but the micro-batch
-    most_tokens: int | None = None  # in a pass, once a larger one has run out of memory
+    most_tokens: int | None = None  # in a micro-batch, once a larger one has run out of memory
     _traces: dict = field(default_factory=dict, repr=False, compare=False)  # shared with the variants that are tried
 
     @property
     def takes_many(self) -> bool:
-        """Whether a pass may hold several examples."""
+        """Whether a micro-batch may hold several examples."""
         return all(self.packed)
 
     @property
@@ -117,7 +116,7 @@ class Plan:
 
     @cached_property
     def micro_tokens(self) -> int:
-        """The budget of a pass that goes by tokens. 1 means one example at a time."""
+        """The budget of a micro-batch that goes by tokens. 1 means one example at a time."""
         if not self.takes_many:
             return 1
         tokens = min(self.most_tokens or MOST_TOKENS[self.machine.device], self._tokens_that_fit())
@@ -125,7 +124,7 @@ class Plan:
             tokens = min(tokens, max(512, CPU_ACTIVATION_BYTES // self._memory.token_bytes()))
         tokens = max(1, tokens // 128 * 128)
         if self.machine.device == "cuda" and self.workload.step_rows:
-            # Passes are of even size, and a step of fewer rows must not make a larger one than was planned.
+            # They are of even size, and a step of fewer rows must not make a larger one than was planned.
             rows, length = self._rows_on_a_rank(), self.workload.longest_row
             tokens = min(tokens, math.ceil(rows / math.ceil(rows * length / tokens)) * length)
         return tokens
@@ -136,7 +135,7 @@ class Plan:
 
     @property
     def memory_by_part(self) -> dict[str, int]:
-        return self._parts(self._largest_pass())
+        return self._parts(self._largest_micro_batch())
 
     @property
     def peak_memory(self) -> int:
@@ -160,9 +159,9 @@ class Plan:
 
     def smaller(self) -> "Plan | None":
         """Half the micro-batch, or once that is one example, recompute. What the user set stays as it is."""
-        train, stated, tokens = self.asked.train, self.asked.stated_keys(), self._largest_pass()
-        if self.micro_rows and self._rows_in_a_pass() > 1 and "train.micro_batch" not in stated:
-            return replace(self, recipe=self.recipe.replace({"train.micro_batch": self._rows_in_a_pass() // 2}))
+        train, stated, tokens = self.asked.train, self.asked.stated_keys(), self._largest_micro_batch()
+        if self.micro_rows and self._rows_in_a_micro_batch() > 1 and "train.micro_batch" not in stated:
+            return replace(self, recipe=self.recipe.replace({"train.micro_batch": self._rows_in_a_micro_batch() // 2}))
         if not self.micro_rows and tokens > self.workload.longest_example:
             return replace(self, most_tokens=tokens // 2)
         if not self.recipe.train.recompute and (train.recompute == "auto" or "train.recompute" not in stated):
@@ -181,76 +180,18 @@ class Plan:
         name = (
             "Compiling blocks" if train.compile else "Compiling regions" if train.compile_regions else "The fast path"
         )
-        return name, fit(
-            self.asked.replace(changes), self.blueprint, self.machine, self.workload, packed, self.footprint
-        )
+        known = self.models, self.job, self.machine, self.workload, packed, self.footprint
+        return name, choose_auto(self.asked.replace(changes), *known)
 
-    def advice_text(self) -> str:
-        return "\n  ".join(["To need less:", *self.advice()])
-
-    def advice(self) -> list[str]:
-        """Changes that save memory. First come those that leave the run as it is, each on top of those before."""
-        lines, best, settings = [], self, []
-        for key, value in (("train.micro_batch", 1), ("train.recompute", True), *self._layouts()):
-            if (tried := best._with({key: value})) and tried.peak_memory < 0.95 * best.peak_memory:
-                best = tried
-                settings += self._words(key, value)
-                lines.append(f"{' '.join(settings)}: {best._verdict()}")
-                if best.fits and not self.fits:
-                    return lines
-        for text, tried in best._larger_changes():
-            if tried and tried.peak_memory < 0.95 * best.peak_memory:
-                lines.append(f"{'that, with ' * bool(settings)}{text}: {tried._verdict()}")
-        return lines or ["a smaller model, or a device with more memory"]
-
-    def _words(self, key: str, value: Any) -> list[str]:
-        """What to add to the command line for one change."""
-        if key == "parallel.backend":
-            return [f"--backend {value}"]
-        words, stated = [f"{key}={str(value).lower()}"], self.asked.stated_keys()
-        if key == "train.micro_batch" and self.asked.train.micro_batch != "auto":  # the global batch may follow from it
-            if self.workload.step_rows and "train.global_batch" not in stated:
-                words.append(f"train.global_batch={self.workload.step_rows}")
-            words += ["train.accumulation=null"] * ("train.accumulation" in stated)
-        return words
-
-    def _layouts(self) -> Iterator[tuple[str, Any]]:
-        if self.recipe.parallel.zero_stage:
-            yield "parallel.zero_stage", 3
-        elif self.machine.ranks > 1:
-            yield "parallel.backend", "fsdp"
-        if self.machine.device == "cuda":
-            yield "parallel.offload", True
-
-    def _larger_changes(self) -> Iterator[tuple[str, "Plan | None"]]:
-        ranks, flag = self.machine.ranks, "" if self.recipe.parallel.shards_weights else " and --backend fsdp"
-        while (ranks := 2 * ranks) <= MOST_RANKS:
-            tried = self._with({"parallel.backend": "fsdp"} if flag else {}, replace(self.machine, ranks=ranks))
-            if tried and tried.fits and tried.peak_memory < 0.95 * self.peak_memory:
-                yield f"{ranks} devices of this size{flag}", tried
-                break
-        if self.recipe.lora:
-            yield "model.load_in_4bit=true", self._with({"model.load_in_4bit": True})
-        else:
-            yield "LoRA (lora.r=16)", self._with({"lora.r": 16})
-        if self.recipe.distill:
-            yield "no teacher (distill=null)", self._with({"distill": None})
-        if half := self.workload.longest_row // 2:
-            shorter = replace(self.workload, longest_row=half, longest_example=min(half, self.workload.longest_example))
-            yield f"data.seq_len={half}", replace(self, workload=shorter)._with({})
-
-    def _with(self, changes: dict[str, Any], machine: Machine | None = None) -> "Plan | None":
+    def variant(self, changes: dict[str, Any], machine: Machine | None = None) -> "Plan | None":
         """None if the recipe can't take these changes."""
         try:
             asked = self.asked.replace(changes)
             is_same_model = (asked.lora, asked.distill) == (self.asked.lora, self.asked.distill)
-            known = self.footprint if is_same_model else None, self._traces
-            return fit(asked, self.blueprint, machine or self.machine, self.workload, self.packed, *known)
+            known = self.packed, self.footprint if is_same_model else None, self._traces
+            return choose_auto(asked, self.models, self.job, machine or self.machine, self.workload, *known)
         except InputError:
             return None
-
-    def _verdict(self) -> str:
-        return gibibytes(self.peak_memory) + ("" if self.fits else ", still too much")
 
     @property
     def _uses_kernels(self) -> bool:
@@ -267,20 +208,21 @@ class Plan:
         tokens = self.workload.longest_example
         how = self.dtype, holds_dtype, tokens, self.packed[0], train.compile is True, train.compile_regions is True
         if (key := (self.recipe.lora is None, *how)) not in self._traces:
-            config = with_vocabulary(self.blueprint.config, None)
+            config = copy.deepcopy(self.models.config)
             keep_few_layers(config.get_text_config())
             try:
-                self._traces[key] = trace_blocks(_empty_model(self.recipe, self.blueprint, config), *how)
+                alone = self.recipe.replace({"distill": None} | ({"lora.start_from": None} if self.recipe.lora else {}))
+                self._traces[key] = trace_blocks(build_model(alone, replace(self.models, config=config))[0].model, *how)
             except Exception as error:  # any architecture, so any failure
                 if None not in self._traces.values():
                     log.info("Memory is estimated roughly, as this model can't be traced: %s", first_line(error))
                 self._traces[key] = None
         return self._traces[key]
 
-    def _largest_pass(self) -> int:
+    def _largest_micro_batch(self) -> int:
         """In tokens."""
         workload = self.workload
-        tokens, length = self._rows_in_a_pass() * workload.longest_row, workload.longest_example
+        tokens, length = self._rows_in_a_micro_batch() * workload.longest_row, workload.longest_example
         if self.micro_rows:
             return tokens
         if workload.ragged:
@@ -299,7 +241,7 @@ class Plan:
     def _rows_on_a_rank(self) -> int:
         return math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
 
-    def _rows_in_a_pass(self) -> int:
+    def _rows_in_a_micro_batch(self) -> int:
         return min(self._rows_on_a_rank(), self.micro_rows or self._rows_on_a_rank())
 
     def _tokens_that_fit(self) -> int:
@@ -308,7 +250,7 @@ class Plan:
 
     def _needs_recompute(self) -> bool:
         workload = self.workload
-        tokens = self._rows_in_a_pass() * workload.longest_row if self.micro_rows else workload.longest_example
+        tokens = self._rows_in_a_micro_batch() * workload.longest_row if self.micro_rows else workload.longest_example
         return self._memory.peak(tokens) > self._usable_memory
 
     def _repays_compiling(self) -> bool:
@@ -320,48 +262,50 @@ class Plan:
         return is_possible and flops > FLOPS_THAT_REPAY_COMPILING.get(self.machine.device, math.inf)
 
 
-def fit(
+def choose_auto(
     asked: Recipe,
-    blueprint: Blueprint,
+    models: Models,
+    job: Job | None,
     machine: Machine,
     workload: Workload,
     packed: tuple[bool, ...] | None = None,
     footprint: Footprint | None = None,
     traces: dict | None = None,
 ) -> Plan:
+    """The last arguments are what an earlier plan of the same models has found out."""
     train, parallel, traces = asked.train, asked.parallel, {} if traces is None else traces
-    precision = hardware.precision_for(train.precision, machine.device, machine.has_bf16, blueprint.config)
+    precision = hardware.precision_for(train.precision, machine.device, machine.has_bf16, models.config)
     backend = parallel.implied_backend
     changes: dict[str, Any] = {
         "train.device": machine.device,
         "train.precision": precision,
         "parallel.backend": backend,
-    }
+    } | (job.derived_keys if job else {})
     if backend == "deepspeed":
         changes["parallel.zero_stage"] = parallel.zero_stage or (1 if parallel.deepspeed_config else 3)
-    footprint = footprint or _footprint(asked, blueprint)
-    members = [(blueprint.config, footprint.head_is_adapted), (blueprint.teacher_config, False)]
+    footprint = footprint or _footprint(asked, models)
+    members = [(models.config, footprint.head_is_adapted), (models.teacher_config, False)]
     packed = packed or tuple(
-        takes_packed(config, blueprint.seq_len, asked.model.trust_remote_code, head_is_adapted)
+        takes_packed(config, models.seq_len, asked.model.trust_remote_code, head_is_adapted)
         for config, head_is_adapted in members
         if config
     )
-    result = Plan(asked, blueprint, footprint, machine, workload, packed, asked.replace(changes), None, traces)
+    result = Plan(asked, models, job, footprint, machine, workload, packed, asked.replace(changes), None, traces)
 
-    def settled(key: str, value: Any) -> Plan:
+    def choosing(key: str, value: Any) -> Plan:
         return replace(result, recipe=result.recipe.replace({key: value}))
 
     if backend == "auto":
         parts = MemoryModel(footprint, result.recipe, machine.ranks, result.dtype).by_part(0)
         is_small = asked.model.load_in_4bit or sum(parts.values()) - parts["runtime"] < machine.memory / 2
-        result = settled("parallel.backend", "single" if machine.ranks == 1 else "ddp" if is_small else "fsdp")
+        result = choosing("parallel.backend", "single" if machine.ranks == 1 else "ddp" if is_small else "fsdp")
     if train.compile == "auto":
-        result = settled("train.compile", result._repays_compiling())
+        result = choosing("train.compile", result._repays_compiling())
     if train.compile_regions == "auto":
         is_possible = machine.device == "cuda" and machine.can_compile and result.takes_many
-        result = settled("train.compile_regions", is_possible and not result.recipe.train.compile)
+        result = choosing("train.compile_regions", is_possible and not result.recipe.train.compile)
     if train.recompute == "auto":
-        result = settled("train.recompute", result._needs_recompute())
+        result = choosing("train.recompute", result._needs_recompute())
     return result
 
 
@@ -373,27 +317,6 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
         raise InputError(f"parallel.shard_size={parallel.shard_size} must divide the {ranks} processes.")
 
 
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB"
-
-
-def _footprint(recipe: Recipe, blueprint: Blueprint) -> Footprint:
-    trust = recipe.model.trust_remote_code
-    model = _empty_model(recipe, blueprint, with_vocabulary(blueprint.config, blueprint.grown_vocab_size))
-    teacher = Footprint.of(build_empty(blueprint.teacher_config, trust)) if recipe.distill else None
-    return Footprint.of(model, teacher)
-
-
-def _empty_model(recipe: Recipe, blueprint: Blueprint, config: Any) -> Any:
-    trust = recipe.model.trust_remote_code
-    model = build_empty(config, trust)
-    if recipe.ternary and recipe.ternary.norm == "all":
-        choose_layout(config, recipe.ternary, "fp32", trust, report=False).add_norms(model)
-    if recipe.lora:
-        from treadle.model.lora import add_adapters  # PEFT takes seconds to import
-
-        with torch.device("meta"):
-            add_adapters(model, recipe.lora, recipe.seed, str(recipe.model.path))
-        for parameter in embedding_parameters(model) if blueprint.grown_vocab_size else ():
-            parameter.requires_grad = True
-    return model
+def _footprint(recipe: Recipe, models: Models) -> Footprint:
+    model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
+    return Footprint.of(model, *map(Footprint.of, teacher))

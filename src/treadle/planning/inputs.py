@@ -2,80 +2,93 @@
 
 import datetime
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from treadle.checkpoint.run_folder import is_run
+from treadle.checkpoint.metadata import ModelMetadata
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import is_checkpoint
 from treadle.data.bpe import trained_tokenizer
 from treadle.data.corpus import SPLITS, Corpus
-from treadle.data.sources import BUILT_IN, is_hub_id, locate
+from treadle.data.sources import BUILT_IN, Sources, is_hub_id, locate_all
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError, first_line
-from treadle.model.config import context_length, preset_config, row_length, stored_config
+from treadle.model.adapter_files import adapter_base, lora_settings, model_file
+from treadle.model.config import Models, context_length, preset_config, row_length, stored_config
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import variant_of
 from treadle.objectives.distillation import check_teacher
+from treadle.planning.job import Job
 from treadle.recipe import Recipe
+from treadle.user_code import absolute_reference
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """The models of a run, as far as their configurations tell."""
-
-    recipe: Recipe
-    config: Any
-    teacher_config: Any
-    seq_len: int
-    grown_vocab_size: int | None  # the embeddings needed, if the tokenizer has tokens that are new to the model
-
-
-@dataclass(frozen=True)
-class Inputs(Blueprint):
-    tokenizer: Any
-    corpus: Corpus
-
-
-def with_absolute_paths(recipe: Recipe) -> Recipe:
-    """So that the stored recipe and an adapter's base are found from anywhere. Fails fast on missing inputs."""
+def locate_data(recipe: Recipe) -> Sources:
     if not recipe.data.train:
         raise InputError("No training data. Add data.train=FILE.")
-    changes: dict[str, Any] = {"output": str(Path(recipe.output).absolute())}
-    for split in SPLITS:
-        sources = getattr(recipe.data, split)
-        locate(sources, split)
-        changes[f"data.{split}"] = [
-            source.model_dump()
-            | ({} if is_hub_id(source.path) or source.path == BUILT_IN else {"path": str(Path(source.path).absolute())})
-            for source in sources
-        ]
-    return with_absolute_model_paths(recipe.replace(changes))
+    return locate_all(recipe.data)
 
 
-def with_absolute_model_paths(recipe: Recipe, with_weights: bool = True) -> Recipe:
-    """All but the data. A hub model goes to `model.cache` now, if that is set."""
+def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
+    """So that the stored recipe and an adapter's base are found from anywhere. A hub model goes to `model.cache` now,
+    if that is set."""
     if not recipe.model.path and not recipe.model.preset:
         raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or model.preset=tiny to train from scratch.")
+    if recipe.model.path:
+        recipe = _with_adapter_unfolded(recipe, model_folder(recipe.model.path))
     paths = {
-        "model.path": recipe.model.path and trainable_folder(recipe.model.path),
+        "model.path": recipe.model.path,
+        "lora.start_from": recipe.lora and recipe.lora.start_from and model_folder(recipe.lora.start_from),
         "tokenizer.path": recipe.tokenizer.path,
         "tokenizer.chat_template": recipe.tokenizer.chat_template,
         "train.resume": recipe.train.resume,
         "parallel.deepspeed_config": recipe.parallel.deepspeed_config,
     }
-    if recipe.model.cache and (path := paths["model.path"]) and not Path(path).exists():
+    if recipe.model.cache and (path := recipe.model.path) and not Path(path).exists():
         paths["model.path"] = _downloaded(path, recipe.model.cache, with_weights)
     if recipe.distill:
-        teacher = recipe.distill.teacher
-        paths["distill.teacher"] = trainable_folder(teacher, "distill.teacher") if teacher else paths["model.path"]
-    return recipe.replace(
-        {key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path}
-    )
+        teacher = recipe.distill.teacher and model_folder(recipe.distill.teacher, "distill.teacher")
+        if teacher and adapter_base(teacher):
+            raise InputError(f"distill.teacher: {teacher} is a LoRA adapter. Merge it with `treadle export`.")
+        paths["distill.teacher"] = teacher or paths["model.path"]
+    changes: dict[str, Any] = {
+        key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path
+    }
+    changes["output"] = Path(recipe.output).absolute()
+    changes["objective"] = recipe.objective and absolute_reference(recipe.objective, "objective")
+    changes["hooks"] = [absolute_reference(hook, "hooks") for hook in recipe.hooks]
+    for split in SPLITS:
+        changes[f"data.{split}"] = [
+            source.model_dump()
+            | ({} if is_hub_id(source.path) or source.path == BUILT_IN else {"path": Path(source.path).absolute()})
+            for source in getattr(recipe.data, split)
+        ]
+    return recipe.replace(changes)
+
+
+def _with_adapter_unfolded(recipe: Recipe, path: str) -> Recipe:
+    """An adapter in `model.path` stands for its base, its tokenizer, its `lora` settings and its weights."""
+    if not (base := adapter_base(path)):
+        return recipe.replace({"model.path": path})
+    if not recipe.lora:
+        raise InputError(f"model.path: {path} is a LoRA adapter. To train it in full, merge it with `treadle export`.")
+    metadata = ModelMetadata.read(Path(path))
+    settings = (metadata.recipe or {}).get("lora") or lora_settings(path)
+    changes = {f"lora.{key}": value for key, value in (settings | {"start_from": path}).items()}
+    for key in sorted(changes.keys() & recipe.stated_keys()):
+        if key == "lora.dropout":
+            del changes[key]
+        elif (ours := recipe.to_dict()["lora"][key.removeprefix("lora.")]) not in (changes[key], None):
+            raise InputError(f"{key} is {ours}, but the adapter {path} has {changes[key]}. Leave it out.")
+    if not recipe.tokenizer.path and model_file(path, "tokenizer_config.json"):
+        changes["tokenizer.path"] = path
+    log.info("The adapter %s goes on training, on its base %s.", path, base)
+    return recipe.replace(changes | {"model.path": base, "model.config": metadata.config | recipe.model.config})
 
 
 def _downloaded(name: str, cache: str, with_weights: bool) -> str:
@@ -86,7 +99,7 @@ def _downloaded(name: str, cache: str, with_weights: bool) -> str:
         raise InputError(f"Can't open the model {name}, as a folder or a hub id: {first_line(error)}") from None
 
 
-def blueprint_of(recipe: Recipe, tokenizer: Any = None) -> Blueprint:
+def models_of(recipe: Recipe, tokenizer: Any = None) -> Models:
     """Without a tokenizer, a preset keeps the vocabulary that the recipe gives it."""
     model = recipe.model
     if model.preset:
@@ -104,34 +117,34 @@ def blueprint_of(recipe: Recipe, tokenizer: Any = None) -> Blueprint:
     teacher_config = None
     if recipe.distill and (teacher := recipe.distill.teacher):
         teacher_config = stored_config(teacher, model.config if teacher == model.path else {}, model.trust_remote_code)
-    return Blueprint(recipe, config, teacher_config, row_length(recipe, config), None)
+    return Models(config, teacher_config, row_length(recipe, config))
 
 
-def prepare(recipe: Recipe, stored_tokenizer: Path | None = None) -> Inputs:
+def open_inputs(recipe: Recipe, sources: Sources, stored_tokenizer: Path | None = None) -> Job:
     """A resumed run passes its checkpoint as `stored_tokenizer`, so that a trained BPE is not trained again."""
     model = recipe.model
-    blueprint = blueprint_of(recipe)  # first, so that a fault in it is found before a tokenizer is trained
-    recipe, tokenizer = open_tokenizer(recipe, stored_tokenizer)
-    blueprint = blueprint_of(recipe, tokenizer) if model.preset else replace(blueprint, recipe=recipe)
-    seq_len, embeddings = blueprint.seq_len, blueprint.config.get_text_config().vocab_size
+    models = models_of(recipe)  # first, so that a fault in it is found before a tokenizer is trained
+    recipe, tokenizer = open_tokenizer(recipe, sources, stored_tokenizer)
+    models = models_of(recipe, tokenizer) if model.preset else models
+    seq_len, embeddings = models.seq_len, models.config.get_text_config().vocab_size
     if recipe.distill and (teacher := recipe.distill.teacher):
         check_teacher(
-            teacher, blueprint.teacher_config, load_tokenizer(teacher, model.trust_remote_code), tokenizer, seq_len
+            teacher, models.teacher_config, load_tokenizer(teacher, model.trust_remote_code), tokenizer, seq_len
         )
     # Embeddings can grow for added tokens. Any other id past them means the wrong tokenizer.
     can_grow = model.path and set(range(embeddings, len(tokenizer))) <= set(tokenizer.get_added_vocab().values())
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
-    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date)
+    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, bool(recipe.objective))
     is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
     if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
-        blueprint = replace(blueprint, grown_vocab_size=limit)
+        models = replace(models, grown_vocab_size=limit)
     largest = max(source.store.largest_id for source in corpus.sources)
-    if recipe.distill and largest >= blueprint.teacher_config.get_text_config().vocab_size:
+    if recipe.distill and largest >= models.teacher_config.get_text_config().vocab_size:
         raise InputError(
             f"distill.teacher: {recipe.distill.teacher} has no embedding for token id {largest}, which the data holds. "
             "Fine-tune it on the new tokens first, or set distill=null."
         )
-    return Inputs(**vars(blueprint), tokenizer=tokenizer, corpus=corpus)
+    return Job(recipe, models, tokenizer, corpus)
 
 
 def _check_ternary_base(recipe: Recipe, config: Any) -> None:
@@ -147,15 +160,15 @@ def _check_ternary_base(recipe: Recipe, config: Any) -> None:
         )
 
 
-def open_tokenizer(recipe: Recipe, stored: Path | None = None) -> tuple[Recipe, Any]:
-    """The tokenizer, and the recipe with what that settles."""
+def open_tokenizer(recipe: Recipe, sources: Sources, stored: Path | None = None) -> tuple[Recipe, Any]:
+    """The tokenizer, and the recipe with the keys that follow from it."""
     settings, model = recipe.tokenizer, recipe.model
     if not settings.path and model.preset and not settings.vocab_size:
         recipe = recipe.replace({"tokenizer.vocab_size": preset_config(model.preset, model.config, {}).vocab_size})
     if path := settings.path or model.path or stored:
         tokenizer = load_tokenizer(path, model.trust_remote_code)
     elif recipe.tokenizer.vocab_size:
-        tokenizer = trained_tokenizer(recipe.data, recipe.tokenizer.vocab_size, recipe.seed)
+        tokenizer = trained_tokenizer(recipe.data, recipe.tokenizer.vocab_size, recipe.seed, sources["train"])
     else:
         raise InputError("No tokenizer. Set tokenizer.path or model.path.")
     tokenizer.add_tokens(settings.special_tokens, special_tokens=True)
@@ -179,19 +192,15 @@ def _has_new_tokens(recipe: Recipe, tokenizer: Any) -> bool:
         return bool(recipe.tokenizer.special_tokens)
 
 
-def trainable_folder(path: str, key: str = "model.path") -> str:
+def model_folder(path: str, key: str = "model.path") -> str:
+    """A run stands for its final model."""
     folder = Path(path)
-    if is_run(folder):
-        folder /= "final"
-        if not folder.is_dir():
+    if (run := RunFolder(folder)).is_run:
+        if not (folder := run.final).is_dir():
             raise InputError(f"{key}: the run {path} has no final/ yet. Finish it, or use its best/.")
         log.info("%s is %s", key, folder)
     if is_checkpoint(folder):
         raise InputError(
             f"{key}: {path} is a checkpoint. Make a model of it with `treadle export`, or use train.resume."
-        )
-    if (folder / "adapter_config.json").exists():
-        raise InputError(
-            f"{key}: {folder} is a LoRA adapter. Merge it with `treadle export`, or raise its run's train.steps."
         )
     return str(folder) if folder.exists() else path

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.data.batches import step_indices
-from treadle.data.corpus import Compiled, cache_of
+from treadle.data.corpus import Compiled
 from treadle.data.encoding import Encoder
 from treadle.data.megatron import write_megatron
 from treadle.data.sources import locate
@@ -18,8 +17,8 @@ from treadle.data.splits import WHOLE
 from treadle.errors import InputError
 from treadle.files import writing
 from treadle.metrics import logs
-from treadle.planning.inputs import open_tokenizer, prepare, trainable_folder, with_absolute_paths
-from treadle.planning.job import settle, with_global_batch
+from treadle.planning.inputs import locate_data, model_folder, open_tokenizer
+from treadle.planning.resolve import resolve_job
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -36,18 +35,14 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
     if examples < 0:
         raise InputError("--examples can't be negative.")
     with logs.console():
-        recipe = with_absolute_paths(recipe)
-        recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, world_size=1, resuming=False)
-        recipe = with_global_batch(recipe, ranks=1, resuming=False)
-        inputs = prepare(recipe)
-        inputs.corpus.report(counts=False)
-        sources = inputs.corpus.sources
+        job = resolve_job(recipe, locate_data(recipe))
+        job.corpus.report(counts=False)
+        sources = job.corpus.sources
         found = {
             "sources": [_summary(source) for source in sources],
             "examples": list(islice(chain.from_iterable(map(_examples, sources)), examples)),
         }
         if step is not None:
-            job = settle(inputs)
             if not 1 <= step <= job.steps:
                 raise InputError(f"--step is {step}, but the run has steps 1 to {job.steps}.")
             rows = map(job.dataset.row, step_indices(step, job.global_batch, job.total_rows))
@@ -60,7 +55,7 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
                 }
                 for row in rows
             ]
-        return found, inputs.tokenizer
+        return found, job.tokenizer
 
 
 def tokenize(recipe: Recipe, prefix: str | Path) -> None:
@@ -71,9 +66,9 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
         if not recipe.data.train:
             raise InputError("No data. Add data.train=FILE.")
         sources = locate(recipe.data.train, "train")
-        recipe = recipe.replace({"model.path": recipe.model.path and trainable_folder(recipe.model.path)})
-        recipe, tokenizer = open_tokenizer(recipe)
-        encoder = Encoder(tokenizer, recipe.data.loss_on, cache_of(recipe.data), recipe.tokenizer.date)
+        recipe = recipe.replace({"model.path": recipe.model.path and model_folder(recipe.model.path)})
+        recipe, tokenizer = open_tokenizer(recipe, {"train": sources})
+        encoder = Encoder(tokenizer, recipe.data, recipe.tokenizer.date)
         stores = [encoder.store(source, WHOLE) for source in sources]
         if recipe.data.loss_on != "all" and any(store.is_target is not None for store in stores):
             log.warning("Megatron files hold no masks: training on these will put the loss on prompts too.")

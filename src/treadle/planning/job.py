@@ -1,14 +1,21 @@
-"""The rows, batch and length of a run, settled from its data."""
+"""The rows, batch and length of a run, which follow from its data."""
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from typing import Any
 
+from treadle.data.corpus import Corpus
+from treadle.data.encoding import cache_of
 from treadle.data.order import Blend
 from treadle.data.rows import Examples, Windows
 from treadle.errors import InputError
-from treadle.planning.inputs import Inputs
+from treadle.files import content_hash
+from treadle.model.adapter_files import adapter_weights
+from treadle.model.config import Models
+from treadle.model.weights import base_fingerprint, variant_of
 from treadle.recipe.schema import Recipe, Ternary
 
 log = logging.getLogger(__name__)
@@ -20,23 +27,85 @@ LONGEST_DERIVED_TERNARY_WARMUP = 1000
 
 
 @dataclass(frozen=True)
-class Job(Inputs):
-    """What is trained on what, for how long. It is the same on any machine."""
+class Job:
+    """What is trained on what, for how long. It is the same on any machine. Rows are laid out when first needed."""
 
-    sources: list[Windows | Examples]
-    dataset: Blend
-    global_batch: int
-    total_rows: int
+    recipe: Recipe  # as asked for
+    models: Models
+    tokenizer: Any
+    corpus: Corpus
+
+    @cached_property
+    def packs(self) -> bool:
+        data, train = self.recipe.data, self.recipe.train
+        has_streams = any(source.usable is None for source in self.corpus.sources)
+        if data.pack != "auto" or has_streams or train.global_batch or train.rows:
+            return bool(data.pack)
+        # Micro-batches are packed either way, so one example to a row costs no speed.
+        return sum(map(len, self._packed_sources)) * self._epochs >= WANTED_STEPS
+
+    @cached_property
+    def sources(self) -> list[Windows | Examples]:
+        return self._packed_sources if self.packs else self.corpus.training_rows(False, self.recipe.seed)
+
+    @cached_property
+    def dataset(self) -> Blend:
+        return self.corpus.blend(self.sources, self.recipe.seed)
 
     @property
+    def global_batch(self) -> int:
+        derived = 1 << max(0, (self._rows_by_length // WANTED_STEPS).bit_length() - 1)
+        return self.recipe.train.global_batch or min(LARGEST_DERIVED_BATCH, derived)
+
+    @property
+    def total_rows(self) -> int:
+        return steps * self.global_batch if (steps := self.recipe.train.steps) else self._rows_by_length
+
+    @cached_property
     def steps(self) -> int:
         return math.ceil(self.total_rows / self.global_batch)
+
+    @cached_property
+    def derived_keys(self) -> dict[str, Any]:
+        """The values that the recipe leaves to the data."""
+        train, optim, ternary = self.recipe.train, self.recipe.optim, self.recipe.ternary
+        return {
+            "data.seq_len": self.models.seq_len,
+            "data.pack": self.packs,
+            "train.global_batch": self.global_batch,
+            "train.epochs": None if train.steps or train.rows else float(self._epochs),
+            "optim.warmup_steps": optim.warmup_steps or math.ceil(Fraction(str(optim.warmup_ratio or 0)) * self.steps),
+        } | ({"ternary.warmup_steps": ternary_warmup(ternary, self.steps)} if ternary else {})
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """The contents of the inputs, by the key that names each."""
+        recipe, prints, cache = self.recipe, self.corpus.fingerprints(), cache_of(self.recipe.data)
+        if path := recipe.model.path:
+            prints["model.path"] = base_fingerprint(path, cache, variant_of(path, self.models.config))
+        if recipe.distill:
+            prints["distill.teacher"] = base_fingerprint(str(recipe.distill.teacher), cache)
+        if recipe.lora and recipe.lora.start_from:
+            prints["lora.start_from"] = content_hash(adapter_weights(recipe.lora.start_from), cache)
+        return prints
+
+    @cached_property
+    def _packed_sources(self) -> list[Windows | Examples]:
+        return self.corpus.training_rows(True, self.recipe.seed)
+
+    @property
+    def _epochs(self) -> Fraction:
+        return Fraction(str(self.recipe.train.epochs or 1))
+
+    @property
+    def _rows_by_length(self) -> int:
+        return self.recipe.train.rows or math.ceil(len(self.dataset) * self._epochs)
 
     def report(self) -> None:
         self.corpus.report()
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
-        row = f"up to {self.seq_len:,} tokens" if self.recipe.data.pack else "one example"
+        row = f"up to {self.models.seq_len:,} tokens" if self.packs else "one example"
         log.info(
             "Length: %s steps of %d rows, each %s; epochs: %s",
             f"{self.steps:,}",
@@ -46,7 +115,7 @@ class Job(Inputs):
         )
         if (self.recipe.optim.warmup_steps or 0) > self.steps:
             log.warning("optim.warmup_steps is longer than the run, which will never reach optim.lr.")
-        if not self.recipe.data.pack and any(isinstance(rows, Windows) for rows in self.sources):
+        if not self.packs and any(isinstance(rows, Windows) for rows in self.sources):
             log.warning("data.pack=false applies to examples; running text is still cut into windows.")
         if self.recipe.data.shuffle_documents and not any(isinstance(rows, Windows) for rows in self.sources):
             log.warning("data.shuffle_documents applies to streams; data.shuffle orders examples.")
@@ -76,50 +145,6 @@ def with_global_batch(recipe: Recipe, ranks: int, resuming: bool) -> Recipe:
                 f"{ranks} processes make {micro * passes * ranks}. Leave out the accumulation, and it is derived."
             )
     return recipe.replace(changes)
-
-
-def settle(inputs: Inputs) -> Job:
-    recipe, corpus = inputs.recipe, inputs.corpus
-    train = recipe.train
-    epochs = Fraction(str(train.epochs or 1))
-    pack = recipe.data.pack is not False
-    sources = corpus.training_rows(pack, recipe.seed)
-    has_examples = all(source.usable is not None for source in corpus.sources)
-    # Passes are packed either way, so one example to a row costs no speed.
-    if (
-        recipe.data.pack == "auto"
-        and has_examples
-        and not (train.global_batch or train.rows)
-        and sum(map(len, sources)) * epochs < WANTED_STEPS
-    ):
-        pack = False
-        sources = corpus.training_rows(pack, recipe.seed)
-    dataset = corpus.blend(sources, recipe.seed)
-    rows = train.rows or math.ceil(len(dataset) * epochs)
-    global_batch = train.global_batch or min(
-        LARGEST_DERIVED_BATCH, 1 << max(0, (rows // WANTED_STEPS).bit_length() - 1)
-    )
-    total_rows = train.steps * global_batch if train.steps else rows
-    steps = math.ceil(total_rows / global_batch)
-    warmup = math.ceil(Fraction(str(recipe.optim.warmup_ratio or 0)) * steps)
-    recipe = recipe.replace(
-        {
-            "data.seq_len": inputs.seq_len,
-            "data.pack": pack,
-            "train.global_batch": global_batch,
-            "train.epochs": None if train.steps or train.rows else float(epochs),
-            "optim.warmup_steps": recipe.optim.warmup_steps or warmup,
-        }
-    )
-    if recipe.ternary:
-        recipe = recipe.replace({"ternary.warmup_steps": ternary_warmup(recipe.ternary, steps)})
-    return Job(
-        **vars(replace(inputs, recipe=recipe)),
-        sources=sources,
-        dataset=dataset,
-        global_batch=global_batch,
-        total_rows=total_rows,
-    )
 
 
 def ternary_warmup(settings: Ternary, steps: int) -> int | None:

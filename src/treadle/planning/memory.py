@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from treadle.model.cpu.fused_layers import is_swiglu
-from treadle.model.head import CrossEntropy, chunk_rows
+from treadle.model.head import ChunkedHead, chunk_rows
 from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import find_blocks, hidden_matrices
 from treadle.recipe import Recipe
@@ -70,7 +70,7 @@ class Footprint:
             for_muon=_count(matrices),
             head_trains=model.get_output_embeddings().weight.requires_grad,
             head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
-            caps_logits=bool(CrossEntropy.of(config).softcap),
+            caps_logits=bool(ChunkedHead.of(config).softcap),
             has_fused_layers=any(map(is_swiglu, blocks.modules())),
             teacher=teacher,
             is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,

@@ -1,49 +1,97 @@
-"""What a resumed run takes from its checkpoint, and which changes it refuses."""
+"""Where a run starts, what it takes from its checkpoint, and which changes it refuses."""
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from treadle.checkpoint.shards import Checkpoint
+from treadle.checkpoint.run_folder import RunFolder
+from treadle.checkpoint.shards import Checkpoint, newest_checkpoint, open_checkpoint
+from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.optim import learning_rate
+from treadle.planning.job import Job
 from treadle.recipe import Recipe
-from treadle.recipe.parsing import leaves
+from treadle.recipe.parsing import RIVALS, leaves
 
 log = logging.getLogger(__name__)
 
-CURVE_SECTIONS = ("seed", "model", "tokenizer", "data", "lora", "ternary", "distill", "optim", "train.global_batch")
+METHODS = ("lora", "ternary", "distill")
+CURVE_SECTIONS = ("seed", "objective", "model", "tokenizer", "data", *METHODS, "optim", "train.global_batch")
 """What shapes the curve, less the keys below."""
 COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
-    *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache"),
+    *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache", "lora.start_from"),
 }
-FORMER_DEFAULTS = {"optim.weight_decay": (0.1, 0.25)}
-"""Of a bundled recipe, before and now. The same command must still resume a run that began with the former."""
+NOT_INHERITED = (
+    *("objective", "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code
+    # These belong to a launch or its machine.
+    *("output", "parallel", "data.cache", "model.cache", "eval.micro_batch", "train.micro_batch", "train.accumulation"),
+    *("train.device", "train.tf32", "train.compile", "train.recompute"),
+    *("train.resume", "train.accept_changes", "train.stop_at", "train.max_minutes"),
+)
+DERIVED = (
+    *("data.seq_len", "data.pack", "train.global_batch", "train.precision"),
+    *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps"),
+)
 
 
-def stored_recipe(checkpoint: Checkpoint) -> Recipe:
-    return Recipe.from_dict(checkpoint.state["recipe"])
+def starting_point(recipe: Recipe, folder: RunFolder, restart: bool, ranks: Ranks) -> Checkpoint | None:
+    if not restart:
+        if checkpoint := newest_checkpoint(folder.checkpoints, ranks):
+            if recipe.train.resume:
+                log.warning(
+                    "train.resume has no effect, as %s has a checkpoint. To go back, set another output.", folder.path
+                )
+            return checkpoint
+        if ranks.on_main(folder.final.exists):
+            raise InputError(
+                f"{folder.path} holds a finished run with no checkpoint. Add --restart, or set another output."
+            )
+    if not recipe.train.resume:
+        return None
+    folder.protect_inputs([recipe.train.resume], restart)
+    path = Path(recipe.train.resume).absolute()
+    return newest_checkpoint(RunFolder(path).checkpoints, ranks) or open_checkpoint(path, ranks)
+
+
+def checkpoint_state(job: Job, stored: Recipe, resumed: Checkpoint | None) -> dict[str, Any]:
+    """What a checkpoint must hold to be matched with a later launch."""
+    requested = {"data.seq_len": job.recipe.data.seq_len, "optim.warmup_ratio": job.recipe.optim.warmup_ratio}
+    state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": job.fingerprints, "recipe": stored.to_dict()}
+    return {"requested": requested} | (resumed.state if resumed else {}) | state
 
 
 def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
+    """Take each key that the recipe leaves at a default from the checkpoint, so that a new default changes no run."""
+    stored = Recipe.from_dict(checkpoint.state["recipe"])
+    before, now = (dict(leaves(each.to_dict())) for each in (stored, recipe))
+    # A method that only one of them has is a change, and is refused later.
+    skipped = [*NOT_INHERITED, *(name for name in METHODS if not getattr(stored, name) or not getattr(recipe, name))]
+    if stored.distill and stored.distill.teacher == stored.model.path:  # the teacher moves with the model
+        skipped.append("distill.teacher")
+    changes = {}
+    for key, value in before.items():
+        group = next((rivals for rivals in RIVALS if key in rivals), (key,))
+        is_given = any(recipe.sets(each) or each in recipe.train.accept_changes for each in group)
+        if not is_given and not key.startswith(tuple(skipped)) and value != now.get(key):
+            changes[key] = value
+    if kept := [key for key in changes if key not in DERIVED and not key.startswith(("optim.warmup", "train.epochs"))]:
+        log.info("Keeping the checkpoint's %s.", ", ".join(kept))
+    if stored.hooks and not recipe.sets("hooks"):
+        log.warning("The run had hooks=%s. They run again only if the command names them.", stored.hooks)
+    try:
+        return recipe.replace(changes)
+    except InputError as error:
+        raise _refusal([f"with its keys kept, {str(error).removeprefix('In the recipe, ')[:-1]}"], checkpoint) from None
+
+
+def reconcile(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     """Keep the values that the first launch derived, and refuse what would bend the curve."""
-    before, now = _flat(stored_recipe(checkpoint)), _flat(recipe)
-    derived = (
-        "data.seq_len",
-        "data.pack",
-        "train.global_batch",
-        "train.precision",
-        "tokenizer.vocab_size",
-        "tokenizer.date",
-        "ternary.warmup_steps",
-    )
+    before, now = _flat(Recipe.from_dict(checkpoint.state["recipe"])), _flat(recipe)
     accepted = set(recipe.train.accept_changes) - {"optim.name"}  # another optimizer has no use for the stored state
-    changes = {key: before[key] for key in derived if key in before and now.get(key, "") in (None, "auto")}
-    for key, values in FORMER_DEFAULTS.items():
-        if (before[key], now[key]) == values and key not in recipe.stated_keys():
-            changes[key] = before[key]
+    changes = {key: before[key] for key in DERIVED if key in before and now.get(key, "") in (None, "auto")}
     if now["data.seq_len"] == checkpoint.state["requested"]["data.seq_len"]:
         changes["data.seq_len"] = before["data.seq_len"]
     if "optim.warmup_ratio" in accepted:
@@ -77,7 +125,8 @@ def check_inputs(fingerprints: Mapping[str, str], checkpoint: Checkpoint) -> Non
         raise _refusal([f"{key} no longer has the same contents" for key in changed], checkpoint)
 
 
-def check_length(recipe: Recipe, steps: int, checkpoint: Checkpoint) -> None:
+def check_length(job: Job, checkpoint: Checkpoint) -> None:
+    recipe, steps = job.recipe, job.steps
     before, next_step = checkpoint.state["steps"], checkpoint.state["progress"]["step"] + 1
     if steps < before:
         key = "train.steps" if recipe.train.steps else "train.rows" if recipe.train.rows else "train.epochs"
@@ -91,7 +140,7 @@ def check_length(recipe: Recipe, steps: int, checkpoint: Checkpoint) -> None:
                 learning_rate(recipe.optim, before, min(next_step, before)),
             ),
         )
-        if next_step > before and (missed := before * (recipe.train.global_batch or 0) - checkpoint.state["rows"]):
+        if next_step > before and (missed := before * job.global_batch - checkpoint.state["rows"]):
             log.warning(
                 "Step %d was a short one: the %d rows that would have filled it are passed over.", before, missed
             )
@@ -100,7 +149,8 @@ def check_length(recipe: Recipe, steps: int, checkpoint: Checkpoint) -> None:
 def _flat(recipe: Recipe) -> dict[str, Any]:
     values = dict(leaves(recipe.to_dict()))
     weights = [source.weight for source in recipe.data.train]
-    return values | {"data.train weights": weights if any(weights) else None}
+    objective = recipe.objective and recipe.objective.rpartition(":")[2]  # its file may move
+    return values | {"data.train weights": weights if any(weights) else None, "objective": objective}
 
 
 def _refusal(differences: list[str], checkpoint: Checkpoint) -> InputError:

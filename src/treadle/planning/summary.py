@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from treadle import hardware
-from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.data.rows import Windows
-from treadle.data.sources import is_hub_id, locate
+from treadle.data.sources import Sources, is_hub_id, locate_all
 from treadle.data.tokenizer import load_tokenizer
+from treadle.distributed.process import restoring_process
 from treadle.errors import InputError
 from treadle.metrics import logs
-from treadle.planning.auto import Machine, Workload, check_layout, fit
-from treadle.planning.inputs import Blueprint, blueprint_of, prepare, with_absolute_model_paths, with_absolute_paths
-from treadle.planning.job import Job, settle, ternary_warmup, with_global_batch
+from treadle.model.adapter_files import adapter_base
+from treadle.planning.advice import advice
+from treadle.planning.auto import Machine, check_layout
+from treadle.planning.inputs import model_folder
+from treadle.planning.job import Job, ternary_warmup
+from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -29,32 +32,22 @@ def plan(recipe: Recipe, *, nproc: int = 1, memory: int | float | str | None = N
     if nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
     check_layout(recipe, nproc)
-    machine = _machine(recipe.train.device, nproc, memory)
-    with logs.console():
-        recipe = with_absolute_model_paths(recipe, with_weights=False)
-        recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, nproc, resuming=False)
-        recipe = with_global_batch(recipe, nproc, resuming=False)
-        blueprint: Blueprint
-        if reason := _why_no_data(recipe):
-            log.warning("Planning without the data, as if every row were full: %s", reason)
-            blueprint = blueprint_of(recipe)
-            length, workload = _length_without_data(blueprint)
-        else:
-            blueprint = job = settle(prepare(with_absolute_paths(recipe)))
-            job.corpus.report()
-            length, workload = _length(job), Workload.of(job)
-        plan = fit(blueprint.recipe, blueprint, machine, workload)
+    with restoring_process(), logs.console():
+        machine = _machine(recipe.train.device, nproc, memory)
+        plan = resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False)
+        if plan.job:
+            plan.job.corpus.report()
         return {
             "parameters": plan.footprint.parameters,
             "trainable_parameters": plan.footprint.trainable,
-            **length,
-            "seq_len": blueprint.seq_len,
+            **(_length(plan.job) if plan.job else _length_without_data(plan.recipe)),
+            "seq_len": plan.models.seq_len,
             "setup": plan.summary(),
             "memory_bytes_by_part": plan.memory_by_part,
             "peak_memory_bytes": plan.peak_memory,
             "available_memory_bytes": machine.memory,
             "fits": plan.fits,
-            "advice": [] if plan.fits else plan.advice(),
+            "advice": [] if plan.fits else advice(plan),
         }
 
 
@@ -78,20 +71,21 @@ def _machine(device_name: str, ranks: int, memory: int | float | str | None) -> 
     return Machine(device.type, size, ranks, *Machine.abilities(device))
 
 
-def _why_no_data(recipe: Recipe) -> str | None:
+def _sources_at_hand(recipe: Recipe) -> Sources | None:
     data = recipe.data
-    if not data.train:
-        return "data.train is not set."
-    if remote := [source.path for source in (*data.train, *data.valid, *data.test) if is_hub_id(source.path)]:
-        return f"{remote[0]} would have to be downloaded."
     try:
-        for split in ("train", "valid", "test"):
-            locate(getattr(data, split), split)
-        if path := recipe.tokenizer.path or recipe.model.path:
+        if not data.train:
+            raise InputError("data.train is not set.")
+        if remote := [source.path for source in (*data.train, *data.valid, *data.test) if is_hub_id(source.path)]:
+            raise InputError(f"{remote[0]} would have to be downloaded.")
+        sources = locate_all(data)
+        path = recipe.tokenizer.path or (recipe.model.path and model_folder(recipe.model.path))
+        if path and not adapter_base(path):
             load_tokenizer(path, recipe.model.trust_remote_code)
     except InputError as error:
-        return str(error)
-    return None
+        log.warning("Planning without the data, as if every row were full: %s", error)
+        return None
+    return sources
 
 
 def _length(job: Job) -> dict[str, Any]:
@@ -99,7 +93,7 @@ def _length(job: Job) -> dict[str, Any]:
     tokens = 0.0
     for source, ordered, count in zip(job.sources, job.dataset.sources, counts, strict=True):
         if isinstance(source, Windows):
-            tokens += count * job.seq_len
+            tokens += count * job.models.seq_len
             continue
         epochs, rest = divmod(count, len(source))
         counted = [len(ordered.row(count - rest + index).input_ids) for index in range(min(rest, ROWS_TO_COUNT))]
@@ -113,11 +107,9 @@ def _length(job: Job) -> dict[str, Any]:
     }
 
 
-def _length_without_data(blueprint: Blueprint) -> tuple[dict[str, Any], Workload]:
-    recipe = blueprint.recipe
+def _length_without_data(recipe: Recipe) -> dict[str, Any]:
     train, batch = recipe.train, recipe.train.global_batch
     steps = train.steps or (math.ceil(train.rows / batch) if train.rows and batch else None)
     if steps and recipe.ternary:
         ternary_warmup(recipe.ternary, steps)
-    length = {"steps": steps, "global_batch": batch, "tokens": None, "epochs": None, "epochs_by_source": None}
-    return length, Workload.of_full_rows(blueprint.seq_len, batch, steps * batch if steps and batch else None)
+    return {"steps": steps, "global_batch": batch, "tokens": None, "epochs": None, "epochs_by_source": None}

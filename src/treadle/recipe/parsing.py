@@ -37,6 +37,8 @@ NAMING_KEYS = {
     "teacher",
     "name",
     "project",
+    "system",
+    "start_from",
 }
 """Keys for which `1.10` is a name."""
 

@@ -363,6 +363,7 @@ class Recipe(Section):
     log: Log = Log()
 
     _stated: frozenset[str] | None = PrivateAttr(None)
+    _replaced: frozenset[str] = PrivateAttr(frozenset())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Overrides | None = None) -> Self:
@@ -398,14 +399,22 @@ class Recipe(Section):
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, which does not count as the user stating them."""
         recipe = self.from_dict(overridden(self.to_dict(), changes))
-        recipe._stated = self.stated_keys()
+        recipe._stated, recipe._replaced = self.stated_keys(), self._replaced | frozenset(dict(leaves(changes)))
         return recipe
+
+    def sets(self, key: str) -> bool:
+        """Whether this key, its section or a part of it was stated or replaced, and so is no mere default."""
+        given = self.stated_keys() | self._replaced
+        return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in given)
 
     def stated_keys(self) -> frozenset[str]:
         """The dotted keys that the user set, as opposed to the schema or a bundled recipe."""
         if self._stated is None:
             return frozenset(dict(leaves(self.model_dump(exclude_unset=True))))
         return self._stated
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and (vars(self), self._stated) == (vars(other), other._stated)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -428,6 +437,8 @@ class Recipe(Section):
             raise ValueError(f"{backend} can't hold the 4-bit weights of model.load_in_4bit; use the ddp backend")
         if self.lora and self.ternary:
             raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
+        if self.distill and self.objective:
+            raise ValueError("distillation is an objective of its own; add distill=null to use yours")
         if self.distill and self.model.preset and not self.distill.teacher:
             raise ValueError("a preset has no float original to learn from; set distill.teacher, or distill=null")
         if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import InputError
 from treadle.files import write_text, writing
 from treadle.report.page import MARK, render
@@ -18,7 +19,8 @@ def write_report(runs: Sequence[Location] | Location, out: Location | None = Non
     if not folders:
         raise InputError("Name at least one run folder.")
     page = render(read_runs(folders))
-    path = Path(out).expanduser() if out else folders[0] / ("report.html" if len(folders) == 1 else "comparison.html")
+    first = RunFolder(folders[0])
+    path = Path(out).expanduser() if out else first.report if len(folders) == 1 else first.comparison
     with writing(path):
         if out and path.exists() and not _is_report(path):
             raise InputError(f"{path} exists and is not an earlier report. Set --out to a new .html file.")

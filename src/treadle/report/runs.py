@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import InputError
 from treadle.files import write_text
 from treadle.recipe.parsing import leaves, read_mapping
 
-SAMPLES = "samples.json"
 SAMPLES_VERSION = 1
 
 
@@ -31,27 +31,27 @@ class Run:
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     for folder in folders:
-        if not all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl")):
+        if not RunFolder(folder).recipe.is_file() or not RunFolder(folder).metrics.is_file():
             raise InputError(f"{folder} is not a run's folder: it needs recipe.yaml and metrics.jsonl.")
-    recipes = [read_mapping(folder / "recipe.yaml") for folder in folders]
+    recipes = [read_mapping(RunFolder(folder).recipe) for folder in folders]
     names = [
         str(dict(leaves(recipe)).get("log.name") or folder.resolve().name)
         for folder, recipe in zip(folders, recipes, strict=True)
     ]
     return [
-        _read(folder, name if names.count(name) == 1 else str(folder), recipe)
+        _read(RunFolder(folder), name if names.count(name) == 1 else str(folder), recipe)
         for folder, name, recipe in zip(folders, names, recipes, strict=True)
     ]
 
 
-def write_samples(folder: Path, step: int, samples: list[dict[str, str]]) -> None:
-    write_text(folder / SAMPLES, json.dumps({"format_version": SAMPLES_VERSION, "step": step, "samples": samples}))
+def write_samples(folder: RunFolder, step: int, samples: list[dict[str, str]]) -> None:
+    write_text(folder.samples, json.dumps({"format_version": SAMPLES_VERSION, "step": step, "samples": samples}))
 
 
-def _read(folder: Path, name: str, recipe: dict[str, Any]) -> Run:
+def _read(folder: RunFolder, name: str, recipe: dict[str, Any]) -> Run:
     lines: dict[str, list[dict[str, Any]]] = {"train": [], "valid": [], "test": []}
     unreadable = 0
-    for text in filter(bytes.strip, (folder / "metrics.jsonl").read_bytes().splitlines()):
+    for text in filter(bytes.strip, folder.metrics.read_bytes().splitlines()):
         try:
             line = json.loads(text)
             figures = {key: float(line[key]) for key in ("seconds", "tokens_per_s") if key in line}
@@ -59,8 +59,8 @@ def _read(folder: Path, name: str, recipe: dict[str, Any]) -> Run:
         except (ValueError, KeyError, TypeError):  # a kill can tear the last one
             unreadable += 1
     stored: dict[str, Any] = {"step": None, "samples": []}
-    if (file := folder / SAMPLES).exists():
+    if (file := folder.samples).exists():
         stored = read_mapping(file)
         if stored.get("format_version") != SAMPLES_VERSION:
             raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
-    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], (folder / "final").is_dir())
+    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], folder.final.is_dir())

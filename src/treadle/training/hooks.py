@@ -12,7 +12,7 @@ from treadle.errors import DivergedError
 from treadle.evaluation.held_out import Score
 from treadle.metrics.display import Display
 from treadle.metrics.gauges import Gauges
-from treadle.metrics.records import Sink
+from treadle.metrics.records import Line, Sink
 from treadle.recipe.schema import Checkpoint, Recipe
 from treadle.types import Backend, Progress, Step
 
@@ -27,28 +27,32 @@ class LogSteps:
     every: int
     last_step: int
     gauges: Gauges
-    _tokens: int = 0
+    _tokens: int = 0  # since the last line that was due
     _seconds: float = 0.0
 
-    def __call__(self, progress: Progress, step: Step) -> None:
+    def is_due(self, progress: Progress, step: Step) -> bool:
+        return bool(step.metrics) and (progress.step % self.every == 0 or progress.step == self.last_step)
+
+    def line(self, progress: Progress, step: Step, always: bool) -> Line:
+        """The step's train line, or nothing if it is not due. Every rank calls this."""
         self._tokens += step.tokens
         self._seconds += step.seconds
-        if not step.metrics:
-            return
-        if self.display:
+        if self.display and step.metrics:
             self.display.advance(progress.step, step.metrics["loss"], step.tokens, step.seconds)
-        if progress.step % self.every == 0 or progress.step == self.last_step:
-            line = {"step": progress.step, "split": "train", "grad_norm": None, **step.metrics}
-            line |= {
-                "tokens": progress.tokens,
-                "tokens_per_s": self._tokens / self._seconds,
-                "seconds": progress.seconds,
-                **self.gauges.read(self._tokens / self._seconds),
-            }
-            line |= {name: count for name in ("empty_steps", "overflow_steps") if (count := getattr(progress, name))}
+        if not always and not self.is_due(progress, step):
+            return {}
+        speed = self._tokens / self._seconds
+        if self.is_due(progress, step):
+            self._tokens, self._seconds = 0, 0.0
+        line = {"step": progress.step, "split": "train", "grad_norm": None, "loss": None, **step.metrics}
+        line |= {"tokens": progress.tokens, "tokens_per_s": speed, "seconds": progress.seconds}
+        line |= {name: count for name in ("empty_steps", "overflow_steps") if (count := getattr(progress, name))}
+        return line | self.gauges.read(speed)
+
+    def write(self, *lines: Line | None) -> None:
+        for line in filter(None, lines):
             for sink in self.sinks:
                 sink.write(line)
-            self._tokens, self._seconds = 0, 0.0
 
 
 @dataclass
@@ -73,7 +77,7 @@ class RequireLearning:
                 )
             return
         # A model that has learnt its data by heart has no loss, and so no gradient.
-        self._zero_steps = self._zero_steps + 1 if norm == 0 and step.metrics["loss"] > 1e-3 else 0
+        self._zero_steps = self._zero_steps + 1 if norm == 0 and abs(step.metrics["loss"]) > 1e-3 else 0
         if self._zero_steps >= min(MOST_ZERO_STEPS, self.last_step):
             raise DivergedError(
                 f"Stopped at step {progress.step}: the loss is {step.metrics['loss']:.4f}, but every gradient has been "
@@ -84,6 +88,8 @@ class RequireLearning:
         recipe, train = self.recipe, self.recipe.train
         if recipe.distill and recipe.distill.weight == 1 and recipe.distill.teacher == recipe.model.path:
             return "The model is its own teacher and only imitates it: lower distill.weight, or name another teacher."
+        if recipe.objective:
+            return "Check that the objective's losses depend on its logprobs."
         if train.compile or train.compile_regions:
             return "The compiler may have lost them: try train.compile=false train.compile_regions=false."
         if train.precision == "fp16":
@@ -96,27 +102,25 @@ class RequireLearning:
 @dataclass
 class Validate:
     scorers: Mapping[str, Callable[[], Score]]  # by split, for those that have data
-    sinks: Sequence[Sink]
     save_best: Callable[[int], None]
     every: int | None
     last_step: int
 
-    def __call__(self, progress: Progress, step: Step) -> None:
+    def __call__(self, progress: Progress) -> Line | None:
         due = progress.step == self.last_step or (self.every and progress.step % self.every == 0)
-        score = self.record("valid", progress.step) if due else None
-        if score and (progress.best_loss is None or score.loss < progress.best_loss):
-            progress.best_loss = score.loss
+        line = self.line("valid", progress.step) if due else None
+        if line and (progress.best_loss is None or line["loss"] < progress.best_loss):
+            progress.best_loss = line["loss"]
             self.save_best(progress.step)
+        return line
 
-    def record(self, split: str, step: int) -> Score | None:
+    def line(self, split: str, step: int) -> Line | None:
         if split not in self.scorers:
             return None
-        score = self.scorers[split]()
-        if not math.isfinite(score.loss):
-            raise DivergedError(f"Stopped at step {step}: the {split} loss is {score.loss}. Checkpoints are untouched.")
-        for sink in self.sinks:
-            sink.write({"step": step, "split": split, **asdict(score)})
-        return score
+        score = asdict(self.scorers[split]())
+        if not math.isfinite(loss := score["loss"]):
+            raise DivergedError(f"Stopped at step {step}: the {split} loss is {loss}. Checkpoints are untouched.")
+        return {"step": step, "split": split} | score.pop("metrics") | score
 
 
 @dataclass
@@ -125,11 +129,11 @@ class SaveCheckpoints:
     backend: Backend
     ranks: Ranks
     settings: Checkpoint
-    run_state: dict[str, Any]  # what does not change from step to step
+    run_state: dict[str, Any]  # all but the progress and the backend's counters
     _saved_step: int | None = None
     _saved_at: float = field(default_factory=time.monotonic)
 
-    def __call__(self, progress: Progress, step: Step) -> None:
+    def __call__(self, progress: Progress) -> None:
         self.writer.commit_pending(wait=False)
         every, minutes = self.settings.every, self.settings.every_minutes
         overdue = minutes and self.ranks.any(time.monotonic() - self._saved_at > 60 * minutes)

@@ -1,30 +1,74 @@
 """`treadle.train`, in this process or in several."""
 
 import gc
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+from treadle.data.in_memory import write_rows
 from treadle.distributed.stopping import Outcome, Stopper
 from treadle.distributed.supervisor import launched_ranks, on_ranks
-from treadle.errors import RetryError
+from treadle.errors import InputError, RetryError
 from treadle.recipe import Recipe
+from treadle.user_code import FROM_PYTHON, name_of
 
 
-def train(recipe: Recipe, *, restart: bool = False, nproc: int | None = None) -> Outcome:
+@dataclass(frozen=True)
+class Request:
+    """One call of `train`, as each rank gets it."""
+
+    recipe: Recipe
+    restart: bool
+    stopper: Stopper  # made by the caller, so that its clock runs on through a retry
+    rows: dict[str, Path]  # by recipe key, the temporary files of rows that were passed from Python
+    objective: Callable | None
+    hooks: Sequence[Callable]
+
+
+def train(
+    recipe: Recipe,
+    *,
+    restart: bool = False,
+    nproc: int | None = None,
+    train_data: Any = None,
+    valid_data: Any = None,
+    objective: Callable | None = None,
+    hooks: Sequence[Callable] | Callable = (),
+) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
     `restart` moves an old run aside. `nproc` starts that many local ranks; a script that passes it needs the usual
-    `if __name__ == "__main__"` guard.
+    `if __name__ == "__main__"` guard. docs/extending.md describes the rest:
+
+    - `train_data` and `valid_data` are lists of dicts, `datasets.Dataset`s or DataFrames, and are stored with the run.
+    - `objective(logprobs, batch)` returns one loss for each target.
+    - Each of `hooks` is called as `hook(run)` after every step.
     """
-    stopper = Stopper(recipe.train)  # here, so that its clock runs on through a retry
-    while True:
-        try:
-            return on_ranks(partial(_run_rank, recipe, restart, stopper), nproc)
-        except RetryError:
-            if launched_ranks() > 1:  # only their launcher can start the other ranks again
-                raise
-        restart = False
-        while gc.collect():  # the failed attempt's tensors; one pass leaves those that a finalizer held
-            pass
+    if objective is not None:
+        if recipe.objective and not recipe.objective.startswith(FROM_PYTHON):
+            raise InputError(f"An objective is passed, and the recipe has objective={recipe.objective}. Keep one.")
+        recipe = recipe.replace({"objective": f"{FROM_PYTHON}:{name_of(objective)}"})
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = {}
+        for split, passed in (("train", train_data), ("valid", valid_data)):
+            if passed is not None:
+                if getattr(recipe.data, split):
+                    raise InputError(f"{split}_data is passed, and the recipe has data.{split}. Keep one.")
+                rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
+        hooks = list(hooks) if isinstance(hooks, list | tuple) else [hooks]  # type: ignore[list-item]
+        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks)
+        while True:
+            try:
+                return on_ranks(partial(_run_rank, request), nproc)
+            except RetryError:
+                if launched_ranks() > 1:  # only their launcher can start the other ranks again
+                    raise
+            request = replace(request, restart=False)
+            while gc.collect():  # the failed attempt's tensors; one pass leaves those that a finalizer held
+                pass
 
 
 def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:
@@ -33,10 +77,10 @@ def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:
 
 
 # These import late, so that a process which only supervises never waits for torch.
-def _run_rank(recipe: Recipe, restart: bool, stopper: Stopper) -> Outcome:
+def _run_rank(request: Request) -> Outcome:
     from treadle.training.run import run_rank
 
-    return run_rank(recipe, restart, stopper)
+    return run_rank(request)
 
 
 def _dry_run_rank(recipe: Recipe) -> Outcome:

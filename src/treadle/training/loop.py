@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
 from treadle.errors import DivergedError
 from treadle.files import seed_for
@@ -31,8 +32,9 @@ def train_steps(
     for step in range(progress.step + 1, last_step + 1):
         started = time.perf_counter()
         # Seeded by step, so a resumed run draws the same dropout with no generator to restore.
-        torch.manual_seed(seed_for(seed, step, backend.data_rank))
-        denominator, tokens = ranks.sum([sum(map(objective.denominator, batches)), sum(b.tokens for b in batches)])
+        torch.manual_seed(seed_for(seed, step, ranks.mesh.index(DATA)))
+        counts = sum(map(objective.denominator, batches)), sum(batch.tokens for batch in batches)
+        denominator, tokens = ranks.sum(counts, DATA)
         if denominator:
             sums = _accumulate(batches, denominator, objective, backend)
             update = backend.step(lr_of(step))
@@ -41,7 +43,7 @@ def train_steps(
         metrics = {}
         if denominator:
             *values, grad_norm = torch.stack([*sums.values(), update.grad_norm]).tolist()  # the step's one sync
-            metrics = {name: total / denominator for name, total in zip(sums, ranks.sum(values), strict=True)}
+            metrics = {name: total / denominator for name, total in zip(sums, ranks.sum(values, DATA), strict=True)}
             metrics |= {"lr": lr_of(step)} | ({} if update.overflowed else {"grad_norm": grad_norm})
             _require_finite(metrics, step)
             progress.overflow_steps += update.overflowed
@@ -65,10 +67,8 @@ def _accumulate(batches: Sequence[Batch], denominator: float, objective: Objecti
 
 
 def _require_finite(metrics: dict[str, float], step: int) -> None:
-    for name, value in metrics.items():
-        if not math.isfinite(value):
-            raise DivergedError(
-                f"Stopped at step {step}: {name} is {value}. Nothing from this step was saved, and earlier "
-                "checkpoints are untouched. To go on from one, try a wider train.precision, or a lower optim.lr "
-                "with train.accept_changes=optim.lr."
-            )
+    if name := next((name for name, value in metrics.items() if not math.isfinite(value)), None):
+        raise DivergedError(
+            f"Stopped at step {step}: {name} is {metrics[name]}. This step was not saved. To go on from an earlier "
+            "checkpoint, try a wider train.precision, or a lower optim.lr with train.accept_changes=optim.lr."
+        )

@@ -1,4 +1,4 @@
-"""A few things that a finished model writes, for its report."""
+"""Sample generations of a finished model, for its report."""
 
 import logging
 import math
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from treadle import hardware
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.inference.generation import Generator
 from treadle.inference.saved import Saved
 from treadle.planning.job import Job
@@ -16,7 +17,7 @@ from treadle.types import IGNORE
 
 log = logging.getLogger(__name__)
 
-OPENING_TOKENS = 12
+PROMPT_TOKENS = 12
 TEMPERATURE = 0.7
 DEVICE_HEADROOM = 1.25  # over the weights, for the KV cache and activations
 
@@ -29,17 +30,16 @@ def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, st
     settings = Recipe().replace(
         {"model.trust_remote_code": recipe.model.trust_remote_code, "train.device": recipe.train.device}
     )
-    generator = Generator(Saved.find(Path(recipe.output) / "final", settings), settings)
+    generator = Generator(Saved.find(RunFolder(Path(recipe.output)).final, settings), settings)
     if isinstance(wanted := recipe.log.samples, list):
         prompts = [generator.encode([{"role": "user", "content": text}]) for text in wanted]
     else:
-        prompts = _openings(job, wanted)
+        prompts = _prompts(job, wanted)
     samples = []
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(recipe.seed)
-        for ids in prompts:
-            text, _ = generator.generate(ids, recipe.log.sample_tokens, TEMPERATURE)
-            samples.append({"prompt": job.tokenizer.decode(ids), "text": text})
+    torch.manual_seed(recipe.seed)
+    for ids in prompts:
+        text, _ = generator.generate(ids, recipe.log.sample_tokens, TEMPERATURE)
+        samples.append({"prompt": job.tokenizer.decode(ids), "text": text})
     return samples
 
 
@@ -53,15 +53,15 @@ def _has_room(recipe: Recipe, parameters: int) -> bool:
     return fits_device and 3 * 4 * parameters <= hardware.available_host_memory()
 
 
-def _openings(job: Job, count: int) -> list[list[int]]:
+def _prompts(job: Job, count: int) -> list[list[int]]:
     """Of held-out rows if there are any: an example's prompt, or the first words of a text."""
     sources = [*job.corpus.held_out("valid", pack=False).values()] or job.dataset.sources
-    openings = []
+    prompts = []
     for number in range(min(count, sum(map(len, sources)))):
         source = sources[number % len(sources)]
         row = source.row(number // len(sources) * max(1, len(source) // math.ceil(count / len(sources))))
         first_target = int(np.argmax(row.labels != IGNORE))
-        openings.append(
-            row.input_ids[: first_target + 1 if first_target else min(OPENING_TOKENS, job.seq_len // 2)].tolist()
+        prompts.append(
+            row.input_ids[: first_target + 1 if first_target else min(PROMPT_TOKENS, job.models.seq_len // 2)].tolist()
         )
-    return openings
+    return prompts

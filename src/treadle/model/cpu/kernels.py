@@ -135,16 +135,21 @@ def attention_backward(grad: Tensor, saved: list[Tensor], lengths: Tensor, scale
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, scale: float, with_gradient: bool, soft: tuple[Tensor, float, float] | None
+    logits: Tensor,
+    scale: float,
+    with_gradient: bool,
+    targets: Tensor,
+    teacher: Tensor | None = None,
+    weight: float = 0,
+    temperature: float = 1,
 ) -> tuple[Tensor, Tensor | None]:
-    """As `loss.chunk_loss`, but the gradient replaces the logits."""
-    teacher, weight, temperature = soft or (None, 0, 1)
-    logits, targets, terms = logits.contiguous(), targets.contiguous(), torch.empty(len(logits), 2, dtype=torch.float32)
+    """As `cross_entropy_chunk`, or with a teacher's logits as `distillation_chunk`. The gradient replaces `logits`."""
+    logits, targets, terms = logits.contiguous(), targets.contiguous(), torch.empty(len(logits), 3, dtype=torch.float32)
     if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
         raise IndexError("A target is beyond the head's rows.")
     settings = *logits.shape, with_gradient, scale, weight, temperature
     _call("cross_entropy", _Loss, [logits, teacher], targets.data_ptr(), terms.data_ptr(), *settings)
-    return terms.sum(0)[: 2 if soft else 1], logits if with_gradient else None
+    return terms[:, :1] if teacher is None else terms, logits if with_gradient else None
 
 
 class RmsNorm(torch.autograd.Function):

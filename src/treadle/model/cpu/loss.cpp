@@ -21,42 +21,45 @@ static void softmax(Buffer& values, int64_t size, Buffer& probabilities) {
 struct Loss {
   Rows logits, teacher;
   const int64_t* targets;
-  float* terms;  // [rows, 2]: cross-entropy and divergence
+  float* terms;  // [rows, 3]: the mixed loss, the cross-entropy and the divergence
   int64_t rows, size, with_gradient;
   float scale, weight, temperature;
 };
 
-// As `chunk_loss` in loss.py, while each row is in the cache. The gradient replaces the logits.
+// All of it is done while a row is in the cache. The gradient replaces the logits.
 extern "C" void cross_entropy(const Loss* loss, int threads) {
-  const int64_t size = loss->size, room = padded(size, LANES), taught = loss->teacher.data ? room : 0;
+  const int64_t size = loss->size, room = padded(size, LANES), teacher_room = loss->teacher.data ? room : 0;
   const float weight = loss->weight, temperature = loss->temperature;
 #pragma omp parallel num_threads(threads)
   {
-    Buffer logs(room), given(room), log_wanted(taught), wanted(taught), softened(taught);
+    Buffer logprobs(room), probs(room);
+    Buffer teacher_logprobs(teacher_room), teacher_probs(teacher_room), softened(teacher_room);
 #pragma omp for
     for (int64_t row = 0; row < loss->rows; row++) {
       int64_t target = loss->targets[row];
-      read(loss->logits, row, 0, size, loss->scale, logs.data());
-      softmax(logs, size, given);
-      float chosen = logs[target], divergence = 0;
-      if (taught) {
-        read(loss->teacher, row, 0, size, 1 / temperature, log_wanted.data());
-        softmax(log_wanted, size, wanted);
+      read(loss->logits, row, 0, size, loss->scale, logprobs.data());
+      softmax(logprobs, size, probs);
+      float chosen = logprobs[target], divergence = 0;
+      if (teacher_room) {
+        read(loss->teacher, row, 0, size, 1 / temperature, teacher_logprobs.data());
+        softmax(teacher_logprobs, size, teacher_probs);
         if (temperature != 1) {
-          for (float& value : logs) value /= temperature;
-          softmax(logs, size, softened);
+          for (float& value : logprobs) value /= temperature;
+          softmax(logprobs, size, softened);
         }
         Floats sum{};
         for (int64_t i = 0; i < size; i += LANES) {
-          sum += at(&wanted[i]) * (at(&log_wanted[i]) - at(&logs[i]));
-          Floats gap = at(temperature != 1 ? &softened[i] : &given[i]) - at(&wanted[i]);
-          at(&given[i]) = (1 - weight) * at(&given[i]) + weight * temperature * gap;
+          sum += at(&teacher_probs[i]) * (at(&teacher_logprobs[i]) - at(&logprobs[i]));
+          Floats gap = at(temperature != 1 ? &softened[i] : &probs[i]) - at(&teacher_probs[i]);
+          at(&probs[i]) = (1 - weight) * at(&probs[i]) + weight * temperature * gap;
         }
         divergence = total_of(sum);
       }
-      given[target] = taught ? given[target] - (1 - weight) : std::expm1(chosen);
-      loss->terms[2 * row] = -chosen, loss->terms[2 * row + 1] = temperature * temperature * divergence;
-      if (loss->with_gradient) write(loss->logits, row, 0, size, loss->scale, given.data());
+      probs[target] = teacher_room ? probs[target] - (1 - weight) : std::expm1(chosen);
+      float* terms = loss->terms + 3 * row;
+      terms[1] = -chosen, terms[2] = temperature * temperature * divergence;
+      terms[0] = (1 - weight) * terms[1] + weight * terms[2];
+      if (loss->with_gradient) write(loss->logits, row, 0, size, loss->scale, probs.data());
     }
   }
 }

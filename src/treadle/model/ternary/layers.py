@@ -13,7 +13,6 @@ from treadle.model.head import Head
 from treadle.model.matmul import compute_dtype, product
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.ternary.quantize import int8_activations, scale_of, ternary_weights
-from treadle.types import Progress, Step
 
 Strength = Tensor | None
 """λ, the share of the way from a value to its quantised form: a tensor, so that a compiled block serves the whole
@@ -37,12 +36,12 @@ class Coded(NamedTuple):
 
 
 class Quantizer:
-    """Makes a model's layers ternary, and holds what they share. As a hook, it follows the schedule of λ."""
+    """Makes a model's layers ternary, and holds what they share."""
 
     def __init__(self, model: Any, layout: TernaryLayout, dtype: torch.dtype, sharded: bool, warmup: int = 0) -> None:
         self.strength: Strength = None
         self._dtype, self._sharded, self._warmup = dtype, sharded, warmup
-        self._training_strength = 1.0
+        self.training_strength = 1.0
         self._prepared_for: tuple[float, bool] | None = None
         layout.store_in(model.config)
         layout.add_norms(model)
@@ -56,18 +55,13 @@ class Quantizer:
 
     def begin(self, step: int) -> None:
         """To be called whenever the weights have changed."""
-        self._training_strength = strength_at(step, self._warmup)
+        self.training_strength = strength_at(step, self._warmup)
         self._prepared_for = None
         for layer in self._layers:  # freed together, so that their successors fit in the same memory
             layer.prepared = None
 
-    def __call__(self, progress: Progress, step: Step) -> None:
-        if step.metrics:
-            step.metrics["lambda"] = self._training_strength
-        self.begin(progress.step + 1)
-
     def _prepare(self, backbone: Any, arguments: tuple) -> None:
-        value = self._training_strength if backbone.training else 1.0  # only the fully quantised model can ship
+        value = self.training_strength if backbone.training else 1.0  # only the fully quantised model can ship
         # Tables pay for themselves over many rows, and generation multiplies one.
         looks_up = (
             backbone.training and value == 1 and self._dtype == torch.float32 and prefers_lookups(backbone.device)

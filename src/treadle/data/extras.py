@@ -1,0 +1,41 @@
+"""The columns of a source's rows that are no part of its text, kept on disk for objectives to read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.encoding import content_key
+from treadle.data.shapes import Document, Items
+from treadle.data.sources import Located
+from treadle.errors import InputError
+from treadle.files import build_once, content_hash, digest
+
+FORMAT_VERSION = 1
+
+
+class Extras:
+    """One JSON object for each example of the source's token store."""
+
+    def __init__(self, source: Located, cache: Path) -> None:
+        folder = cache / "extras" / digest(FORMAT_VERSION, content_key(source, cache))
+        build_once(folder, lambda draft: _write(source, draft))
+        try:
+            self._ends = np.memmap(folder / "ends.bin", "<i8", "r")
+            self._lines = np.memmap(folder / "rows.jsonl", np.uint8, "r", shape=int(self._ends[-1]))
+        except (OSError, ValueError):
+            raise InputError(f"The cache folder {folder} is damaged. Delete it, and it will be built again.") from None
+        self.fingerprint = content_hash(folder / "rows.jsonl", cache)
+
+    def __getitem__(self, example: int) -> dict[str, Any]:
+        return json.loads(self._lines[self._ends[example - 1] if example else 0 : self._ends[example]].tobytes())
+
+
+def _write(source: Located, folder: Path) -> None:
+    items = Items(source)
+    with (folder / "rows.jsonl").open("wb") as lines, (folder / "ends.bin").open("wb") as ends:
+        for item in items:
+            if not isinstance(item, Document) or item.text:  # the token store leaves out empty text
+                lines.write(json.dumps(items.other_columns, default=str, sort_keys=True).encode() + b"\n")
+                ends.write(lines.tell().to_bytes(8, "little"))

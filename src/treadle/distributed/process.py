@@ -1,0 +1,38 @@
+"""The settings that a command changes for its whole process, put back when it ends."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch._dynamo.config
+
+from treadle import hardware
+
+VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "DS_ACCELERATOR")
+COMPILER_SETTINGS = ("recompile_limit", "optimize_ddp", "specialize_float")
+
+
+@contextmanager
+def restoring_process() -> Iterator[None]:
+    """docs/extending.md lists what can't be put back."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        else:  # then its generators would have started from the CPU's seed
+            stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(hardware.reset_allocator)
+        stack.callback(setattr, torch.backends.cuda.matmul, "fp32_precision", torch.backends.cuda.matmul.fp32_precision)
+        for name in COMPILER_SETTINGS:
+            stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
+        for name in VARIABLES:
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                stack.callback(os.environ.pop, name, None)
+        yield

@@ -1,0 +1,108 @@
+"""A stored PEFT adapter: the names of its tensors, its settings as recipe keys, and its weights."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from treadle.errors import InputError, first_line
+from treadle.recipe.parsing import read_mapping
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+_RECIPE_KEYS = {"r": "r", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_dora": "dora", "use_rslora": "rslora"}
+# Settings that change the arithmetic and not the tensors' names or shapes, which show all others.
+_UNSUPPORTED = ("alpha_pattern", "layer_replication", "alora_invocation_tokens", "use_qalora")
+
+
+def model_file(path: str, name: str) -> Path | None:
+    """A file of a folder or a hub id."""
+    try:
+        return Path(cached_file(path, name))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def adapter_base(path: str) -> str | None:
+    """The model that an adapter was trained on, or None if `path` is no adapter."""
+    if not (file := model_file(path, CONFIG)):
+        return None
+    if not isinstance(base := read_mapping(file).get("base_model_name_or_path"), str) or not base:
+        raise InputError(f"{file} does not name a base model. Set its base_model_name_or_path.")
+    return base
+
+
+def adapter_weights(path: str) -> Path:
+    if not (file := model_file(path, WEIGHTS)):
+        raise InputError(f"{path} has no {WEIGHTS}. treadle never unpickles weights.")
+    return file
+
+
+def adapter_tensors(model: Any, tensors: Mapping[str, Tensor], whole_modules: list[str] | None) -> dict[str, Tensor]:
+    """Under PEFT's names. Of tied modules that were trained whole, it wants a tensor for each."""
+    named = {_key(name): tensor for name, tensor in tensors.items()}
+    first_names: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        twin = first_names.setdefault(parameter, name)
+        if twin != name and twin in tensors and name.rpartition(".")[0] in (whole_modules or ()):
+            named[_key(name)] = tensors[twin].clone()
+    return named
+
+
+def lora_settings(path: str) -> dict[str, Any]:
+    """The keys of a recipe's `lora` section that build this adapter's layers."""
+    config = read_mapping(model_file(path, CONFIG) or Path(path, CONFIG))
+    changes_base = not isinstance(start := config.get("init_lora_weights", True), bool) and start != "gaussian"
+    odd = [key for key in _UNSUPPORTED if config.get(key)] + ["init_lora_weights"] * changes_base
+    if odd or config.get("peft_type") != "LORA":
+        key = odd[0] if odd else "peft_type"
+        raise InputError(
+            f"{path} has {key}={config.get(key)}, which treadle can't train. Merge it with treadle export."
+        )
+    layers = [key.removeprefix(PREFIX).partition(".lora_")[0] for key in _shapes(path) if ".lora_" in key]
+    settings = {ours: config[theirs] for theirs, ours in _RECIPE_KEYS.items() if theirs in config}
+    targets = config.get("target_modules")
+    if not isinstance(targets, list) or config.get("layers_to_transform") or config.get("exclude_modules"):
+        targets = layers
+    targets = sorted({name for name in targets if any(f".{layer}".endswith(f".{name}") for layer in layers)})
+    return settings | {"targets": targets, "train_also": config.get("modules_to_save") or []}
+
+
+def adapter_filler(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
+    """Checks that the adapter holds just what trains, and returns what gives some modules their part of it."""
+    keys = {parameter: _key(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    shapes, known = _shapes(path), {_key(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+    problems = [
+        f"lacks {key} in shape {list(each.shape)}" for each, key in keys.items() if shapes.get(key) != each.shape
+    ]
+    problems += [f"has {key}, which this run would not train" for key in shapes if known.get(key) not in keys]
+    if problems:
+        raise InputError(f"The adapter {path} {problems[0]}. Merge it with treadle export, and train on the result.")
+    with safe_open(adapter_weights(path), "pt") as stored:
+        for key in shapes.keys() - keys.values():
+            if not stored.get_tensor(key).equal(stored.get_tensor(keys[known[key]])):
+                raise InputError(
+                    f"The adapter {path} has untied {key}. Merge it with treadle export, and train on that."
+                )
+
+    def fill(modules: list[nn.Module]) -> None:
+        with safe_open(adapter_weights(path), "pt") as stored:
+            for parameter in (each for module in modules for each in module.parameters(recurse=False) if each in keys):
+                parameter.data = stored.get_tensor(keys[parameter]).to(parameter.device, copy=True).float()
+
+    return fill
+
+
+def _key(name: str) -> str:
+    return PREFIX + name.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+
+
+def _shapes(path: str) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(adapter_weights(path), "pt") as stored:
+            return {key: tuple(stored.get_slice(key).get_shape()) for key in stored.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path}/{WEIGHTS} is damaged ({first_line(error)}). Copy or download it again.") from None

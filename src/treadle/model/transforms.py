@@ -1,0 +1,132 @@
+"""What is done to a loaded model before a backend takes it, as an ordered list."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.model import matmul
+from treadle.model.cuda.regions import compile_regions
+from treadle.model.experts import autocast_experts
+from treadle.model.ternary.layers import Quantizer
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.weights import find_blocks
+from treadle.model.wrapper import ModelWithLoss
+from treadle.recipe import Recipe
+
+
+class Transform(Protocol):
+    def apply(self, wrapped: ModelWithLoss) -> None: ...
+
+    def after_update(self, step: int) -> dict[str, float]:
+        """Called whenever the weights have changed, and once before the first step. Returns metrics of that step."""
+        return {}
+
+
+def transforms_for(
+    recipe: Recipe, device: torch.device, layout: TernaryLayout | None, ragged: bool, trains_embeddings: bool = False
+) -> list[Transform]:
+    """`ragged` says that the tokens in a micro-batch vary in number."""
+    train, ternary = recipe.train, recipe.ternary
+    transforms: list[Transform] = []
+    if recipe.lora:
+        from treadle.model.lora import Adapters  # PEFT takes seconds to import
+
+        transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), trains_embeddings))
+    if device.type == "meta":  # the rest change how the model runs, and not what parameters it has
+        return transforms
+    transforms.append(Matmuls(device))
+    if ternary and layout:
+        warmup = ternary.warmup_steps if ternary.schedule == "linear" else 0
+        transforms.append(TernaryLayers(layout, recipe.parallel.shards_weights, warmup or 0))
+    transforms.append(ReachAllExperts())
+    if True in (train.compile, train.compile_regions):
+        transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged))
+    if train.recompute is True:
+        transforms.append(Recompute())
+    return transforms
+
+
+@dataclass(frozen=True)
+class Matmuls(Transform):
+    """Experts in the run's precision, and fp32 linear layers through the CPU's fastest library."""
+
+    device: torch.device
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        autocast_experts(wrapped)
+        if matmul.ONEDNN and self.device.type == "cpu" and wrapped.compute_dtype == torch.float32:
+            matmul.use_onednn_linears(wrapped)
+
+
+@dataclass
+class TernaryLayers(Transform):
+    layout: TernaryLayout
+    sharded: bool
+    warmup: int
+    _quantizer: Quantizer = field(init=False)
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        self._quantizer = Quantizer(wrapped.model, self.layout, wrapped.compute_dtype, self.sharded, self.warmup)
+
+    def after_update(self, step: int) -> dict[str, float]:
+        metrics = {"lambda": self._quantizer.training_strength}
+        self._quantizer.begin(step + 1)
+        return metrics
+
+
+class ReachAllExperts(Transform):
+    """An expert that gets no token would get no gradient, and this rank would reduce other tensors than its peers."""
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for block in find_blocks(wrapped.model):
+            if any(isinstance(module, nn.ModuleList) for module in block.modules()):
+                block.forward = partial(_reaching_all_parameters, block, block.forward)
+
+
+def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
+    # First, so that its backward pass comes last: ZeRO-2 needs gradients to arrive in one order on all ranks.
+    nothing = 0 * sum(parameter.flatten()[0] for parameter in block.parameters() if parameter.requires_grad)
+    output = forward(*arguments, **options)
+    return (output[0] + nothing, *output[1:]) if isinstance(output, tuple) else output + nothing
+
+
+@dataclass(frozen=True)
+class Compile(Transform):
+    """The loss, and each block whole or else its memory-bound regions. Blocks share one graph."""
+
+    whole_blocks: bool
+    ragged: bool
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        import torch._dynamo
+
+        torch._dynamo.reset()  # graphs of an earlier run in this process would count against the limit
+        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False  # it would cut each block's graph at DDP's buckets, and keep more
+        torch._dynamo.config.specialize_float = True  # caps and scales are constants, and FlexAttention takes no others
+        # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
+        compiler = partial(torch.compile, dynamic=self.ragged)
+        for member in wrapped.members:
+            member.shares_prefix = self.ragged  # sharing would change the number of tokens
+            for block in find_blocks(member.model) if self.whole_blocks else ():
+                block.forward = compiler(block.forward)
+            if not self.whole_blocks:
+                compile_regions(member.model, compiler)
+        wrapped.chunked_head.chunk = torch.compile(wrapped.chunked_head.chunk, dynamic=True)
+        config = wrapped.model.config.get_text_config()
+        if getattr(config, "attn_logit_softcapping", None):
+            wrapped.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})
+
+
+class Recompute(Transform):
+    """Activation (gradient) checkpointing: around a block's compiled forward pass, and inside the hooks by which
+    backends gather its weights."""
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for block in find_blocks(wrapped.model):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)

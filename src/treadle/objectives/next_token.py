@@ -1,0 +1,25 @@
+"""The objective of pretraining and supervised fine-tuning (SFT): cross-entropy per target token."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.model.wrapper import has_router
+from treadle.types import Batch, Loss
+
+
+class NextToken:
+    def __init__(self, config: Any) -> None:
+        text = config.get_text_config()
+        # As in transformers, the router's loss is minimised only if the configuration asks for it.
+        self.router_weight = text.router_aux_loss_coef if has_router(config) and text.output_router_logits else 0.0
+
+    def denominator(self, batch: Batch) -> int:
+        return len(batch.target_ids)
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        sums = model(batch)
+        return self._with_router(sums["loss"], sums)
+
+    def _with_router(self, total: Tensor, sums: dict[str, Tensor]) -> Loss:
+        return Loss(total + self.router_weight * sums["aux_loss"] if self.router_weight else total, sums)

@@ -1,0 +1,46 @@
+"""From the recipe that was asked for to its plan, for `train`, `plan`, `inspect` and the dry run alike."""
+
+from treadle.backends.deepspeed_config import DeepSpeedFile
+from treadle.checkpoint.shards import Checkpoint
+from treadle.data.sources import Sources
+from treadle.planning import resume
+from treadle.planning.auto import Machine, Plan, Workload, choose_auto
+from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths
+from treadle.planning.job import Job, with_global_batch
+from treadle.recipe import Recipe
+
+
+def resolve(
+    recipe: Recipe,
+    sources: Sources | None,
+    machine: Machine,
+    checkpoint: Checkpoint | None = None,
+    with_weights: bool = True,
+) -> Plan:
+    """Without `sources`, the plan is for rows that are all full. `with_weights` says that they will be loaded."""
+    if sources is None:
+        recipe = _reconciled(recipe, machine.ranks, checkpoint, with_weights)
+        models = models_of(recipe)
+        return choose_auto(recipe, models, None, machine, Workload.without_data(recipe, models.seq_len))
+    job = resolve_job(recipe, sources, machine.ranks, checkpoint, with_weights)
+    return choose_auto(job.recipe, job.models, job, machine, Workload.of(job))
+
+
+def resolve_job(
+    recipe: Recipe, sources: Sources, ranks: int = 1, checkpoint: Checkpoint | None = None, with_weights: bool = False
+) -> Job:
+    """The half of `resolve` that needs no machine, which is all that `inspect` shows."""
+    recipe = _reconciled(recipe, ranks, checkpoint, with_weights)
+    job = open_inputs(recipe, sources, checkpoint.path if checkpoint else None)
+    if checkpoint:
+        resume.check_inputs(job.fingerprints, checkpoint)
+        resume.check_length(job, checkpoint)
+    return job
+
+
+def _reconciled(recipe: Recipe, ranks: int, checkpoint: Checkpoint | None, with_weights: bool) -> Recipe:
+    """With what its other files say: an adapter, a DeepSpeed configuration and a checkpoint."""
+    recipe = with_absolute_paths(recipe, with_weights)
+    recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, ranks, resuming=bool(checkpoint))
+    recipe = with_global_batch(recipe, ranks, resuming=bool(checkpoint))
+    return resume.reconcile(recipe, checkpoint) if checkpoint else recipe

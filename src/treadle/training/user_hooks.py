@@ -1,0 +1,77 @@
+"""What a user's hooks see of a run, and can do to it."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from treadle.distributed.ranks import Ranks
+from treadle.distributed.stopping import Stopper
+from treadle.metrics.records import Line
+from treadle.model.matmul import autocast
+from treadle.training.build import Learner
+from treadle.user_code import UserFunction
+
+OWN_FIELDS = {"step", "split", "loss", "grad_norm", "lr", "empty_steps", "overflow_steps", "sources"}
+
+
+class Run:
+    """The argument of a hook. Hooks run on every rank, after a step's validation and before its checkpoint."""
+
+    def __init__(self, learner: Learner, tokenizer: Any, ranks: Ranks, stopper: Stopper, state: dict[str, Any]) -> None:
+        self.tokenizer, self.is_main = tokenizer, ranks.is_main
+        self.state = state
+        """The hooks' own memory. Checkpoints keep the main rank's, so it must hold only what JSON can."""
+        self.step = 0
+        self.metrics: Line = {}
+        """This step's train line. Its `loss` is None if the step had no targets."""
+        self.valid: Line | None = None
+        """This step's valid line, if it was validated."""
+        self._learner, self._stopper = learner, stopper
+        self._logged: Line = {}
+        self._lent: ExitStack | None = None
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, ready for a forward pass or `generate`, with no gradient and no dropout.
+        Where weights are sharded, every rank must make the same calls."""
+        model = self._learner.wrapped.model
+        if not self._lent:
+            self._lent, forward = ExitStack(), ExitStack()
+            self._lent.enter_context(self._learner.wrapped.unpacked())
+
+            def before(*unused: Any) -> None:
+                forward.enter_context(self._learner.backend.gathered())
+                forward.enter_context(autocast(self._learner.backend.device, self._learner.wrapped.compute_dtype))
+
+            self._lent.enter_context(model.register_forward_pre_hook(before))
+            self._lent.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
+        return model
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Add numbers to this step's train line, which is then written even if `log.every` would skip it."""
+        for name, value in values.items():
+            if not isinstance(name, str) or name in OWN_FIELDS or (name in self.metrics and name not in self._logged):
+                raise ValueError(f"run.log can't take the name {name!r}, which must be text that treadle does not use")
+            self._logged[name] = self.metrics[name] = number if math.isfinite(number := float(value)) else None
+
+    def stop(self) -> None:
+        """Pause all ranks after this step, with a checkpoint."""
+        self._stopper.stop()
+
+    def _call(self, hooks: Sequence[UserFunction], line: Line, valid: Line | None) -> tuple[Line, dict[str, Any]]:
+        """Returns what the hooks logged, and a copy of their state."""
+        self.step, self.metrics, self.valid, self._logged = line["step"], dict(line), valid and dict(valid), {}
+        try:
+            for hook in hooks:
+                hook(self)
+                try:
+                    state = json.dumps(self.state)
+                except (TypeError, ValueError) as error:
+                    raise hook.error(f"put into run.state what a checkpoint can't hold: {error}.") from None
+        finally:
+            if self._lent:
+                self._lent.close()
+                self._lent = None
+        return self._logged, json.loads(state)

@@ -1,0 +1,104 @@
+"""Users' own functions: loading one that a recipe names, and reporting its failure by file and line."""
+
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError, TreadleError, is_out_of_memory
+
+FROM_PYTHON = "<python>"
+"""In a stored recipe, stands for the file of a function that was passed to `treadle.train`."""
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    role: str  # such as "objective"
+    function: Any
+
+    @classmethod
+    def of(cls, role: str, function: Any, *parameters: str) -> "UserFunction":
+        found = cls(role, function)
+        try:
+            with suppress(ValueError):  # some built-in functions have no signature
+                inspect.signature(function).bind(*parameters)
+        except TypeError:
+            raise InputError(str(found.error(f"must be a function that takes ({', '.join(parameters)})."))) from None
+        if inspect.isclass(function) or inspect.iscoroutinefunction(function):
+            raise InputError(str(found.error("must be a plain function or an instance, not a class or async.")))
+        return found
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self.function(*arguments)
+        except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise
+            raise TreadleError(f"The {self.role} {name_of(self.function)} failed:\n{_where(error)}") from error
+
+    def error(self, problem: str) -> TreadleError:
+        code = getattr(self.function, "__code__", None)
+        place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+        return TreadleError(f"The {self.role} {name_of(self.function)}{place} {problem}")
+
+
+def name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def absolute_reference(reference: str, key: str) -> str:
+    """Check the form of `FILE.py:name`, and that the file exists. Nothing is run."""
+    file, _, name = reference.rpartition(":")
+    if file == FROM_PYTHON:
+        return reference
+    if not file.endswith(".py") or not name.isidentifier():
+        raise InputError(f"{key}: expected FILE.py:name, such as mine.py:my_function, but got {reference!r}.")
+    if not Path(file).is_file():
+        raise InputError(f"{key}: {file}: no such file. Relative paths start from {Path.cwd()}.")
+    return f"{Path(file).absolute()}:{name}"
+
+
+@contextmanager
+def loader() -> Iterator[Callable[[str, str], Any]]:
+    """Gives a function from `FILE.py:name` and its key to what it names. Each file runs once, and as a script would,
+    it can import its neighbours."""
+    files: dict[str, dict[str, Any]] = {}
+
+    def load(reference: str, key: str) -> Any:
+        file, _, name = absolute_reference(reference, key).rpartition(":")
+        if file == FROM_PYTHON:
+            raise InputError(
+                f"This run's {key}, {name}, was passed from Python. Pass it to treadle.train again, "
+                f"or set {key}=FILE.py:{name}."
+            )
+        if file not in files:
+            files[file] = {}
+            sys.path.append(str(Path(file).parent))
+            try:
+                files[file] = runpy.run_path(file)
+            except (Exception, SystemExit) as error:
+                raise InputError(f"{key}: {file} failed as it was loaded:\n{_where(error)}") from error
+        if name not in files[file]:
+            known = [each for each, value in files[file].items() if getattr(value, "__module__", "") == "<run_path>"]
+            raise InputError(f"{key}: {file} has no {name}. It defines: {', '.join(known) or 'no function'}.")
+        return files[file][name]
+
+    try:
+        yield load
+    finally:
+        for file in files:
+            with suppress(ValueError):
+                sys.path.remove(str(Path(file).parent))
+
+
+def _where(error: BaseException) -> str:
+    """The traceback, without treadle's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parent) + "/", "<frozen runpy>"
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format(chain=False)).removeprefix("Traceback (most recent call last):\n").rstrip()
