@@ -39,15 +39,15 @@ def write_sparse_corpus(prefix):
 
 
 def compile_text(text, cache):
-    from treadle.planning.inputs import open_tokenizer, prepare
+    from treadle.planning.inputs import locate_data, open_inputs, open_tokenizer
 
     opened = []
     sys.addaudithook(lambda event, details: event == "open" and str(details[0]) == text and opened.append(text))
     recipe = treadle.Recipe.load("pretrain", {"data.train": text, "data.cache": cache, "tokenizer.vocab_size": 32_000})
     started = time.perf_counter()
-    open_tokenizer(recipe)
+    open_tokenizer(recipe, sources := locate_data(recipe))
     trained = time.perf_counter()
-    prepare(recipe)
+    open_inputs(recipe, sources)
     return {"training": trained - started, "compiling": time.perf_counter() - trained, "opened": len(opened)}
 
 
@@ -80,11 +80,10 @@ def seek(prefix, cache):
 
 
 def packing_fill(cache):
-    from treadle.planning.inputs import prepare
-    from treadle.planning.job import settle
+    from treadle.planning.inputs import locate_data, open_inputs
 
     changes = {"model.path": MODEL, "data.train": DATA / "gsm8k-train-2000.jsonl", "data.cache": cache}
-    rows = settle(prepare(treadle.Recipe.load("finetune", changes))).dataset
+    rows = open_inputs(recipe := treadle.Recipe.load("finetune", changes), locate_data(recipe)).dataset
     return sum(len(rows.row(index).input_ids) for index in range(len(rows))) / (2048 * len(rows))
 
 

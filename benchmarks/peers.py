@@ -56,8 +56,8 @@ class Bench:
 
     def ternary(self):
         ours = partial(self._ours, "HuggingFaceTB/SmolLM2-135M", DATA / "wikitext2-valid.txt", False, 1e-4, 8)
-        settings = {"data.seq_len": 256, "ternary.schedule": "constant"}
-        sides = [ours(settings), ours(settings | {"plain_ternary": True}), ours({"data.seq_len": 256})]
+        kinds = {"ternary.schedule": "constant"}, {"plain_ternary": True}, {}
+        sides = [ours({"data.seq_len": 256} | kind) for kind in kinds]
         sides[1].name, sides[2].name = "Plain straight-through layer", "treadle, float"
         self._race("Ternary, λ = 1", sides)
         tuned, plain, floats = sides
@@ -84,27 +84,24 @@ class Bench:
         def timed(*command):
             started = time.perf_counter()
             last_line, _ = run_python(*command, env=ALLOCATOR | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=self.scratch)})
-            return time.perf_counter() - started, float(last_line)
+            return time.perf_counter() - started, last_line
 
         def ours(name, *overrides, command="pretrain"):
             output = Path(self.scratch) / name
             settings = f"data.train={text}", "data.split=[90,10,0]", f"output={output}", *overrides
-            return *timed(SIDES / "clocked.py", command, *settings), read_metrics(output)[-1]["bits_per_byte"]
+            return timed("-m", "treadle", command, *settings)[0], read_metrics(output)[-1]["bits_per_byte"]
 
         quick = "train.steps=110", "data.seq_len=64", "optim.lr=1e-2", "eval.every=0"
         runs = [ours("quick", *quick)]
         plain_seconds, plain_bits = timed(SIDES / "plain_loop.py", text)
         runs.append(ours("quick-again", *quick))
         seconds = median(run[0] for run in runs)
-        result = (
-            f"{plain_seconds / seconds:.2f} times: {runs[0][2]:.2f} in {seconds:.0f} s, against {plain_bits:.2f} in "
-        )
-        result += f"{plain_seconds:.0f} s" + ", but treadle did not reach 2.71" * (runs[0][2] > 2.71)
+        result = f"{plain_seconds / seconds:.2f} times: {runs[0][1]:.2f} in {seconds:.0f} s, against {float(plain_bits):.2f} in "
+        result += f"{plain_seconds:.0f} s" + ", but treadle did not reach 2.71" * (runs[0][1] > 2.71)
         self.verdicts.append([f"Shakespeare to 2.71 bits a byte, with `{' '.join(quick)}`", "3 times sooner", result])
-        seconds, overhead, bits = ours("plays")
+        seconds, bits = ours("plays")
         self.verdicts.append(["Shakespeare, the defaults", "2.12 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])
-        self.verdicts.append(["Its batches, logging and saving", "Under 3%", f"{overhead / seconds:.1%}"])
-        seconds, _, ternary = ours("plays-ternary", f"model.path={self.scratch}/plays", command="ternarize")
+        seconds, ternary = ours("plays-ternary", f"model.path={self.scratch}/plays", command="ternarize")
         result = f"{ternary:.3f}, or {ternary / bits - 1:+.1%}, in {seconds:.0f} s"
         self.verdicts.append(["That model, ternarized", "Within 2% in 300 s", result])
 

@@ -17,7 +17,9 @@ import torch
 from measure import DATA, machine, print_table, run_python
 
 import treadle
+from treadle.training.launch import dry_run
 
+HOST_SUM_VALUES = 16  # counts and metrics are reduced too, a few at a time
 COMMON = {"data.seq_len": 64, "data.split": [1, 0, 0], "optim.name": "adamw", "train.device": "cpu", "log.to": []}
 
 
@@ -26,29 +28,24 @@ def peak_gib():
 
 
 def as_rank(overrides, results):
-    from treadle.checkpoint.shards import CheckpointWriter
-    from treadle.training import loop
+    figures, profiler = {}, torch.profiler.profile(record_shapes=True)
 
-    figures = {}
-    accumulate, save = loop._accumulate, CheckpointWriter.save
+    def watch(run):
+        figures.setdefault("step", peak_gib())  # hooks run before the step's checkpoint
+        if overrides["parallel.backend"] == "ddp" and run.step == 1:
+            profiler.start()
+        elif overrides["parallel.backend"] == "ddp":
+            profiler.stop()
+            sizes = [event.input_shapes[0][0] for event in profiler.events() if event.name == "gloo:all_reduce"]
+            figures["reduced"] = sum(size for size in sizes if size > HOST_SUM_VALUES)
 
-    def watched_accumulate(batches, *rest):
-        figures.setdefault("load", peak_gib())
-        if overrides["parallel.backend"] != "ddp":
-            return accumulate(batches, *rest)
-        with torch.profiler.profile(record_shapes=True) as profile:
-            sums = accumulate(batches, *rest)
-        reductions = [event for event in profile.events() if event.name == "gloo:all_reduce"]
-        figures.update(passes=len(batches), reduced=sum(event.input_shapes[0][0] for event in reductions))
-        return sums
-
-    def watched_save(*arguments):
-        figures.setdefault("step", peak_gib())
-        save(*arguments)
-
-    loop._accumulate, CheckpointWriter.save = watched_accumulate, watched_save
-    treadle.train(treadle.Recipe.load("pretrain", overrides))
-    (Path(results) / f"{os.environ['RANK']}.json").write_text(json.dumps(figures | {"save": peak_gib()}))
+    only_load = overrides.pop("only_load", False)
+    recipe = treadle.Recipe.load("pretrain", overrides)
+    if only_load:
+        dry_run(recipe)
+    else:
+        treadle.train(recipe, hooks=[watch])
+    (Path(results) / f"{os.environ['RANK']}.json").write_text(json.dumps(figures | {"all": peak_gib()}))
 
 
 def launch(ranks, overrides):
@@ -78,7 +75,7 @@ def main():
     print(machine())
     data = {"data.train": args.data}
     ddp = launch(2, data | {"parallel.backend": "ddp", "train.global_batch": 8, "train.micro_batch": 1})[0]
-    print(f"DDP, tiny: {ddp['reduced']:,} gradient values cross ranks in a step of {ddp['passes']} passes a rank.")
+    print(f"DDP, tiny: {ddp['reduced']:,} gradient values cross ranks in a step of 4 micro-batches a rank.")
     with tempfile.TemporaryDirectory() as base:
         start = {
             "model.preset": "gpt-300m",
@@ -92,11 +89,10 @@ def main():
         rows = []
         for backend in ("fsdp", "deepspeed"):
             for ranks in (1, 2, 4):
-                figures = launch(
-                    ranks,
-                    data | {"model.path": f"{base}/final", "parallel.backend": backend, "train.global_batch": ranks},
-                )
-                peaks = [f"{max(rank[phase] for rank in figures):.2f}" for phase in ("load", "step", "save")]
+                layout = {"model.path": f"{base}/final", "parallel.backend": backend, "train.global_batch": ranks}
+                loaded, trained = launch(ranks, layout | {"only_load": True}), launch(ranks, data | layout)
+                phases = (loaded, "all"), (trained, "step"), (trained, "all")
+                peaks = [f"{max(rank[phase] for rank in figures):.2f}" for figures, phase in phases]
                 rows.append([backend.replace("deepspeed", "ZeRO-3"), ranks, *peaks])
                 print(rows[-1], file=sys.stderr)
     print_table(["Backend", "Ranks", "GiB through load", "through a step", "through saving"], rows)

@@ -1,14 +1,15 @@
-"""treadle's side: an ordinary run. `plain_ternary` swaps in the straight-through layer that papers print.
+"""treadle's side: an ordinary run, with a hook that reports each step.
 
-With `plan`, each report also holds what `treadle plan` says of the run.
+With `plain_ternary`, a float run's layers become the straight-through layer that papers print, after the first step,
+which no race times. With `plan`, each report also holds what `treadle plan` says of the run.
 """
+
+from functools import partial
 
 import torch
 from turns import SETTINGS, finish_step, wait_for_start
 
 import treadle
-from treadle.model.ternary import layers as ternary
-from treadle.training import hooks
 
 
 def plain_layer(layer, x):
@@ -19,22 +20,29 @@ def plain_layer(layer, x):
     return torch.nn.functional.linear(x, weight, layer.bias)
 
 
-def log_and_wait(hook, progress, step, log=hooks.LogSteps.__call__):
-    log(hook, progress, step)
-    rates = {"flops_per_token": hook.gauges.flops_per_token, "mfu_per_speed": hook.gauges.read(1)["mfu"]}
-    finish_step(step.tokens, step.metrics["loss"], **rates, plan=plan)
+def use_plain_layers(run):
+    for layer in run.model.base_model.modules() if run.step == 1 else ():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(plain_layer, layer)
 
 
-if SETTINGS.pop("plain_ternary", False):
-    ternary._forward, ternary.Quantizer._prepare = plain_layer, lambda *_: None
-hooks.LogSteps.__call__ = log_and_wait
+def report_and_wait(run):
+    line = run.metrics
+    tokens, run.state["tokens"] = line["tokens"] - run.state.get("tokens", 0), line["tokens"]
+    rates = {"flops_per_token": run.flops_per_token, "mfu_per_speed": line["mfu"] / line["tokens_per_s"]}
+    finish_step(tokens, line["loss"], **rates, plan=plan)
+
+
+hooks = [use_plain_layers, report_and_wait] if SETTINGS.pop("plain_ternary", False) else [report_and_wait]
 is_planned = SETTINGS.pop("plan", False)
 recipe = treadle.Recipe.load(SETTINGS.pop("recipe"), SETTINGS)
 if recipe.lora:
     import peft  # noqa: F401  (now, as the peers do, and not in the time to the first step)
+import treadle.training.run  # noqa: E402  (likewise)
+
 wait_for_start()
 plan = None
 if is_planned:
     planned = treadle.plan(recipe)
     plan = {key: planned[key] for key in ("setup", "peak_memory_bytes", "memory_bytes_by_part")}
-treadle.train(recipe)
+treadle.train(recipe, hooks=hooks)

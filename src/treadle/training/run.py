@@ -160,7 +160,7 @@ class Training:
             models.save(path, step, backend.full_tensor, ranks)
 
         state = resume.checkpoint_state(job, recipe, resumed)
-        run = Run(self.learner, job.tokenizer, ranks, stopper, state.get("hooks", {}))
+        run = Run(self.learner, job.tokenizer, self.plan.flops_per_token, ranks, stopper, state.get("hooks", {}))
         every = math.ceil(job.steps / 5) if recipe.eval.every == "auto" else recipe.eval.every
         validate = Validate(scorers, partial(export, folder.best), every, job.steps)
         writer = CheckpointWriter(folder.checkpoints, recipe.checkpoint.keep, ranks, describe)

@@ -19,8 +19,10 @@ OWN_FIELDS = {"step", "split", "loss", "grad_norm", "lr", "empty_steps", "overfl
 class Run:
     """The argument of a hook. Hooks run on every rank, after a step's validation and before its checkpoint."""
 
-    def __init__(self, learner: Learner, tokenizer: Any, ranks: Ranks, stopper: Stopper, state: dict[str, Any]) -> None:
-        self.tokenizer, self.is_main = tokenizer, ranks.is_main
+    def __init__(
+        self, learner: Learner, tokenizer: Any, flops_per_token: float, ranks: Ranks, stopper: Stopper, state: dict
+    ) -> None:
+        self.tokenizer, self.flops_per_token, self.is_main = tokenizer, flops_per_token, ranks.is_main
         self.state = state
         """The hooks' own memory. Checkpoints keep the main rank's, so it must hold only what JSON can."""
         self.step = 0
