@@ -31,18 +31,25 @@ FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not deepspeed'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model
 
-.PHONY: demo test test-all test-gpu test-llama-cpp lint bench bench-gpu gpu gpu-wheels install-wheels
+.PHONY: demo browser test test-all test-gpu test-llama-cpp lint bench bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu
 
 demo: .venv/installed
 	$(BIN)/treadle pretrain data.train=builtin:python-help output=runs/demo train.steps=400 log.every=50
 	$(BIN)/treadle generate runs/demo --prompt 'The "for" statement' --max-tokens 120 --seed 0
 
-test: lint
+test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-all: test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
+
+# For the report's test: the system's chromium if there is one or root can install it, and else Playwright's own.
+browser: .venv/installed
+	@if command -v chromium >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
+		apt-get update -qq && apt-get install -qq -y chromium >/dev/null; \
+	else $(BIN)/playwright install --only-shell chromium; fi
 
 test-gpu: install-wheels
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA GPU here.")'

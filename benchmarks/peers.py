@@ -96,8 +96,10 @@ class Bench:
         plain_seconds, plain_bits = timed(SIDES / "plain_loop.py", text)
         runs.append(ours("quick-again", *quick))
         seconds = median(run[0] for run in runs)
-        result = f"{plain_seconds / seconds:.2f} times: {runs[0][1]:.2f} in {seconds:.0f} s, against {float(plain_bits):.2f} in "
-        result += f"{plain_seconds:.0f} s" + ", but treadle did not reach 2.71" * (runs[0][1] > 2.71)
+        result = f"{plain_seconds / seconds:.2f} times: {runs[0][1]:.2f} in {seconds:.0f} s, "
+        result += f"against {float(plain_bits):.2f} in {plain_seconds:.0f} s"
+        if runs[0][1] > 2.71:
+            result += ", but treadle did not reach 2.71"
         self.verdicts.append([f"Shakespeare to 2.71 bits a byte, with `{' '.join(quick)}`", "3 times sooner", result])
         seconds, bits = ours("plays")
         self.verdicts.append(["Shakespeare, the defaults", "2.12 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])

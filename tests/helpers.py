@@ -191,6 +191,20 @@ def assert_identical_runs(output, expected):
         torch.testing.assert_close(weights(output / name), weights(expected / name), rtol=0, atol=0)
 
 
+def assert_identical_checkpoints(output, expected):
+    """The newest ones: weights, optimizer state and the loss scaler, to the bit."""
+    from treadle.checkpoint.shards import newest_checkpoint
+    from treadle.distributed.ranks import Ranks
+
+    contents = []
+    for run in (output, expected):
+        checkpoint = newest_checkpoint(run / "checkpoints", Ranks())
+        files = {file.name: load_file(file) for file in checkpoint.path.glob("rank-*.safetensors")}
+        assert any(":exp_avg" in name and values.any() for file in files.values() for name, values in file.items())
+        contents.append([files, checkpoint.state["counters"], checkpoint.state["progress"]["step"]])
+    torch.testing.assert_close(*contents, rtol=0, atol=0)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
 

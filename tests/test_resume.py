@@ -148,6 +148,7 @@ def test_fp16_overflows_are_skipped_counted_and_resumed(finetune, tmp_path):
     assert helpers.metrics(whole)[-1]["overflow_steps"] == norms.count(None)
     finetune(common | {"train.stop_at": 1})
     assert_identical_runs(finetune(common).output, whole)
+    helpers.assert_identical_checkpoints(tmp_path / "run", whole)
 
 
 @pytest.mark.parametrize(
@@ -254,3 +255,22 @@ def test_a_run_begun_with_a_former_default_resumes_with_it(pretrain, tmp_path):
     with pytest.raises(InputError, match=r"optim\.weight_decay was 0\.1 and is now 0\.25"):
         pretrain({"optim.weight_decay": 0.25})
     assert_identical_runs(pretrain().output, expected)
+
+
+def test_the_output_alone_resumes_a_run(cli, finetune, tmp_path):
+    changes = {"optim.lr": 0.01, "seed": 3, "lora.dropout": 0.1, "checkpoint.every": 1, "checkpoint.keep": None}
+    expected = finetune(changes | {"output": tmp_path / "unbroken"}).output
+    output = finetune(changes | {"train.stop_at": 2}).output
+    code, _, err = cli("pretrain", f"output={output}")
+    assert code == 2 and "--restart" in err
+    with pytest.raises(InputError, match=r"optim\.lr was 0\.01 and is now 0\.5"):
+        treadle.train(treadle.Recipe.load("finetune", {"output": output}).replace({"optim.lr": 0.5}))
+    code, out, _ = cli("finetune", f"output={output}", "train.device=cpu")
+    assert code == 0 and "Keeping the checkpoint's seed, model.path" in out
+    assert_identical_runs(output, expected)
+    assert checkpoints(output) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_checkpoint_never_grants_remote_code(finetune):
+    finetune({"model.trust_remote_code": True, "train.stop_at": 1})
+    assert "trust_remote_code: false" in (finetune().output / "recipe.yaml").read_text()

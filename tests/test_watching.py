@@ -57,7 +57,6 @@ def test_the_report_in_a_browser(cli, pretrain, text, tmp_path):
     first = pretrain({"log.name": SCRIPT, "data.train": sources, "log.samples": ["<script>ran=1</script>"]}).output
     second = pretrain({"output": tmp_path / "second", "optim.lr": 0.001, "log.samples": 2, "eval.every": 4}).output
     assert cli("report", first, second)[1].strip() == str(first / "comparison.html")
-    assert shutil.which("chromium"), "this test needs chromium on the PATH"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_context(offline=True).new_page()

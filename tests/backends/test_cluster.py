@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from treadle.distributed import joining
+from treadle.distributed.mesh import DATA
 
 INTERFACES = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth1": ["fe80::1%eth1", "192.0.2.1"]}
 
@@ -84,3 +85,14 @@ def test_one_gpu_a_task_is_warned_of_once_before_nccl_starts(changes, warnings, 
     with caplog.at_level(logging.WARNING):
         join(changes)
     assert caplog.text.count("--gpus-per-node") == warnings
+
+
+def sums_by_axis():
+    with joining.joined("cpu", True, shard_size=2) as (ranks, _):
+        return [ranks.sum([ranks.rank, 1], axes) for axes in (("shard",), ("replicate",), DATA)]
+
+
+def test_sums_run_over_the_axes_that_they_name(jobs):
+    assert jobs[4].call(sums_by_axis) == [
+        [[1 + 4 * (rank // 2), 2], [2 + 2 * (rank % 2), 2], [6, 4]] for rank in range(4)
+    ]

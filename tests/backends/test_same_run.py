@@ -117,6 +117,7 @@ def test_ternary_in_half_precision_resumes_exactly_within_its_schedule(layout, j
     for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 1}, {}):
         jobs[2].train(helpers.recipe("ternarize", ternarizing, changes | leg))
     helpers.assert_identical_runs(tmp_path / "run", tmp_path / "whole")
+    helpers.assert_identical_checkpoints(tmp_path / "run", tmp_path / "whole")
 
 
 @pytest.mark.parametrize(("layout", "size"), [("zero3", 3), ("fsdp", 1), ("zero2", 1)])
@@ -140,15 +141,29 @@ def test_other_architectures_with_recompute(model, lora, layout, compare, finetu
     ("layout", "precision", "lora"),
     matrix(["ddp", "fsdp", "zero1", "zero2", "zero2-offload", "zero3"], ["bf16", "fp16"], [False, True]),
 )
-def test_half_precision_trains_and_resumes(layout, precision, lora, jobs, compare, finetuning):
+def test_half_precision_trains_and_resumes(layout, precision, lora, jobs, compare, finetuning, tmp_path):
+    if "zero" in layout and precision == "fp16" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+        pytest.skip("DeepSpeed has no fp16 on this CPU")
     changes = {"train.precision": precision, "train.steps": 4, "optim.lr": 1e-3} | ({"lora.alpha": 4} if lora else FULL)
-    first_half = helpers.recipe("finetune", finetuning, changes | LAYOUTS[layout] | {"train.stop_at": 2})
-    try:
-        jobs[2].train(first_half)
-    except treadle.InputError as error:
-        assert "DeepSpeed has no fp16" in str(error) and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    else:
-        compare("finetune", finetuning, changes, layout, 2, tolerance=0.05)
+    for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 2}):
+        jobs[2].train(helpers.recipe("finetune", finetuning, changes | LAYOUTS[layout] | leg))
+    output, _ = compare("finetune", finetuning, changes, layout, 2, tolerance=0.05)
+    helpers.assert_identical_runs(output, tmp_path / "whole")
+    helpers.assert_identical_checkpoints(output, tmp_path / "whole")
+
+
+def train_where_deepspeed_has_no_fp16(recipe):
+    import deepspeed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deepspeed.get_accelerator(), "is_fp16_supported", lambda: False)
+        treadle.train(recipe)
+
+
+def test_deepspeed_without_fp16_says_so(jobs, finetuning):
+    recipe = helpers.recipe("finetune", finetuning, LAYOUTS["zero1"] | {"train.precision": "fp16"})
+    with pytest.raises(treadle.InputError, match="DeepSpeed has no fp16"):
+        jobs[1].call(train_where_deepspeed_has_no_fp16, recipe)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])

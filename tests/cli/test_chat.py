@@ -3,6 +3,7 @@ import io
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
+from tests import helpers
 from treadle.cli.views import printable
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "overrides": ["train.precision=fp32"]}
@@ -34,3 +35,17 @@ def test_the_command(cli, tiny_model, monkeypatch):
     chat = treadle.Chat(tiny_model(), temperature=0, max_tokens=3)
     assert code == 0 and [first, second] == [printable(chat.say(text)) for text in ("wool", "red loom")]
     assert cleared == first != second
+
+
+def test_a_system_prompt_is_trained_with_and_then_used(finetune, pairs, tmp_path):
+    pairs = [pair | {"system": "seven"} if number % 2 else pair for number, pair in enumerate(pairs)]
+    some, every = (tmp_path / name / "chats.jsonl" for name in ("some", "every"))
+    for file, rows in ((some, pairs), (every, [{"system": "/loom"} | pair for pair in pairs])):
+        file.parent.mkdir()
+        helpers.write_jsonl(file, rows)
+    output = finetune({"data.train": some, "data.system": "/loom"}).output
+    plain = finetune({"data.train": every, "output": tmp_path / "plain"}).output
+    helpers.assert_identical_runs(output, plain)
+    assert treadle.evaluate(output, some) == treadle.evaluate(plain, every) != treadle.evaluate(plain, some)
+    ids = treadle.Chat(output).generator.encode([{"role": "user", "content": "wool"}])
+    assert helpers.make_tokenizer().decode(ids).startswith("<|im_start|>system\n/loom<|im_end|>")

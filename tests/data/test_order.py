@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given
@@ -118,3 +119,17 @@ def test_shuffled_documents_stay_whole_and_come_once_a_lap(lengths, seq_len, see
     for lap in laps:
         assert sorted(lap) == tokens.tolist() and set(lap[1:][np.diff(lap) != 1]) <= set(offsets)
     assert len(lengths) < 12 or laps[0].tolist() not in (laps[1].tolist(), tokens.tolist())
+
+
+@given(st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=3), min_size=1, max_size=9), st.integers(1, 60))
+def test_a_group_is_never_split_and_keeps_its_extras(groups, budget):
+    lengths = tuple(length for group in groups for length in group)
+    ids = np.repeat(numbers := [number for number, group in enumerate(groups) for _ in group], lengths)
+    row = Row("", ids, ids, ids, lengths, tuple(map(len, groups)), tuple({"group": number} for number in numbers))
+    found = {}
+    for batch in Batcher(1, None, budget, Ranks()).step(SimpleNamespace(row=lambda index: row), 1, 1):
+        assert batch.per_target("group").tolist() == batch.target_ids.tolist()
+        assert batch.tokens <= budget or len(batch.group_sizes) == 1
+        for first, size in zip(np.cumsum([0, *batch.group_sizes]), batch.group_sizes, strict=False):
+            found[batch.extras[first]["group"]] = list(batch.lengths[first : first + size])
+    assert found == dict(enumerate(groups))

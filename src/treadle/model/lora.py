@@ -96,7 +96,7 @@ def _trained_whole(model: nn.Module, wanted: list[str]) -> dict[str, nn.Module]:
         if not any(f".{other}".endswith(f".{name}") for other in modules):
             nearest = difflib.get_close_matches(name, {other.rpartition(".")[2] for other in modules}, 1, 0)[0]
             raise InputError(f"lora.train_also: the model has no {name}. Did you mean {nearest}?")
-    whole = {name: module for name, module in modules.items() if name.endswith(tuple(wanted))}  # as PEFT matches them
+    whole = {name: module for name, module in modules.items() if f".{name}".endswith(tuple(f".{w}" for w in wanted))}
     trained = {parameter for module in whole.values() for parameter in module.parameters()}
     if not all(parameter.is_floating_point() for parameter in trained):
         raise InputError("lora.train_also names a layer that model.load_in_4bit has quantised. Remove it.")
