@@ -154,7 +154,7 @@ def evaluate(
     from treadle.recipe.parsing import parse_overrides
 
     score = command.evaluate(model, parse_overrides([f"data.valid={data}"])["data.valid"], overrides)
-    figures = {name: value for name, value in asdict(score).items() if name != "sources"}
+    figures = {name: value for name, value in asdict(score).items() if name not in ("sources", "metrics")}
     lines = (f"{name:<14} {round(value, 4):,}" for name, value in figures.items() if value is not None)
     print(json.dumps(figures) if as_json else "\n".join(lines))
 
