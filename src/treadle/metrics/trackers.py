@@ -1,8 +1,14 @@
-"""TensorBoard and Weights & Biases. A tracker that fails is dropped, and training goes on."""
+"""TensorBoard, Weights & Biases and MLflow. A tracker that fails is dropped, and training goes on."""
 
+import json
 import logging
+import os
+import re
+import sys
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +16,17 @@ from treadle.errors import first_line, import_extra
 from treadle.files import write_text
 from treadle.metrics.records import Line, Sink
 from treadle.recipe import Recipe
+from treadle.recipe.parsing import leaves
 
 log = logging.getLogger(__name__)
 
 WANDB_WAIT_SECONDS = 30
+MLFLOW_DEFAULTS = {  # MLflow takes these only from the environment
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # With its own limits, a server that is down would hold up a step for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
 
 
 def start_trackers(recipe: Recipe, resumed_step: int) -> list[Sink]:
@@ -21,6 +34,7 @@ def start_trackers(recipe: Recipe, resumed_step: int) -> list[Sink]:
     starts: dict[str, Callable[[], Sink]] = {
         "tensorboard": lambda: TensorBoard(Path(settings.dir or output / "tensorboard"), resumed_step),
         "wandb": lambda: WeightsAndBiases(output, settings.project, settings.name or output.name, recipe.to_dict()),
+        "mlflow": lambda: MLflow(output, settings.project, settings.name or output.name, recipe.to_dict()),
     }
     return [Guarded(name, start) for name, start in starts.items() if name in settings.to]
 
@@ -95,6 +109,75 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+class MLflow:
+    """The run's id is kept in its folder, so every launch adds to one run. A run of the caller's is left alone."""
+
+    def __init__(self, output: Path, experiment: str | None, name: str, recipe: dict[str, Any]) -> None:
+        folder = output.resolve() / "mlflow"
+        folder.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            stack.enter_context(_default_variables(MLFLOW_DEFAULTS))
+            self._mlflow = import_extra("mlflow")
+            # MLflow 3.19 refuses its older store of plain files.
+            uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
+            self._client = self._mlflow.MlflowClient(uri)
+            self._id = self._earlier_run(folder / "run-id") or self._new_run(folder, experiment, name, recipe)
+            self._client.update_run(self._id, status="RUNNING", name=name)
+            self._variables = stack.pop_all()
+        # A server's address may hold a password.
+        log.info("MLflow: run %s, in %s", self._id, uri if uri.startswith("sqlite:") else "MLFLOW_TRACKING_URI")
+
+    def write(self, line: Line) -> None:
+        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        metrics = [metric(_mlflow_key(name), value, now, line["step"]) for name, value in _scalars(line).items()]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def close(self) -> None:
+        with self._variables:
+            self._client.set_terminated(self._id, "FAILED" if sys.exception() else "FINISHED")
+
+    def _earlier_run(self, id_file: Path) -> str | None:
+        """None also if the run was deleted, or is in another store."""
+        if not id_file.exists():
+            return None
+        try:
+            info = self._client.get_run(id_file.read_text(encoding="utf-8").strip()).info
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return info.run_id if info.lifecycle_stage == "active" else None
+
+    def _new_run(self, folder: Path, experiment: str | None, name: str, recipe: dict[str, Any]) -> str:
+        """The parameters are the first launch's recipe, because MLflow refuses to change one."""
+        experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "treadle"
+        found = self._client.get_experiment_by_name(experiment)
+        experiment_id = found.experiment_id if found else self._client.create_experiment(experiment)
+        run_id = self._client.create_run(experiment_id, run_name=name).info.run_id
+        write_text(folder / "run-id", run_id)
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in leaves(recipe)}
+        parameters = [self._mlflow.entities.Param(_mlflow_key(key), text[:6000]) for key, text in texts.items()]
+        self._client.log_batch(run_id, params=parameters)
+        return run_id
+
+
+def _mlflow_key(name: str) -> str:
+    """MLflow takes up to 250 letters, digits, spaces and `_-./`, which must also form a plain relative path."""
+    parts = re.sub(r"[^\w./ -]", "_", name)[:249].split("/")
+    return "/".join(part if part.strip(".") else "_" * max(1, len(part)) for part in parts)[:250]
+
+
+@contextmanager
+def _default_variables(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def _scalars(line: Line) -> dict[str, float]:
