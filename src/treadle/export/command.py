@@ -13,6 +13,7 @@ from treadle.errors import InputError, import_extra
 from treadle.export import gguf_file
 from treadle.export.folder import ModelWriter, stop_ids
 from treadle.export.formats import unsupported_reasons
+from treadle.export.hub import Destination
 from treadle.export.weight_files import FILE_BYTES
 from treadle.files import replacing, writing
 from treadle.inference.saved import Saved, command_settings
@@ -34,17 +35,25 @@ def export_model(
     dtype: str | None = None,
     overwrite: bool = False,
     overrides: Overrides | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
-    """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the float weights."""
+    """Write `model` as `hf` or `gguf`, with any adapter merged. `dtype` is that of the float weights.
+
+    `push` names a repository on the Hugging Face Hub to upload it to. A new one is private unless `public` is set.
+    """
     format, out = format.lower(), Path(out).expanduser().resolve()
     if format not in DTYPES:
         raise InputError(f"--format must be hf or gguf, not {format}.")
     dtype = (dtype or DTYPES[format][0]).lower().replace("fp", "f")
     if dtype not in DTYPES[format]:
         raise InputError(f"--dtype for {format} must be one of {', '.join(DTYPES[format])}, not {dtype}.")
+    if public and push is None:
+        raise InputError("--public is for an upload. Add --push REPO, or leave it out.")
     if format == "gguf":
         import_extra("gguf")
     with logs.console(info_on_stdout=True):
+        destination = None if push is None else Destination.find(push, public)
         saved = Saved.find(model, command_settings(overrides, "export"))
         _check_destination(out, format, saved, overwrite)
         layout = TernaryLayout.of(saved.config)
@@ -71,6 +80,8 @@ def export_model(
             writer.save(out, metadata.step, network.get_parameter, Ranks())
         size = sum(path.stat().st_size for path in (out.iterdir() if out.is_dir() else [out]))
         log.info("Wrote %s (%.1f MB)", out, size / 1e6)
+        if destination:
+            destination.upload(out)
     return out
 
 
