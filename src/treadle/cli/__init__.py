@@ -3,10 +3,12 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from treadle.cli.help import common_keys
 from treadle.errors import InputError, TreadleError
 
 app = typer.Typer(
@@ -40,7 +42,27 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-@app.command(context_settings=WITH_SCRIPT_FLAGS)
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(f"treadle {version('treadle')}")
+        except PackageNotFoundError:
+            print("treadle (run from its source, not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print treadle's version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("train"))
 def train(
     words: RecipeLine = None,
     restart: Restart = False,
@@ -63,7 +85,7 @@ def train(
     raise typer.Exit(launch.train(recipe, restart=restart, nproc=nproc).exit_code)
 
 
-@app.command()
+@app.command(epilog=common_keys("pretrain"))
 def pretrain(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
@@ -71,7 +93,7 @@ def pretrain(
     train(["pretrain", *(overrides or ())], restart, nproc, backend)
 
 
-@app.command()
+@app.command(epilog=common_keys("finetune"))
 def finetune(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
@@ -79,7 +101,7 @@ def finetune(
     train(["finetune", *(overrides or ())], restart, nproc, backend)
 
 
-@app.command()
+@app.command(epilog=common_keys("ternarize"))
 def ternarize(
     overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
 ) -> None:
@@ -87,7 +109,7 @@ def ternarize(
     train(["ternarize", *(overrides or ())], restart, nproc, backend)
 
 
-@app.command(context_settings=WITH_SCRIPT_FLAGS)
+@app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("plan"))
 def plan(
     words: RecipeLine = None,
     nproc: Annotated[int, typer.Option(help="Ranks in all.")] = 1,
@@ -109,7 +131,7 @@ def plan(
     print(json.dumps(found)) if as_json else show_plan(found)
 
 
-@app.command(context_settings=WITH_SCRIPT_FLAGS)
+@app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("inspect"))
 def inspect(
     words: RecipeLine = None,
     examples: Annotated[int, typer.Option(help="How many examples to show, in file order.")] = 3,
@@ -128,7 +150,7 @@ def inspect(
     print(json.dumps(found)) if as_json else show_inspection(found, tokenizer)
 
 
-@app.command(context_settings=WITH_SCRIPT_FLAGS)
+@app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("tokenize"))
 def tokenize(
     out: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
     words: RecipeLine = None,
@@ -142,7 +164,7 @@ def tokenize(
     inspection.tokenize(recipe, out)
 
 
-@app.command("eval")
+@app.command("eval", epilog=common_keys("eval"))
 def evaluate(
     model: ModelName,
     data: Annotated[str, typer.Option(help="The source to score, whole: a path, or {path: ..., columns: ...}.")],
@@ -159,7 +181,7 @@ def evaluate(
     print(json.dumps(figures) if as_json else "\n".join(lines))
 
 
-@app.command()
+@app.command(epilog=common_keys("generate"))
 def generate(
     model: ModelName,
     prompt: Annotated[str, typer.Option(help="A question for a chat model, or text to continue.")],
@@ -179,7 +201,7 @@ def generate(
     )
 
 
-@app.command()
+@app.command(epilog=common_keys("chat"))
 def chat(
     model: ModelName,
     overrides: Overrides = None,
@@ -220,7 +242,7 @@ def report(
     print(write_report(runs, out))
 
 
-@app.command()
+@app.command(epilog=common_keys("export"))
 def export(
     model: ModelName,
     format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp.")],
@@ -231,11 +253,29 @@ def export(
         typer.Option(help="Of float weights. hf: f32 (default), bf16 or f16. gguf: f16 (default), q8_0, bf16 or f32."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Also upload it to this Hugging Face Hub repository.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public, not private.")] = False,
 ) -> None:
     """Write a model that other tools open, with LoRA merged and ternary weights packed."""
     from treadle.export.command import export_model
 
-    export_model(model, format, out, dtype=dtype, overwrite=overwrite, overrides=overrides)
+    export_model(model, format, out, dtype=dtype, overwrite=overwrite, overrides=overrides, push=push, public=public)
+
+
+@app.command()
+def convert(
+    file: Annotated[str, typer.Argument(help="An axolotl or LLaMA-Factory config, in YAML or JSON.")],
+    nproc: Annotated[int, typer.Option(help="The ranks that it was written for, which decide its global batch.")] = 1,
+) -> None:
+    """Print an axolotl or LLaMA-Factory config as a recipe, and name the keys that have no equal."""
+    from treadle.cli.compat import convert
+    from treadle.cli.views import printable
+
+    converted = convert.convert(Path(file).expanduser(), nproc)
+    print(converted.recipe, end="")
+    print(printable(converted.notes), file=sys.stderr)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The one table from the five scripts' flags, variables and YAML keys to recipe keys.
 
-A target that starts with `@` is not a key by itself: `cli/scripts.py` or `cli/launcher.py` combines it with others.
+A target that starts with `@` is not a key by itself: `scripts.py` or `launcher.py` combines it with others.
+The tables of `treadle convert` are in `axolotl.py`, `llama_factory.py` and `trainer_arguments.py`.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,9 @@ def names(words: list[str]) -> list[str]:
 
 
 def trackers(words: list[str]) -> list[str]:
-    meaning = choice(none=[], all=["tensorboard", "wandb"], tensorboard=["tensorboard"], wandb=["wandb"])
+    meaning = choice(
+        none=[], all=["tensorboard", "wandb"], tensorboard=["tensorboard"], wandb=["wandb"], mlflow=["mlflow"]
+    )
     return list(dict.fromkeys(tracker for word in names(words) for tracker in meaning(word)))
 
 

@@ -1,0 +1,25 @@
+"""The recipe keys that each command's `--help` names."""
+
+_INPUTS = "model.path data.train data.valid data.seq_len"
+_RUN = "output train.steps train.epochs train.global_batch optim.lr log.to"
+_LOADING = "tokenizer.path tokenizer.chat_template model.trust_remote_code"
+_RUNNING = f"train.device train.precision {_LOADING}"
+
+COMMON_KEYS = {
+    "train": f"{_INPUTS} {_RUN} lora.r checkpoint.every",
+    "pretrain": f"data.train data.split data.seq_len model.preset tokenizer.path tokenizer.vocab_size {_RUN}",
+    "finetune": f"{_INPUTS} data.system lora.r lora.alpha lora.targets model.load_in_4bit {_RUN}",
+    "ternarize": f"{_INPUTS} ternary.warmup_steps ternary.norm distill.teacher distill.weight {_RUN}",
+    "plan": f"{_INPUTS} train.device train.global_batch train.micro_batch train.recompute parallel.offload",
+    "inspect": f"{_INPUTS} data.pack data.loss_on data.system tokenizer.chat_template",
+    "tokenize": "data.train tokenizer.path tokenizer.vocab_size",
+    "eval": f"data.seq_len data.loss_on {_RUNNING}",
+    "generate": _RUNNING,
+    "chat": _RUNNING,
+    "export": _LOADING,
+}
+
+
+def common_keys(command: str) -> str:
+    """The last paragraph of a command's help."""
+    return f"Common keys: {', '.join(COMMON_KEYS[command].split())}. `treadle recipes --schema` describes them all."
