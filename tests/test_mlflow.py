@@ -35,6 +35,12 @@ def test_mlflow_gets_one_run_across_a_resume_and_follows_the_environment(pretrai
     assert mlflow.active_run() is None and not mlflow.is_tracking_uri_set()
 
     shutil.copy(output / "mlflow/mlflow.db", tmp_path / "team.db")  # a new store takes seconds to create
+    (output / "mlflow").rename(tmp_path / "aside")  # as a restart does
+    (output / "mlflow").mkdir()
+    shutil.copy(tmp_path / "team.db", output / "mlflow/mlflow.db")
+    start_trackers(Recipe.load(output / "recipe.yaml"), 0)[0].close()
+    assert (output / "mlflow/run-id").read_text() != run.info.run_id
+
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/team.db")
     (tmp_path / "mlflow").mkdir()
     (tmp_path / "mlflow/run-id").write_text("0" * 32)  # of a run in another store

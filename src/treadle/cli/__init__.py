@@ -274,7 +274,7 @@ def convert(
     from treadle.cli.views import printable
 
     converted = convert.convert(Path(file).expanduser(), nproc)
-    print(converted.recipe, end="")
+    typer.echo(converted.recipe.encode(), nl=False)  # recipes are UTF-8 in any locale
     print(printable(converted.notes), file=sys.stderr)
 
 

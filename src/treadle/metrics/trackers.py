@@ -120,14 +120,17 @@ class MLflow:
         with ExitStack() as stack:
             stack.enter_context(_default_variables(MLFLOW_DEFAULTS))
             self._mlflow = import_extra("mlflow")
-            # MLflow 3.19 refuses its older store of plain files.
-            uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
+            uri = os.environ.get("MLFLOW_TRACKING_URI") or _local_store(folder)
             self._client = self._mlflow.MlflowClient(uri)
             self._id = self._earlier_run(folder / "run-id") or self._new_run(folder, experiment, name, recipe)
             self._client.update_run(self._id, status="RUNNING", name=name)
             self._variables = stack.pop_all()
         # A server's address may hold a password.
-        log.info("MLflow: run %s, in %s", self._id, uri if uri.startswith("sqlite:") else "MLFLOW_TRACKING_URI")
+        log.info(
+            "MLflow: run %s, in %s",
+            self._id,
+            uri.partition("?")[0] if uri.startswith("sqlite:") else "MLFLOW_TRACKING_URI",
+        )
 
     def write(self, line: Line) -> None:
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
@@ -161,6 +164,15 @@ class MLflow:
         parameters = [self._mlflow.entities.Param(_mlflow_key(key), text[:6000]) for key, text in texts.items()]
         self._client.log_batch(run_id, params=parameters)
         return run_id
+
+
+def _local_store(folder: Path) -> str:
+    """A SQLite store, because MLflow 3.19 refuses its older one of plain files.
+
+    MLflow keeps each address open for the life of the process, so after a restart it would write to the file that was
+    moved aside. A wait for locks that differs by a fraction of a second gives each launch an address of its own.
+    """
+    return f"sqlite:///{folder / 'mlflow.db'}?timeout=30.{time.monotonic_ns()}"
 
 
 def _mlflow_key(name: str) -> str:
