@@ -46,7 +46,7 @@ class Ddp(Single):
 
 
 def _average_exactly(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """In fp64, where the order of the sum does not show. DDP lays its buckets out anew after a launch's first step,
-    which changes that order, and so would change the bits of a resumed run."""
+    """Average gradients in fp64, where the order of the sum does not show. DDP lays its buckets out anew after a
+    launch's first step, which changes that order, and so would change the bits of a resumed run."""
     work = dist.all_reduce(bucket.buffer().double(), group=group, async_op=True)
     return work.get_future().then(lambda done: bucket.buffer().copy_(done.value()[0] / group.size()))

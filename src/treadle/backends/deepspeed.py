@@ -33,7 +33,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def _is_error(record: logging.LogRecord) -> bool:
-    """DeepSpeed's warnings are about settings that treadle chose."""
+    """Keep only DeepSpeed's errors: its warnings are about settings that treadle chose."""
     return record.levelno >= logging.ERROR
 
 

@@ -154,16 +154,19 @@ class DeepSpeedFile:
         key = "gradient_accumulation_steps"
         if key not in rest:
             return []
-        passes, micro = rest.pop(key), self.values.get("train_micro_batch_size_per_gpu", recipe.train.micro_batch)
-        if not isinstance(passes, int) or passes < 1:
-            raise InputError(f'{self.path}: {key} must be a positive whole number or "auto", not {passes!r}.')
+        micro_batches, micro = (
+            rest.pop(key),
+            self.values.get("train_micro_batch_size_per_gpu", recipe.train.micro_batch),
+        )
+        if not isinstance(micro_batches, int) or micro_batches < 1:
+            raise InputError(f'{self.path}: {key} must be a positive whole number or "auto", not {micro_batches!r}.')
         if resuming:  # the global batch keeps its stored value, and accumulation adapts
             return [] if "train_batch_size" in self.values else [(key, "train.global_batch", None)]
         if isinstance(micro, int):
-            return [(key, "train.global_batch", micro * passes * world_size)]
+            return [(key, "train.global_batch", micro * micro_batches * world_size)]
         stated = "train.global_batch" in recipe.stated_keys() and recipe.train.global_batch
-        rows = self.values.get("train_batch_size") or stated or passes * world_size
-        return [(key, "train.global_batch", rows), (key, "train.micro_batch", -(-rows // (passes * world_size)))]
+        rows = self.values.get("train_batch_size") or stated or micro_batches * world_size
+        return [(key, "train.global_batch", rows), (key, "train.micro_batch", -(-rows // (micro_batches * world_size)))]
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Fsdp(Single):
     model: Any
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
-        # Within a group, gradients are scattered after every pass, or a rank would hold them whole.
+        # Within a group, gradients are scattered after every micro-batch, or a rank would hold them whole.
         self.model.set_requires_all_reduce(last)
         return nullcontext()
 

@@ -30,8 +30,8 @@ class Single:
         for optimizer in self._optimizers:
             prime_adam(optimizer, 0)
         if recipe.lora and device.type == "cpu" and not recipe.parallel.shards_weights:
-            # Made during a pass, adapters' many small gradients would pin the gaps between its activations in glibc's
-            # heap, and the next pass could reuse none of that memory.
+            # Made mid-step, adapters' many small gradients would pin the gaps between its activations in glibc's
+            # heap, and the next micro-batch could reuse none of that memory.
             self._keeps_gradients = True
             for parameter in self._trainable.values():
                 parameter.grad = torch.zeros_like(parameter)

@@ -30,7 +30,7 @@ BPE_SAMPLE_CHARS = 32 << 20
 
 
 def trained_tokenizer(data: Data, vocab_size: int, seed: int, sources: list[Located] | None = None) -> Any:
-    """From the cache, if it was trained before. `sources` are those of `data.train`, if they have been located."""
+    """Train a BPE, or take it from the cache. `sources` are those of `data.train`, if they have been located."""
     sources, shares, cache = sources or locate(data.train, "train"), training_shares(data), cache_of(data)
     if ids := next((source for source in sources if source.container == "megatron"), None):
         raise _needs_tokenizer(ids)

@@ -99,7 +99,7 @@ class ChatRenderer:
         return None
 
     def _stripped_reasoning(self, chat: Chat, layout: _Layout) -> dict[int, str]:
-        """Templates strip reasoning to save context at inference. In training it is the lesson."""
+        """The reasoning that the template strips to save context at inference, and that training needs."""
         stripped = {}
         for number, turn in enumerate(chat.turns):
             if (
@@ -173,7 +173,7 @@ def _hiding(turn: Turn, number: int) -> Turn:
 
 def _with_marks(turn: Turn, number: int, in_middle: bool) -> Turn:
     def marked(text: str, kind: str) -> str:
-        """Before any trailing space, which the template may trim, and never in empty text, which it may test for."""
+        """Put the mark before any trailing space, which a template may trim, and never in empty text."""
         end = len(text.rstrip())
         at = end // 2 if in_middle and turn.role != "assistant" else end
         return f"{text[:at]}zq{kind}{number}qz{text[at:]}" if end else text

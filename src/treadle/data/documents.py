@@ -10,7 +10,7 @@ from treadle.files import seed_for
 
 
 class ShuffledDocuments:
-    """Takes 24 bytes a document for each of the two laps that an epoch can touch."""
+    """Reads a stream by lap: one pass over its tokens. It takes 24 bytes a document for each of two laps."""
 
     def __init__(self, tokens: np.ndarray, offsets: Any, span: slice, seed: int) -> None:
         first, last = span.indices(len(tokens))[:2]

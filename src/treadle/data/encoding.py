@@ -69,7 +69,7 @@ class Encoder:
 
     @cached_property
     def template(self) -> Template:
-        """Using this gives a tokenizer with no template the default one."""
+        """The chat template. Reading this gives the default one to a tokenizer that has none."""
         if not self._tokenizer.chat_template:
             log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
             self._tokenizer.chat_template = DEFAULT_TEMPLATE

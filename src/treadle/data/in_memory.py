@@ -32,7 +32,7 @@ def write_rows(rows: Any, path: Path) -> Path:
 
 
 def _plain(value: Any) -> Any:
-    """Of an array, a tensor or a date."""
+    """An array, a tensor or a date, as JSON can hold it."""
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

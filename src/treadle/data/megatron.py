@@ -78,7 +78,7 @@ def read_megatron(idx: Path, bin: Path, cache: Path) -> TokenStore:
 
 
 def write_megatron(prefix: str, stores: Sequence[TokenStore], vocab_size: int) -> None:
-    """One sequence for each document, unless it is too long for the format's 32-bit lengths."""
+    """Write one sequence for each document, unless that is too long for the format's 32-bit lengths."""
     code = 8 if vocab_size < 65_500 else 4
     dtype = np.dtype(DTYPES[code])
     sizes = np.concatenate([np.diff(store.offsets[np.arange(len(store.offsets))]) for store in stores])

@@ -26,7 +26,7 @@ class Passage(NamedTuple):
 
 
 def passages(blocks: Iterable[str], place: str) -> Iterator[Passage]:
-    """One document. There are no passages if it is empty."""
+    """The passages of one document. There are none if it is empty."""
     context = rest = ""
     for block in blocks:
         rest += block

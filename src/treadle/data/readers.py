@@ -92,7 +92,7 @@ def _open_bytes(path: Path) -> Any:
 
 
 def _first_bad_byte(path: Path) -> int:
-    """The decoder's own error counts from the start of its buffer."""
+    """Find where a file stops being UTF-8. The decoder's own error counts from the start of its buffer."""
     decoder, position = codecs.getincrementaldecoder("utf-8")(), 0
     with _open_bytes(path) as file:
         try:
@@ -180,7 +180,7 @@ def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]
         return
 
     def is_header(number: int, separator: str, cells: list[str]) -> bool:
-        """Only titles stand above a header. Otherwise it is a row of data that happens to say `text`."""
+        """Whether only titles stand above this line. If not, it is a row of data that happens to say `text`."""
         above = (other for at, divider, other in readings if at < number and divider == separator)
         return recognises(cells) and all(_filled(title) < max(2, _filled(cells)) for title in above)
 

@@ -151,7 +151,7 @@ def _pair(fields: dict[str, Any], names: tuple[str, str], place: str) -> list[Tu
 
 
 def _holds_turns(value: Any) -> bool:
-    """A table holds turns as JSON text, but an answer may be JSON too."""
+    """Whether a value is a list of turns. A table holds those as JSON text, but an answer may be JSON too."""
     if isinstance(value, str) and "role" in value[:200].lower() and isinstance(turns := unpacked(value), list):
         return all(isinstance(turn, dict) and {"role", "content"} <= set(map(field_name, turn)) for turn in turns)
     return isinstance(value, list)

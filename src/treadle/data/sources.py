@@ -65,7 +65,7 @@ def locate(sources: Sequence[Source], role: str) -> list[Located]:
 
 
 def is_hub_id(path: str) -> bool:
-    """`owner/name`, unless that could as well be a mistyped local path."""
+    """Whether this is `owner/name`, and could not as well be a mistyped local path."""
     owner = Path(path).parent
     return (
         bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
@@ -92,10 +92,11 @@ def _files(source: Source, role: str) -> tuple[list[Path], str]:
     else:
         return _saved_dataset(path) if (path / "state.json").is_file() else _plain_files(source.path), ""
     name = _split(source, role, splits)
-    notes = [f"using its {name} split, of {', '.join(splits)}"] * (
-        len(splits) > 1 or name not in ("", *SPLIT_NAMES[role])
-    )
-    notes += [f"{passed_over} files in the folder are not read"] * bool(passed_over)
+    notes = []
+    if len(splits) > 1 or name not in ("", *SPLIT_NAMES[role]):
+        notes.append(f"using its {name} split, of {', '.join(splits)}")
+    if passed_over:
+        notes.append(f"{passed_over} files in the folder are not read")
     return splits[name], "; ".join(notes)
 
 
@@ -203,12 +204,12 @@ def _one_kind(files: list[Path], pattern: str) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Hidden folders hold editors' copies, and a run's folder holds its own metrics."""
+    """The files below a folder, without hidden ones, such as editors' copies, and without runs' folders."""
     for root, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name[0] != "." and not (Path(root, name) / RUN_LOCK).exists()]
         yield from (Path(root, name) for name in names if name[0] != ".")
 
 
 def _natural_order(path: Path) -> list[str | int]:
-    """part-2 comes before part-10."""
+    """A sort key under which part-2 comes before part-10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", str(path)))]

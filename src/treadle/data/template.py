@@ -136,7 +136,7 @@ def _call(call: Call, as_json: bool) -> dict[str, Any]:
 
 @cache
 def _on_date(template: str, date: datetime.date | None) -> str:
-    """transformers has no way to set a template's clock."""
+    """Fix the date that a template sees. transformers has no way to set its clock."""
     if date is None:
         return template
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(date.strftime(call[2])), template)

@@ -60,7 +60,7 @@ def read_turn(value: Any, place: str) -> Turn:
 
 
 def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
-    """In the form that chat templates expect, whether or not they came wrapped in it."""
+    """A row's tools in the form that chat templates expect, whether or not they came wrapped in it."""
     tools = [as_object(tool, "a tool", place) for tool in as_list(value, "tools", place)]
     return [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
 

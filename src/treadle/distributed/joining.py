@@ -91,7 +91,7 @@ def adopt_slurm(environ: MutableMapping[str, str]) -> None:
 
 
 def _sees_one_gpu(environ: Mapping[str, str]) -> bool:
-    """As with Slurm's `--gpus-per-task=1`."""
+    """Whether this process sees one GPU, as with Slurm's `--gpus-per-task=1`."""
     return "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")
 
 
@@ -136,7 +136,7 @@ def _source_address(host: str) -> str:
 
 
 def _host_name_is_loopback() -> bool:
-    """As gloo sees it: it takes the name's first address that it can bind, and loopback if there is none."""
+    """Whether gloo would listen on loopback: it takes the host name's first address that it can bind, if any."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
             with suppress(OSError), socket.socket(family, kind) as probe:

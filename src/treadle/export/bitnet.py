@@ -38,7 +38,7 @@ def describe(config: Any, layout: TernaryLayout) -> None:
 
 
 def packer(model: Any, layout: TernaryLayout) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-    """From some of a model's latent tensors to their packed form."""
+    """A function that packs some of a model's latent tensors."""
     layers = layout.layers(model)
     sources = {f"{name}.weight": f"{name}.weight" for name in layers}
     if layout.head and layout.tied:  # the head's weights come only under the embeddings' name

@@ -61,7 +61,7 @@ def model_card(recipe: dict[str, Any], step: int | None, is_adapter: bool) -> st
 
 
 def _code(text: str) -> str:
-    """Inside which Markdown and HTML stay text."""
+    """A code span, inside which Markdown and HTML stay text."""
     quote, text = _backticks(text, 1), " ".join(text.split())
     return f"{quote} {text} {quote}" if "`" in text else f"`{text}`"
 

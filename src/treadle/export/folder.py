@@ -36,7 +36,7 @@ class ModelWriter:
     with_latent: bool = True  # a ternary model's float weights, from which training can go on
 
     def describe(self, folder: Path, step: int | None) -> None:
-        """Everything but the weights."""
+        """Write everything but the weights."""
         if self.adapter_config:
             self.adapter_config.save_pretrained(str(folder))
         else:
@@ -87,7 +87,7 @@ class ModelWriter:
         ranks.each(take_part)
 
     def _names_by_block(self) -> list[list[str]]:
-        """A block stays in one file, as transformers may need all of it to restore the published layout."""
+        """Parameter names by block. transformers may need a whole block in one file to restore its published layout."""
         block_of = {p: number for number, block in enumerate(find_blocks(self.model)) for p in block.parameters()}
         groups: dict[int | str, list[str]] = {}
         for name, parameter in self.model.named_parameters():

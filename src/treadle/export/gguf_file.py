@@ -117,7 +117,7 @@ def _head_size(config: Any) -> int:
 
 
 def _pairs_side_by_side(rows: Tensor, head_size: int) -> Tensor:
-    """transformers rotates the two halves of a head against each other, and llama.cpp's llama rotates neighbours."""
+    """Reorder a head's rows for RoPE: transformers pairs its two halves, and llama.cpp's llama pairs neighbours."""
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 

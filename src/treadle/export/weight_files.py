@@ -25,7 +25,7 @@ class WeightFiles:
         self._total_bytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """These stay together in one file."""
+        """Add tensors that must stay together in one file."""
         self._pending |= tensors
         if sum(tensor.nbytes for tensor in self._pending.values()) >= self._file_bytes:
             self._flush()

@@ -1,4 +1,4 @@
-"""A saved model, loaded and writing text."""
+"""Generating text with a saved model."""
 
 import logging
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Generator:
         self._model: Any = None
 
     def encode(self, messages: list[dict[str, str]]) -> list[int]:
-        """A model that does not chat gets the last message as it is."""
+        """The prompt's token ids. A model that does not chat gets the last message as it is."""
         tokenizer, text = self._tokenizer, messages[-1]["content"]
         if any(message["content"].encode(errors="replace").decode() != message["content"] for message in messages):
             raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.")
@@ -80,7 +80,7 @@ class Generator:
 
 
 class _Stream:
-    """transformers' own streamer waits for a whole word, and decodes without the prompt, which can drop a space."""
+    """Streams text. transformers' own waits for a whole word, and decodes without the prompt, losing a space."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], stops: list[int], show: Callable[[str], None]) -> None:
         self._tokenizer, self._tail, self._stops, self._show = tokenizer, prompt[-8:], stops, show

@@ -57,7 +57,7 @@ class Saved:
 
     @classmethod
     def find(cls, location: str | os.PathLike[str], recipe: Recipe) -> "Saved":
-        """Everything but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
+        """Open all but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
         path, checkpoint = _resolve(str(location))
         trust, metadata = recipe.model.trust_remote_code, ModelMetadata.read(Path(path))
         base = adapter_base(path)

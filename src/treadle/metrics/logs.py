@@ -16,7 +16,7 @@ log = logging.getLogger("treadle")
 
 
 class _Console(logging.Handler):
-    """Looks the stream up for each message, because a live display replaces it."""
+    """Prints messages. It looks the stream up each time, because a live display replaces it."""
 
     def __init__(self, info_on_stdout: bool) -> None:
         super().__init__(logging.INFO)

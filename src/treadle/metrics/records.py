@@ -37,7 +37,7 @@ def read_lines(path: Path) -> list[Line]:
 
 
 def _stands(text: str, resumed_step: int) -> bool:
-    """A kill can tear the last line. The test split is scored after the last checkpoint, so it is scored again."""
+    """Whether a resumed run keeps this line: not if a kill tore it, and not a test score, which is made again."""
     try:
         line = json.loads(text)
     except ValueError:

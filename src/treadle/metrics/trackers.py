@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import first_line, import_extra
 from treadle.files import write_text
 from treadle.metrics.records import Line, Sink
@@ -30,11 +31,12 @@ MLFLOW_DEFAULTS = {  # MLflow takes these only from the environment
 
 
 def start_trackers(recipe: Recipe, resumed_step: int) -> list[Sink]:
-    settings, output = recipe.log, Path(recipe.output)
+    settings, run = recipe.log, RunFolder(Path(recipe.output))
+    names = settings.project, settings.name or run.path.name
     starts: dict[str, Callable[[], Sink]] = {
-        "tensorboard": lambda: TensorBoard(Path(settings.dir or output / "tensorboard"), resumed_step),
-        "wandb": lambda: WeightsAndBiases(output, settings.project, settings.name or output.name, recipe.to_dict()),
-        "mlflow": lambda: MLflow(output, settings.project, settings.name or output.name, recipe.to_dict()),
+        "tensorboard": lambda: TensorBoard(Path(settings.dir or run.trackers["tensorboard"]), resumed_step),
+        "wandb": lambda: WeightsAndBiases(run.trackers["wandb"], *names, recipe.to_dict()),
+        "mlflow": lambda: MLflow(run.trackers["mlflow"].resolve(), *names, recipe.to_dict()),
     }
     return [Guarded(name, start) for name, start in starts.items() if name in settings.to]
 
@@ -83,9 +85,9 @@ class TensorBoard:
 class WeightsAndBiases:
     """The run's id is kept in its folder, so every launch adds to one run."""
 
-    def __init__(self, output: Path, project: str | None, name: str, recipe: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, project: str | None, name: str, recipe: dict[str, Any]) -> None:
         wandb = import_extra("wandb")
-        id_file = output / "wandb" / "run-id"
+        id_file = folder / "run-id"
         if not id_file.exists():
             write_text(id_file, uuid.uuid4().hex[:12])
         self._run = wandb.init(
@@ -94,7 +96,7 @@ class WeightsAndBiases:
             reinit="create_new",
             project=project,
             name=name,
-            dir=output,
+            dir=folder.parent,  # W&B adds the folder's name itself
             config=recipe,
             allow_val_change=True,
             settings=wandb.Settings(
@@ -114,8 +116,7 @@ class WeightsAndBiases:
 class MLflow:
     """The run's id is kept in its folder, so every launch adds to one run. A run of the caller's is left alone."""
 
-    def __init__(self, output: Path, experiment: str | None, name: str, recipe: dict[str, Any]) -> None:
-        folder = output.resolve() / "mlflow"
+    def __init__(self, folder: Path, experiment: str | None, name: str, recipe: dict[str, Any]) -> None:
         folder.mkdir(exist_ok=True)
         with ExitStack() as stack:
             stack.enter_context(_default_variables(MLFLOW_DEFAULTS))

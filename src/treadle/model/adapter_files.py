@@ -71,7 +71,7 @@ def lora_settings(path: str) -> dict[str, Any]:
     return settings | {"targets": targets, "train_also": config.get("modules_to_save") or []}
 
 
-def adapter_filler(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
+def adapter_loader(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
     """Checks that the adapter holds just what trains, and returns what gives some modules their part of it."""
     keys = {parameter: _key(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     shapes, known = _shapes(path), {_key(name): each for name, each in model.named_parameters(remove_duplicate=False)}

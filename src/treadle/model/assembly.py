@@ -63,9 +63,9 @@ def build_model(
             return load_in_four_bits(path, config, held, trust, size, device), None
         return _pretrained((path, config, held, trust, size), recipe.parallel.shards_weights)
 
-    def wrap(model: Any, filler: Callable | None, is_packed: bool) -> ModelWithLoss:
+    def wrap(model: Any, loader: Callable | None, is_packed: bool) -> ModelWithLoss:
         member = ModelWithLoss(model, is_packed, dtype)
-        member.fillers, member.even_rows = [filler] if filler else [], not ragged
+        member.loaders, member.even_rows = [loader] if loader else [], not ragged
         return member
 
     held, size = dtype if recipe.lora else torch.float32, models.grown_vocab_size
@@ -96,8 +96,8 @@ def make_trainee(wrapped: ModelWithLoss, together: Callable = lambda work: work(
         for member, own_blocks in blocks.items():
             if unit is wrapped or unit in own_blocks:
                 modules = list(modules_outside(member.model if unit is wrapped else unit, own_blocks))
-                for filler in member.fillers:
-                    together(partial(filler, modules))
+                for loader in member.loaders:
+                    together(partial(loader, modules))
                 cast(modules, wrapped.compute_dtype)
 
     all_blocks = [block for own_blocks in blocks.values() for block in own_blocks]

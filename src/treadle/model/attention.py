@@ -23,7 +23,7 @@ _GROUPED_HEADS: dict = {"enable_gqa": True} if "enable_gqa" in inspect.signature
 
 
 class Boundaries(NamedTuple):
-    """Tensors, because a compiled block would be rebuilt for every new tuple of lengths."""
+    """Where the examples begin and end. They are tensors, as each new tuple of lengths would compile a block anew."""
 
     lengths: Tensor  # [examples], on the host
     offsets: Tensor | None  # [examples + 1], on the GPU, where it has the flash kernels
@@ -92,8 +92,8 @@ AttentionInterface.register(NAME, packed_attention)
 
 
 def _row_attention(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) -> Tensor:
-    """Through SDPA, which unlike causal `varlen_attn` may take cuDNN's kernel. That is planned anew for each shape,
-    so it suits only runs whose shapes repeat."""
+    """Attention on rows of one length through SDPA, which unlike causal `varlen_attn` may take cuDNN's kernel. That is
+    planned anew for each shape, so it suits only runs whose shapes repeat."""
     query, key, value = (tensor.unflatten(0, (-1, length)).transpose(1, 2) for tensor in (q, k, v))
     output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).flatten(0, 1)
@@ -133,8 +133,8 @@ def _general_attention(
 def _tiled_attention(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, dropout: float, softcap: float | None
 ) -> Tensor:
-    """Of [examples, heads, length, size], a tile of queries at a time. The backward pass finds a tile's scores again,
-    so memory grows with the length and not with its square."""
+    """Attention on [examples, heads, length, size], a tile of queries at a time. The backward pass recomputes a tile's
+    scores, so memory grows with the length and not with its square."""
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         grouped = queries.unflatten(1, (keys.shape[1], -1))
@@ -155,7 +155,7 @@ def _tiled_attention(
 def _cpu_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, prefix: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    """One opaque operator, so that a compiled block stays one graph."""
+    """CPU attention as one opaque operator, so that a compiled block stays one graph."""
     # Ours gives a thread a whole head of an example. torch's forward pass divides those further.
     fills_threads = 2 * len(lengths) * q.shape[1] >= torch.get_num_threads()
     attend = kernels.attention if fills_threads and kernels.can_take(q) else _torch_attention
@@ -202,7 +202,7 @@ _cpu_attention_backward.register_fake(lambda grad, saved, *rest: [each.new_empty
 def _torch_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    """In fp32, since this kernel's backward pass is slower in bf16."""
+    """torch's CPU flash attention, in fp32, since its backward pass is slower in bf16."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     output, log_sums = _by_runs(kernel, [q, k, v], lengths, scale, window)
     return output.to(q.dtype), log_sums
@@ -224,7 +224,7 @@ def _by_runs(kernel: Any, tensors: list[Tensor], lengths: Tensor, scale: float, 
 
 
 def _runs(lengths: Tensor, *tensors: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
-    """Neighbours of one length together, from [tokens, heads, ...] to [examples, heads, length, ...]."""
+    """Batch neighbouring examples of one length, from [tokens, heads, ...] to [examples, heads, length, ...]."""
     runs = [(length, len(list(same))) for length, same in groupby(lengths.tolist())]
     parts = zip(*(tensor.split([length * count for length, count in runs]) for tensor in tensors), strict=True)
     for (length, count), run in zip(runs, parts, strict=True):

@@ -34,7 +34,7 @@ class NoReferenceError(TreadleError):
 
 
 def unsupported_reason(config: Any, recipe: Recipe, device: torch.device, packed: bool, ragged: bool) -> str | None:
-    """`disagreement`, for a run: without a check that the first half has made already."""
+    """Why a run can't take this path, or None. Uncompiled fp32 on a CPU is what `self_check` has already checked."""
     train = recipe.train
     is_compiled = True in (train.compile, train.compile_regions)
     if not is_compiled and (device.type, train.precision) == ("cpu", "fp32"):

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 
 def preload_bitsandbytes() -> None:
-    """Before PEFT or transformers does. Version 0.50 would fetch code from the hub as it is imported, through the
-    `kernels` package, and warn if it could not."""
+    """Import bitsandbytes before PEFT or transformers does, with the `kernels` package hidden. Otherwise version 0.50
+    would fetch code from the hub as it is imported, and warn if it could not."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
-from treadle.model.adapter_files import adapter_filler
+from treadle.model.adapter_files import adapter_loader
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.matmul import compute_dtype, product
 from treadle.model.ternary.layout import linear_layers
@@ -37,10 +37,10 @@ class Adapters(Transform):
         add_adapters(model, self.settings, self.seed, self.base_path)
         for parameter in embedding_parameters(model) if self.trains_embeddings else ():
             parameter.requires_grad = True
-        if self.settings.dora and wrapped.fillers:
-            wrapped.fillers.append(_measure_magnitudes)
+        if self.settings.dora and wrapped.loaders:
+            wrapped.loaders.append(_measure_magnitudes)
         if self.settings.start_from:
-            wrapped.fillers.append(adapter_filler(model, self.settings.start_from))
+            wrapped.loaders.append(adapter_loader(model, self.settings.start_from))
 
 
 def _measure_magnitudes(modules: list[nn.Module]) -> None:
@@ -115,7 +115,7 @@ def _linear_names(model: nn.Module) -> set[str]:
 
 
 def _check_targets(model: nn.Module, targets: list[str]) -> None:
-    """PEFT ignores a target that matches nothing, as long as another matches."""
+    """Refuse a target that matches nothing. PEFT would ignore it, as long as another matches."""
     names = [f".{name}" for name, _ in model.named_modules()] + [f".{name}" for name, _ in model.named_parameters()]
     for target in targets:
         if targets != ["all-linear"] and not any(name.endswith(f".{target}") for name in names):
@@ -161,8 +161,8 @@ class _Adapted(torch.autograd.Function):
 
 
 class _AdaptedParameter(lora.ParamWrapper):
-    """For experts and routers. PEFT 0.22 gives the module a new class in every pass, and a compiler would start again
-    each time."""
+    """LoRA on a bare parameter, as of experts and routers. PEFT 0.22's own layer gives the module a new class in every
+    forward pass, and a compiler would start again each time."""
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         if self.num_experts > 1:

@@ -48,17 +48,17 @@ _opaque_onednn.register_fake(lambda x, weight, bias: x.new_empty(x.shape[0], wei
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """A pass reads each weight once, so autocast's cache would only keep copies that recomputing is meant to drop."""
+    """Autocast without its cache. Each weight is read once, so that would only keep copies that recompute drops."""
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """What autocast would make of `x`. Hand-written backward passes need it to be explicit."""
+    """The dtype that autocast would give `x`. Hand-written backward passes need it to be explicit."""
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
 def use_onednn_linears(model: nn.Module) -> None:
-    """For fp32 on a CPU that prefers it. Only the class changes, so names and weights stay as they are."""
+    """Run fp32 linear layers through oneDNN. Only their class changes, so names and weights stay as they are."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = _OneDnnLinear
@@ -67,7 +67,7 @@ def use_onednn_linears(model: nn.Module) -> None:
 
 
 class _Product(torch.autograd.Function):
-    """oneDNN's operator has no backward pass of its own."""
+    """A linear layer's backward pass, which oneDNN's operator lacks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -103,7 +103,7 @@ def shrunken(config: Any) -> Any:
 
 
 def keep_few_layers(config: Any) -> Any:
-    """Changes `config`, and returns it."""
+    """Cut `config`, in place, to the first few layers that hold one of each kind."""
     if layers := getattr(config, "num_hidden_layers", 0):
         by_layer = {
             key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == layers

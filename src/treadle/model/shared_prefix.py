@@ -1,4 +1,4 @@
-"""A prefix that all examples of a pass share, such as a system prompt, is computed once.
+"""A prefix that all examples of a micro-batch share, such as a system prompt, is computed once.
 
 The model then sees the first example whole, and the others without their prefix. Attention, the only part that mixes
 tokens, puts it back.
@@ -22,7 +22,7 @@ class Places(NamedTuple):
 
 
 def shared_prefix(batch: Batch) -> int:
-    """Its length, or 0."""
+    """The length of the prefix that all examples share, or 0 if it is too short to be worth sharing."""
     starts = torch.tensor([0, *accumulate(batch.lengths[:-1])])
     index = starts[:, None] + torch.arange(min(batch.lengths))
     ids, positions = batch.input_ids[index], batch.position_ids[index]

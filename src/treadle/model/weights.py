@@ -26,7 +26,7 @@ LATENT = "latent"
 
 
 def weight_file_names(variant: str | None) -> tuple[str, str]:
-    """Of a single file, and of the index to several, as transformers names them."""
+    """The names that transformers gives a single weights file, and the index to several."""
     infix = f".{variant}" if variant else ""
     return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
 
@@ -72,7 +72,7 @@ def load_pretrained(
     part: Any = None,
     **options: Any,
 ) -> Any:
-    """`vocab_size` grows the embeddings. `part` is a model class that has only some of the weights.
+    """Load a model from safetensors. `vocab_size` grows its embeddings; `part` is a class with only some weights.
 
     A ternary model comes with latent float weights, in layers that a `Quantizer` has yet to convert.
     """
@@ -165,7 +165,7 @@ def kind_of(name: str) -> str:
 
 
 def is_mamba_mixer(module: nn.Module) -> bool:
-    """Mamba's kernels read the weights of most of its layers directly."""
+    """Whether this is a Mamba mixer, whose kernels read the weights of most of its layers directly."""
     return bool(re.search("Mamba.*Mixer|H1Mixer", type(module).__name__))
 
 

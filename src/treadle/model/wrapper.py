@@ -35,7 +35,7 @@ class ModelWithLoss(nn.Module):
         super().__init__()
         self.model = model
         self.companions: Any = nn.ModuleDict()
-        self.fillers: list[Callable[[list[nn.Module]], None]] = []  # in turn, they give a block's modules their weights
+        self.loaders: list[Callable[[list[nn.Module]], None]] = []  # in turn, they give a block's modules their weights
         self.packed, self.compute_dtype = packed, dtype
         self.chunked_head = ChunkedHead.of(model.config.get_text_config())
         self.shares_prefix = True

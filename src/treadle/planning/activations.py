@@ -30,7 +30,7 @@ _IS_KERNEL = re.compile(r"mm|attention|convolution|sort|topk|histc|cumsum")  # o
 
 @dataclass(frozen=True)
 class BlockMemory:
-    """In bytes, of the largest block. All but `weight_copies` are for each token."""
+    """The largest block's memory, in bytes. All but `weight_copies` are for each token."""
 
     kept: float  # from the forward pass until the backward pass
     input: float  # all that a recomputed block keeps
@@ -157,7 +157,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _layer_norm_in_fp32(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    """As autocast runs it on CUDA, and not on a CPU."""
+    """LayerNorm as autocast runs it on CUDA, which differs from a CPU."""
     gain, bias = (None if each is None else each.float() for each in (norm.weight, norm.bias))
     return nn.functional.layer_norm(x.float(), norm.normalized_shape, gain, bias)
 

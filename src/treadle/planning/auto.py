@@ -184,7 +184,7 @@ class Plan:
         return name, choose_auto(self.asked.replace(changes), *known)
 
     def variant(self, changes: dict[str, Any], machine: Machine | None = None) -> "Plan | None":
-        """None if the recipe can't take these changes."""
+        """The plan with these changes, or None if the recipe can't take them."""
         try:
             asked = self.asked.replace(changes)
             is_same_model = (asked.lora, asked.distill) == (self.asked.lora, self.asked.distill)
@@ -220,7 +220,7 @@ class Plan:
         return self._traces[key]
 
     def _largest_micro_batch(self) -> int:
-        """In tokens."""
+        """Its size in tokens."""
         workload = self.workload
         tokens, length = self._rows_in_a_micro_batch() * workload.longest_row, workload.longest_example
         if self.micro_rows:
@@ -228,11 +228,11 @@ class Plan:
         if workload.ragged:
             return min(tokens, max(self.micro_tokens, length))
         rows = tokens // length
-        passes = math.ceil(rows / max(1, self.micro_tokens // length))
-        return math.ceil(rows / passes) * length  # as passes are of even size
+        micro_batches = math.ceil(rows / max(1, self.micro_tokens // length))
+        return math.ceil(rows / micro_batches) * length  # as micro-batches are of even size
 
     def _parts(self, tokens: int) -> dict[str, int]:
-        return self._memory.by_part(tokens, is_only_pass=tokens >= self._rows_on_a_rank() * self.workload.longest_row)
+        return self._memory.by_part(tokens, is_whole_step=tokens >= self._rows_on_a_rank() * self.workload.longest_row)
 
     @property
     def _usable_memory(self) -> float:

@@ -14,11 +14,11 @@ MUON_COPIES = 5  # of a matrix, in the compute type, while it is orthogonalised
 class GpuMemoryModel(MemoryModel):
     block: BlockMemory
 
-    def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
+    def by_part(self, tokens: int, is_whole_step: bool = False) -> dict[str, int]:
         state = self._state()
         gradients = state.pop("gradients")
-        # DDP and DeepSpeed keep the gradients' buffers. Otherwise a step's first pass starts with none.
-        earlier = 0 if is_only_pass and self.recipe.parallel.backend in ("single", "fsdp") else gradients
+        # DDP and DeepSpeed keep the gradients' buffers. Otherwise a step's first micro-batch starts with none.
+        earlier = 0 if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp") else gradients
         between_steps = gradients * (self.recipe.parallel.backend in ("ddp", "deepspeed"))
         moments = [
             {"gradients": earlier} | self._in_the_loss(tokens),
@@ -68,7 +68,7 @@ class GpuMemoryModel(MemoryModel):
         return {"working copies": is_muon * MUON_COPIES * self.footprint.largest_matrix * self.dtype.itemsize}
 
     def _validating(self, tokens: int) -> dict[str, float]:
-        """Nothing is kept then, and nothing is compiled."""
+        """Memory in validation, where no activations are kept and nothing is compiled."""
         model, size = self.footprint, self.dtype.itemsize
         loss = self._logits(tokens, False) * (size + 8 + 4 * model.caps_logits) + tokens * model.hidden * (4 + size)
         loss += model.head * model.head_trains * size * self._casts_weights
@@ -88,7 +88,7 @@ class GpuMemoryModel(MemoryModel):
         return self._gathered() + is_kept * self.footprint.layers * self.block.weight_copies
 
     def _gathered(self) -> float:
-        """Copies that last for the whole pass."""
+        """Copies of weights that last for the whole micro-batch."""
         model, size = self.footprint, self.dtype.itemsize
         if not self.recipe.parallel.shards_weights:
             return model.in_linears * (size + 1) * bool(self.recipe.ternary)
@@ -101,7 +101,7 @@ class GpuMemoryModel(MemoryModel):
         return size * self.footprint.trainable_in_blocks / self.footprint.layers
 
     def _head_gradient(self) -> float:
-        """A tied head's waits for the embeddings', and a sharded one's for the end of the pass."""
+        """The head's gradient, which stays in memory through the backward pass if it is tied or sharded."""
         model = self.footprint
         return model.head * model.head_trains * self._held_size * (model.is_tied or self.recipe.parallel.shards_weights)
 
@@ -118,7 +118,7 @@ class GpuMemoryModel(MemoryModel):
 
     @property
     def _held_size(self) -> int:
-        """Of a value of a weight that trains, as the forward pass meets it."""
+        """The bytes of one trainable value, as the forward pass meets it."""
         return self.dtype.itemsize if self.recipe.parallel.backend in ("fsdp", "deepspeed") else 4
 
     @property

@@ -35,8 +35,8 @@ def locate_data(recipe: Recipe) -> Sources:
 
 
 def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
-    """So that the stored recipe and an adapter's base are found from anywhere. A hub model goes to `model.cache` now,
-    if that is set."""
+    """Make paths absolute, so that the stored recipe and an adapter's base are found from anywhere. A hub model is
+    downloaded to `model.cache` now, if that is set."""
     if not recipe.model.path and not recipe.model.preset:
         raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or model.preset=tiny to train from scratch.")
     if recipe.model.path:
@@ -180,7 +180,7 @@ def open_tokenizer(recipe: Recipe, sources: Sources, stored: Path | None = None)
 
 
 def _has_new_tokens(recipe: Recipe, tokenizer: Any) -> bool:
-    """New tokens may land in spare rows of the embeddings, which were never trained."""
+    """Whether the tokenizer has tokens that the model's own lacks. They may land in spare, untrained embeddings."""
     path = recipe.model.path
     if not path or not (recipe.tokenizer.path or recipe.tokenizer.special_tokens):
         return False

@@ -85,7 +85,7 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
 
 
 def _summary(source: Compiled) -> dict[str, Any]:
-    """Of the whole source, before it is split. Counts are of what is kept."""
+    """Counts of what is kept of a whole source, before it is split."""
     store, count = source.store, source.documents
     tokens, targets = len(store.tokens), len(store.tokens) - 1
     if source.usable is None and source.ends.mask_loss:

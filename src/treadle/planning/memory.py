@@ -17,13 +17,13 @@ MIB = 1 << 20
 RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
 COMPILER_BYTES = 200 * MIB
 HEAP_SLACK = 1.25  # for the holes in a CPU's heap, which keeps what is freed
-FP32_HEAP_SLACK = 1.3  # on top of that, as measured: a later pass fits fewer of the holes than in half precision
+FP32_HEAP_SLACK = 1.3  # on top of that, as measured: a later micro-batch fits fewer of the holes than in half precision
 FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of values."""
+    """A model's sizes, counted in values and not in bytes."""
 
     parameters: int
     trainable: int
@@ -96,7 +96,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """One rank's peak use of its device, for a recipe whose device, precision and backend are settled.
+    """One rank's peak use of its device, for a recipe whose device, precision and backend are resolved.
 
     From formulas. On CUDA, `GpuMemoryModel` replaces all but the weights, gradients and optimizer.
     """
@@ -108,14 +108,14 @@ class MemoryModel:
     whole_logits: bool = False  # as in a model's own forward pass
     uses_kernels: bool = False
 
-    def by_part(self, tokens: int, is_only_pass: bool = False) -> dict[str, int]:
-        """In bytes, with `tokens` in a pass."""
+    def by_part(self, tokens: int, is_whole_step: bool = False) -> dict[str, int]:
+        """Bytes by part, with `tokens` in a micro-batch."""
         parts = self._state() | {
             "working copies": self._working_copies(),
             "activations": tokens * self.resident_token_bytes(),
             "loss": self._loss(tokens),
         }
-        if is_only_pass and self.recipe.parallel.backend in ("single", "fsdp"):
+        if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp"):
             parts["reused"] = -min(parts["gradients"], parts["activations"])  # gradients appear as activations go
         return {name: int(value) for name, value in parts.items() if value}
 
@@ -161,7 +161,7 @@ class MemoryModel:
         return self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
 
     def _share(self, stage: int) -> float:
-        """Of the kind of state that this ZeRO stage shards."""
+        """A rank's share of the kind of state that this ZeRO stage shards."""
         parallel = self.recipe.parallel
         if stage > (3 if parallel.backend == "fsdp" else parallel.zero_stage or 0):
             return 1

@@ -154,7 +154,7 @@ class Lora(Section):
     alpha: PositiveFloat = 32
     """The adapter's output is scaled by alpha / r."""
     dropout: BelowOne = 0.0
-    """On the adapter's input."""
+    """Dropout on the adapter's input."""
     targets: Annotated[list[str], OneOrMany] = []
     """Names of the layers to adapt, such as q_proj. Default: every linear layer but the head."""
     dora: bool = False
@@ -203,11 +203,11 @@ class Optim(Section):
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of the run over which `wsd` decays."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's."""
+    """The decay rates of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
-    """On matrices only."""
+    """Decoupled weight decay, on matrices only."""
     clip: NonNegativeFloat | None = 1.0
     """The largest gradient norm; 0 or null turns clipping off."""
 
@@ -230,7 +230,7 @@ class Train(Section):
     micro_batch: PositiveInt | Auto = "auto"
     """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
     accumulation: PositiveInt | None = None
-    """Passes of `micro_batch` rows on each rank in a step: a way to give `global_batch`, at the first launch."""
+    """Gradient accumulation: micro-batches on each rank in a step. It gives `global_batch`, at the first launch."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """`fp32`, `bf16` or `fp16`, for matmuls; what trains stays fp32. `auto` takes bf16 where the hardware has it."""
     tf32: bool = False
@@ -240,7 +240,7 @@ class Train(Section):
     compile_regions: bool | Auto = "auto"
     """Where blocks are not compiled, compile their norms, rotations, activations and the loss. `auto` does on CUDA."""
     recompute: bool | Auto = "auto"
-    """Recompute each block in the backward pass. `auto` does where a row would not fit otherwise."""
+    """Activation (gradient) checkpointing of each block. `auto` uses it where a row would not fit otherwise."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     """`auto` takes the first of cuda, mps and cpu."""
     resume: Location | None = None
@@ -271,7 +271,7 @@ class Parallel(Section):
     zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
     """DeepSpeed's stage. Default: the file's, or 3 with no file."""
     shard_size: PositiveInt | None = None
-    """Ranks in each FSDP group; the groups are replicas. Default: all."""
+    """Ranks in each FSDP group; the groups are replicas (hybrid sharding, HSDP). Default: all."""
 
     @property
     def implied_backend(self) -> str:

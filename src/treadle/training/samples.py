@@ -23,7 +23,7 @@ DEVICE_HEADROOM = 1.25  # over the weights, for the KV cache and activations
 
 
 def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, str]]:
-    """From `final/`, opened as any user would open it."""
+    """Generate from `final/`, opened as any user would open it."""
     if not _has_room(recipe, parameters):
         log.info("The report has no samples, as the model is too large to load beside the run.")
         return []
@@ -54,7 +54,7 @@ def _has_room(recipe: Recipe, parameters: int) -> bool:
 
 
 def _prompts(job: Job, count: int) -> list[list[int]]:
-    """Of held-out rows if there are any: an example's prompt, or the first words of a text."""
+    """Prompts from held-out rows, if there are any: an example's own, or the first words of a text."""
     sources = [*job.corpus.held_out("valid", pack=False).values()] or job.dataset.sources
     prompts = []
     for number in range(min(count, sum(map(len, sources)))):

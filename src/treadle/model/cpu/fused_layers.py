@@ -28,7 +28,7 @@ def is_swiglu(module: nn.Module) -> bool:
 
 
 def runs_as(module: nn.Module, kind: Any) -> bool:
-    """transformers copies these classes into each architecture, and some namesakes differ, as Gemma's norm does."""
+    """Whether `module` has the same forward code as `kind`. Names can't tell: Gemma's RMSNorm differs from Llama's."""
     code, known = getattr(type(module).forward, "__code__", None), kind.forward.__code__
     return all(getattr(code, part, None) == getattr(known, part) for part in ("co_code", "co_names", "co_consts"))
 

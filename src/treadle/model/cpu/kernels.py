@@ -73,7 +73,7 @@ _Lookup = _structure(
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None where it can't be built, and torch's kernels must do."""
+    """The built kernels, or None where they can't be built and torch's must do."""
     abilities = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
     sources = sorted(FOLDER.glob("*.cpp"))
     key = digest(
@@ -108,7 +108,7 @@ def _expose_torchs_openmp() -> None:
 
 
 def can_take(*tensors: Tensor) -> bool:
-    """Never while a block is being compiled, as the compiler makes kernels of its own."""
+    """Whether the kernels can run on these tensors. While a block is being compiled, the compiler makes its own."""
     if torch.compiler.is_compiling() or not all(tensor.is_cpu and tensor.dtype in DTYPES for tensor in tensors):
         return False
     return library() is not None
@@ -153,7 +153,7 @@ def cross_entropy(
 
 
 class RmsNorm(torch.autograd.Function):
-    """Of [rows, size], with its result in `dtype`. It keeps nothing but its inputs."""
+    """RMSNorm of [rows, size], with its result in `dtype`. It keeps nothing but its inputs."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:

@@ -56,7 +56,7 @@ def block_mask(lengths: tuple[int, ...], window: int, device: torch.device) -> M
 
 
 def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float) -> Tensor:
-    """From and to [tokens, heads, size]. Always compiled, as eager FlexAttention holds every score."""
+    """Attention on tensors of [tokens, heads, size]. It is always compiled: eager FlexAttention holds every score."""
     attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
     return attend(q, k, v, mask, scale, softcap)
 
@@ -66,7 +66,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: 
         return torch.tanh(score / softcap) * softcap
 
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    # Left to choose, torch compiles a second kernel, made for decoding, for a pass of under 128 tokens.
+    # Left to choose, torch compiles a second kernel, made for decoding, for a micro-batch of under 128 tokens.
     options: Any = {"BACKEND": "TRITON"}
     output: Any = flex_attention(
         query, key, value, capped, mask.for_torch(), scale, enable_gqa=True, kernel_options=options

@@ -39,7 +39,7 @@ def compile_regions(model: nn.Module, compiler: Compiler) -> None:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """torch's own LayerNorm too: it is one kernel, but autocast has it keep its input and give its result in fp32."""
+    """torch's own LayerNorm counts too: it is one kernel, but under autocast its input and result are in fp32."""
     kind = type(module)
     is_named_so = kind.__name__.endswith(("RMSNorm", "LayerNorm")) and kind is not nn.RMSNorm  # a ternary layer's
     return is_named_so and len(inspect.signature(kind.forward).parameters) == 2

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def choose_layout(
     config: Any, settings: Ternary, precision: str, trust_remote_code: bool, report: bool = True
 ) -> TernaryLayout:
-    """From the configuration alone."""
+    """Decide which layers become ternary, from the configuration alone."""
     model = build_empty(config, trust_remote_code)
     head, layers = model.get_output_embeddings(), linear_layers(model)
     idle = self_check.idle_linears(config, trust_remote_code)

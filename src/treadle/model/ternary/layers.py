@@ -1,4 +1,4 @@
-"""Layers with ternary weights and int8 activations, trained through a straight-through gradient."""
+"""Layers with ternary weights and int8 activations, for quantisation-aware training (QAT)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ class Quantizer:
         model.base_model.register_forward_pre_hook(self._prepare)
 
     def begin(self, step: int) -> None:
-        """To be called whenever the weights have changed."""
+        """Set λ for `step`, and drop the quantised weights. Call this whenever the weights have changed."""
         self.training_strength = strength_at(step, self._warmup)
         self._prepared_for = None
         for layer in self._layers:  # freed together, so that their successors fit in the same memory
@@ -104,7 +104,7 @@ def _coded(weight: Tensor) -> Coded:
 
 
 def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Remembered on the tensor, as q, k and v share an input, and so do gate and up. A compiler sees that itself."""
+    """`x` in int8, cached on the tensor, as q, k and v share an input, and so do gate and up."""
     if torch.compiler.is_compiling() or x.is_inference():
         return int8_activations(x.flatten(0, -2))
     version, levels = vars(x).get("_treadle_levels", (None, None))
@@ -159,7 +159,7 @@ class _StraightThrough(torch.autograd.Function):
 
 @torch.library.custom_op("treadle::through_requantised", mutates_args=())
 def _through_requantised(grad: Tensor, weight: Tensor, strength: Tensor | None) -> Tensor:
-    """Opaque, or a compiler would keep the forward pass's whole quantised matrix in place of finding it again."""
+    """The input's gradient. It is an opaque operator, or a compiler would keep the whole quantised matrix for it."""
     return product(grad, _prepared(weight, grad.dtype, strength, False).blended.T)
 
 
@@ -230,7 +230,7 @@ class _Replaced(torch.autograd.Function):
 
 
 class _TernaryHead(Head):
-    """The chunked loss does the multiplying, so this only hands it quantised operands."""
+    """A ternary head. The chunked loss does the multiplying, so this only hands it quantised operands."""
 
     quantizer: Quantizer
     prepared: Prepared | None

@@ -46,7 +46,7 @@ class TernaryLayout:
         return {name: layer for name, layer in linear_layers(model).items() if name not in kept}
 
     def add_norms(self, model: nn.Module) -> None:
-        """Under the name that transformers' BitNet layer gives them."""
+        """Add any extra RMSNorms, under the name that transformers' BitNet layer gives them."""
         for layer in self.layers(model).values() if self.norm == "all" else ():
             if not hasattr(layer, "rms_norm"):
                 layer.rms_norm = nn.RMSNorm(widths(layer)[0], NORM_EPS, dtype=torch.float32)
@@ -57,5 +57,5 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def widths(layer: Any) -> tuple[int, int]:
-    """Of the input and the output."""
+    """A linear layer's input and output widths."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
