@@ -128,21 +128,21 @@ class Job:
 def with_global_batch(recipe: Recipe, ranks: int, resuming: bool) -> Recipe:
     """Turn `train.accumulation` into the global batch. A resumed run keeps its own, and accumulation adapts."""
     train, stated = recipe.train, recipe.stated_keys()
-    if not (micro_batches := train.accumulation):
+    if not (count := train.accumulation):
         return recipe
     changes: dict[str, int | None] = {"train.accumulation": None}
     micro = 1 if train.micro_batch == "auto" else train.micro_batch
     if not resuming and not train.global_batch:
-        changes |= {"train.global_batch": micro * micro_batches * ranks, "train.micro_batch": micro}
+        changes |= {"train.global_batch": micro * count * ranks, "train.micro_batch": micro}
     elif not resuming and train.global_batch and "train.accumulation" in stated:
         if train.micro_batch == "auto":
-            changes["train.micro_batch"] = math.ceil(train.global_batch / (micro_batches * ranks))
-        elif train.global_batch != micro * micro_batches * ranks and "train.micro_batch" not in stated:
-            log.warning("An accumulation of %d has no effect: it follows from the global batch.", micro_batches)
-        elif train.global_batch != micro * micro_batches * ranks:
+            changes["train.micro_batch"] = math.ceil(train.global_batch / (count * ranks))
+        elif train.global_batch != micro * count * ranks and "train.micro_batch" not in stated:
+            log.warning("An accumulation of %d has no effect: it follows from the global batch.", count)
+        elif train.global_batch != micro * count * ranks:
             raise InputError(
-                f"The global batch is {train.global_batch}, but a micro-batch of {micro}, accumulation of {micro_batches} and "
-                f"{ranks} processes make {micro * micro_batches * ranks}. Leave out the accumulation, and it is derived."
+                f"The global batch is {train.global_batch}, but a micro-batch of {micro}, accumulation of {count} and "
+                f"{ranks} processes make {micro * count * ranks}. Leave out the accumulation, and it is derived."
             )
     return recipe.replace(changes)
 
