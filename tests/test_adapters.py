@@ -18,6 +18,7 @@ VARIANTS = {
     "rslora": ("qwen3", {"lora.rslora": True}, {"use_rslora": True}),
     "whole": ("qwen3", {"lora.train_also": ["lm_head", "norm"]}, {"modules_to_save": ["lm_head", "norm"]}),
     "whole-mlp": ("qwen3", {"lora.train_also": "mlp"}, {"modules_to_save": ["mlp"]}),
+    "whole-attention": ("qwen3", {"lora.train_also": "self_attn"}, {"modules_to_save": ["self_attn"]}),
     "whole-tied": ("llama", {"lora.train_also": "lm_head"}, None),
 }
 IDS = torch.arange(3, 40)[None]
@@ -40,7 +41,7 @@ def in_peft(base, adapter):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_variants_train_and_open_as_in_peft(variant, finetune, one_row, tiny_model, tmp_path):
+def test_variants_train_and_open_as_in_peft(variant, finetune, one_row, chats, tiny_model, tmp_path):
     name, keys, settings = VARIANTS[variant]
     output = finetune(one_row | keys | {"model.path": tiny_model(name)}).output
     final = column(output, split="valid")[-1]
@@ -48,6 +49,8 @@ def test_variants_train_and_open_as_in_peft(variant, finetune, one_row, tiny_mod
     for saved in (output / "checkpoints/step-00000003", treadle.export_model(output, "hf", tmp_path / "merged")):
         score = treadle.evaluate(saved, one_row["data.valid"], ["train.precision=fp32"])
         assert score.loss == pytest.approx(final, abs=1e-4)
+    scores = (treadle.evaluate(each, chats, ["train.precision=fp32"]).loss for each in (output, tmp_path / "merged"))
+    assert next(scores) == pytest.approx(next(scores), abs=1e-4)  # on packed examples
     if settings:  # PEFT would untie the head
         base = AutoModelForCausalLM.from_pretrained(tiny_model(name))
         torch.manual_seed(0)
@@ -128,6 +131,28 @@ def test_an_adapter_that_would_change_is_refused(settings, changes, message, fin
     adapter = peft_adapter(tiny_model(), tmp_path / "adapter", **settings)
     with pytest.raises(InputError, match=message):
         finetune(changes | {"model.path": adapter})
+
+
+def test_start_from_brings_the_adapters_scale_and_system_prompt(finetune, tmp_path):
+    first = finetune({"lora.alpha": 4, "data.system": "weave", "train.steps": 2}).output
+    more = finetune({"lora.start_from": first, "eval.at_start": True, "train.steps": 1, "output": tmp_path / "more"})
+    assert column(more.output, split="valid")[0] == pytest.approx(column(first, split="valid")[-1], abs=1e-5)
+
+
+def test_an_adapter_of_the_first_release_is_not_rescaled(finetune, tmp_path):
+    file = finetune({"train.steps": 1}).output / "final/treadle.json"
+    metadata = json.loads(file.read_text())
+    metadata["recipe"]["lora"] = {key: metadata["recipe"]["lora"][key] for key in ("r", "alpha", "dropout", "targets")}
+    file.write_text(json.dumps(metadata))
+    with pytest.raises(InputError, match=r"lora\.rslora is True, but the adapter .* has False"):
+        finetune({"model.path": file.parent, "lora.rslora": True, "output": tmp_path / "more"})
+
+
+def test_going_on_never_moves_the_adapters_base(finetune, tmp_path):
+    base = finetune({"lora": None, "train.steps": 1}).output
+    adapter = finetune({"model.path": base, "train.steps": 1, "output": tmp_path / "adapter"}).output
+    with pytest.raises(InputError, match="is an input of this run"):
+        finetune({"model.path": adapter}, restart=True)
 
 
 def test_a_misspelt_module_is_named(finetune):

@@ -21,6 +21,7 @@ import treadle
 from tests import helpers
 from tests.helpers import arguments, assert_identical_runs, assert_same_run, column
 from treadle import InputError, TreadleError
+from treadle.distributed.process import restoring_process
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -80,8 +81,8 @@ def test_other_rows_are_refused_on_resuming_and_leave_no_trace(finetune, pairs):
         ({"train": []}, "Pass one split"),
         (["text"], r"train_data\[0\] is a str"),
         ([{"text": "a"}, {"text": b"b"}], r"train_data\[1\] can't be stored: it holds a bytes"),
-        ([], "train_data.jsonl is empty"),
-        ([{"text": "a"}, {"txet": "b"}], r"train_data.jsonl, line 2"),
+        ([], "^train_data is empty"),
+        ([{"text": "a"}, {"txet": "b"}], r"^train_data\[1\]: the row has txet"),
     ],
 )
 def test_bad_rows(passed, message, finetune, tmp_path):
@@ -165,6 +166,21 @@ def test_a_hook_sees_the_trained_model_and_changes_nothing(changes, tolerance, j
     helpers.assert_identical_checkpoints(hooked.output, plain.output)
 
 
+def sample_to_different_lengths(recipe):
+    def sample(run):
+        run.model.generate(torch.arange(3, 9)[None], max_new_tokens=2 + 3 * run.is_main, do_sample=True)
+
+    return treadle.train(recipe, hooks=sample).finished
+
+
+@pytest.mark.parametrize(
+    "layout", [{"parallel.backend": "fsdp"}, {"parallel.zero_stage": 3}], ids=["fsdp", "deepspeed"]
+)
+def test_replies_may_end_at_different_times_on_sharded_ranks(layout, jobs, finetuning):
+    recipe = helpers.recipe("finetune", finetuning, layout | {"train.steps": 2})
+    assert jobs[2].call(sample_to_different_lengths, recipe) == [True, True]
+
+
 def test_what_a_hook_logs_joins_that_steps_line_and_the_trackers(finetune):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -213,6 +229,7 @@ def test_an_error_on_one_rank_names_its_line_and_ends_all(key, line, cli, finetu
         ({"objective": lambda logprobs, batch: batch.per_target("trust")}, "has no trust; its other columns are: none"),
         ({"hooks": ["mine.py:hook"]}, r"must be a function that takes \(run\)"),
         ({"hooks": [lambda run: run.log({"loss": 1})]}, "can't take the name 'loss'"),
+        ({"hooks": [lambda run: run.state.update(by_step={1: 0.5})]}, "would come back changed"),
         ({"hooks": [lambda run: run.state.update(best=torch.ones(1))]}, "what a checkpoint can't hold"),
     ],
 )
@@ -296,6 +313,25 @@ def test_the_api_leaves_the_process_as_it_found_it(finetune, finetuning, mine, c
     treadle.generate(output, "wool", max_tokens=2, seed=1)
     assert str(mine.parent) not in sys.path
     assert process_state() == before and not {"RANK", "WORLD_SIZE", "DS_ACCELERATOR"} & os.environ.keys()
+
+
+@pytest.mark.parametrize("before", ["highest", "high"])
+def test_tf32_is_put_back(before):
+    with restoring_process():
+        torch.set_float32_matmul_precision(before)
+        with restoring_process():
+            torch.backends.cuda.matmul.allow_tf32 = before == "highest"  # as a run on CUDA sets it
+        assert (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.allow_tf32) == (
+            before,
+            before == "high",
+        )
+
+
+def test_a_seeded_chat_draws_one_stream_of_its_own(tiny_model):
+    seeded, plain = (treadle.Chat(tiny_model(), max_tokens=6, seed=seed) for seed in (5, None))
+    replies = [seeded.say(text) for text in ("red", "wool")]
+    torch.manual_seed(5)
+    assert [plain.say(text) for text in ("red", "wool")] == replies
 
 
 def test_progress_in_a_real_notebook_kernel(pretraining):

@@ -274,3 +274,24 @@ def test_the_output_alone_resumes_a_run(cli, finetune, tmp_path):
 def test_a_checkpoint_never_grants_remote_code(finetune):
     finetune({"model.trust_remote_code": True, "train.stop_at": 1})
     assert "trust_remote_code: false" in (finetune().output / "recipe.yaml").read_text()
+
+
+def test_a_run_forked_from_a_checkpoint_logs_apart(pretrain, tmp_path):
+    first = pretrain({"log.dir": tmp_path / "logs", "log.name": "first", "train.stop_at": 1}).output
+    forked = pretrain({"train.resume": first, "train.stop_at": 2, "output": tmp_path / "forked"}).output
+    settings = treadle.Recipe.load(forked / "recipe.yaml").log
+    assert (settings.dir, settings.name) == (None, None)
+
+
+def test_another_method_is_refused_with_the_way_on(finetune):
+    finetune({"lora": None, "train.stop_at": 1})
+    with pytest.raises(InputError, match="had no lora, so to go on, add lora=null"):
+        finetune()
+
+
+def test_damaged_lines_of_metrics_are_passed_over(finetune):
+    for changes, steps in (({"train.stop_at": 2}, 2), ({}, 6), ({}, 6)):
+        outcome = finetune(changes)
+        assert [line["step"] for line in outcome.metrics if line["split"] == "train"] == [*range(1, steps + 1)]
+        with (outcome.output / "metrics.jsonl").open("ab") as file:
+            file.write(b'\n\xff\n[1]\n{"loss": 1}\n')

@@ -12,7 +12,7 @@ from tests import helpers
 from tests.helpers import arguments, assert_same_run, column
 from treadle.backends.single import Single
 from treadle.errors import DivergedError, RetryError
-from treadle.model import attention, lora
+from treadle.model import attention, head, lora
 from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Batch
 
@@ -101,6 +101,15 @@ def test_rounding_alone_turns_nothing_off(name, method):
     for precision in ("fp32", "bf16", "fp16"):
         recipe = treadle.Recipe.load("finetune", method | {"train.precision": precision})
         assert disagreement(helpers.tiny_config(name), recipe, torch.device("cpu"), True, precision != "fp16") is None
+
+
+def test_the_self_check_takes_the_path_of_a_users_objective(finetune, monkeypatch, capsys):
+    backward = head._Logprobs.backward
+    finetune({"train.precision": "bf16", "train.stop_at": 1}, objective=lambda logprobs, batch: -logprobs)
+    assert "self-check" not in capsys.readouterr().err
+    monkeypatch.setattr(head._Logprobs, "backward", staticmethod(lambda ctx, grad: backward(ctx, grad.flip(0))))
+    finetune({"train.precision": "bf16", "train.stop_at": 2}, objective=lambda logprobs, batch: -logprobs)
+    assert "The fast path is turned off" in capsys.readouterr().err
 
 
 def train_with_room_for(tokens, recipe, rank=None, restart=False):

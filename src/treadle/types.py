@@ -62,7 +62,8 @@ class Batch:
         """A numeric column of the data, with each example's value repeated for each of its targets."""
         name = column.strip().lower()
         if lacking := [extras for extras in self.extras if name not in extras]:
-            raise KeyError(f"an example has no {column}; its other columns are: {', '.join(lacking[0]) or 'none'}")
+            others = ", ".join(lacking[0]) or "none (rows of text keep theirs only with data.pack=false)"
+            raise KeyError(f"an example has no {column}; its other columns are: {others}")
         values = np.array([float(extras[name]) for extras in self.extras], np.float32)
         return to_device(torch.from_numpy(values.repeat(self.target_counts)), self.target_ids.device)
 

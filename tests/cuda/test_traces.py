@@ -98,6 +98,22 @@ def test_other_settings(model, settings, options, trace, record_property):
     assert_tuned(result)
 
 
+def test_a_users_objective_and_hook(trace, record_property, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "loss = lambda p, batch: -p * p.detach().exp()\nhook = lambda run: run.log({'a': 1})"
+    )
+    code = {"objective": f"{tmp_path}/mine.py:loss", "hooks": f"{tmp_path}/mine.py:hook"}
+    result = trace("llama-1b", METHODS["full"] | PATHS["regions"] | code, gib=24)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+
+
+def test_dora_and_whole_modules(trace, record_property):
+    result = trace("qwen3-0.6b", PATHS["regions"] | {"lora.dora": True, "lora.train_also": "lm_head"}, gib=24)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("model", ["qwen3-0.6b", "gemma2-2b", "olmoe-7b"])
 def test_packed_examples_compile_once(model, path, trace, record_property):

@@ -1,6 +1,7 @@
 """Rows that are passed from Python, written as JSON lines so that they are read and stored like any other source."""
 
 import json
+import re
 from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,13 @@ def write_rows(rows: Any, path: Path) -> Path:
             except (TypeError, ValueError, RecursionError) as error:
                 raise InputError(f"{path.stem}[{number}] can't be stored: {error}. Drop that column.") from None
     return path
+
+
+def in_terms_of_rows(message: str, folder: str) -> str:
+    """A message about the files that `write_rows` wrote into `folder`, with `train_data[0]` for line 1 and so on."""
+    place = rf"{re.escape(folder)}/(\w+)\.jsonl(?:, line (\d+))?"
+    message = re.sub(place, lambda found: f"{found[1]}[{int(found[2]) - 1}]" if found[2] else found[1], message)
+    return message.replace("_data is empty. Point to a file with rows in it.", "_data is empty. Pass some rows.")
 
 
 def _plain(value: Any) -> Any:

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 import torch._dynamo.config
@@ -27,7 +28,14 @@ def restoring_process() -> Iterator[None]:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(hardware.reset_allocator)
-        stack.callback(setattr, torch.backends.cuda.matmul, "fp32_precision", torch.backends.cuda.matmul.fp32_precision)
+        # torch keeps TF32 in an old setting and in new ones, and its getters raise if they disagree.
+        backends: Any = torch.backends
+        for matmul in (backends.cuda.matmul, backends.mkldnn.matmul):
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        old_setting = "highest"
+        with suppress(RuntimeError):  # the caller has used only the new ones
+            old_setting = torch.get_float32_matmul_precision()
+        stack.callback(torch.set_float32_matmul_precision, old_setting)
         for name in COMPILER_SETTINGS:
             stack.callback(setattr, torch._dynamo.config, name, getattr(torch._dynamo.config, name))
         for name in VARIABLES:

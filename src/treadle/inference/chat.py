@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -56,6 +57,7 @@ class Chat:
             raise InputError("--system needs a model that chats, and no --raw.")
         self._system = [{"role": "system", "content": system}] if system else []
         self._max_tokens, self._temperature, self._seed = max_tokens, temperature, seed
+        self._random_state: torch.Tensor | None = None
         self.turns: list[dict[str, str]] = []
 
     def say(self, text: str, show: Callable[[str], None] = lambda text: None) -> str:
@@ -70,12 +72,21 @@ class Chat:
                 log.warning("The %d oldest turns no longer fit in the model's context, and are forgotten.", forgotten)
             with restoring_process():
                 self.generator.load()  # which draws numbers of its own
-            with nullcontext() if self._seed is None else restoring_process():
-                if self._seed is not None:
-                    torch.manual_seed(self._seed % 2**64)
-                    self._seed += 1
+            with nullcontext() if self._seed is None else self._own_random_numbers(self._seed):
                 reply, is_whole = self.generator.generate(ids, self._max_tokens, self._temperature, show)
             if not is_whole:
                 log.info("\nStopped at --max-tokens %d.", self._max_tokens)
             self.turns = [*turns, {"role": "assistant", "content": reply}] if self.generator.is_chat else []
             return reply
+
+    @contextmanager
+    def _own_random_numbers(self, seed: int) -> Iterator[None]:
+        """One seeded stream for the whole conversation, apart from the process's."""
+        device = self.generator.device
+        source: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        with restoring_process():
+            torch.manual_seed(seed % 2**64)
+            if self._random_state is not None:
+                source.set_rng_state(self._random_state)
+            yield
+            self._random_state = source.get_rng_state()

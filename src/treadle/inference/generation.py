@@ -20,7 +20,7 @@ class Generator:
         self._saved, self._tokenizer = saved, saved.tokenizer
         self.is_chat = bool(saved.tokenizer.chat_template) and saved.metadata.chat is not False and not raw
         self.context = context_length(saved.config)
-        self._device, self._dtype = hardware.device_and_dtype(
+        self.device, self._dtype = hardware.device_and_dtype(
             settings.train.device, settings.train.precision, saved.config
         )
         self._model: Any = None
@@ -44,7 +44,7 @@ class Generator:
         return ids
 
     def load(self) -> None:
-        self._model = self._model or self._saved.load(self._device, self._dtype)
+        self._model = self._model or self._saved.load(self.device, self._dtype)
 
     def generate(
         self, ids: list[int], max_tokens: int, temperature: float, show: Callable[[str], None] = lambda text: None
@@ -63,8 +63,8 @@ class Generator:
         options = sampling if temperature > 1e-5 else {"do_sample": False, "repetition_penalty": 1.0}
         window = ids
         while (room := min(max_tokens - len(stream.new), context - len(window))) and not stream.stopped:
-            inputs = torch.tensor([window], device=self._device)
-            with torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
+            inputs = torch.tensor([window], device=self.device)
+            with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32):
                 mask = torch.ones_like(inputs)
                 self._model.generate(
                     inputs,

@@ -134,7 +134,13 @@ class Saved:
         if any(hasattr(end, "base_layer") for end in ends):  # merging into one would change its tied twin too
             head = getattr(ends[1], "base_layer", ends[1])
             head.weight = torch.nn.Parameter(head.weight.clone())
-        return adapted.merge_and_unload()
+        model = adapted.merge_and_unload()
+        # PEFT's copies of `modules_to_save` have configs of their own, which a change of attention would not reach.
+        shared = {type(each): each for each in (model.config, model.config.get_text_config())}
+        for module in model.modules():
+            if type(own := vars(module).get("config")) in shared:
+                module.config = shared[type(own)]
+        return model
 
 
 def _resolve(path: str) -> tuple[str, Checkpoint | None]:

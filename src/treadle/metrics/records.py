@@ -1,6 +1,7 @@
 """metrics.jsonl, which forgets what a resumed run is about to do again."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,9 +19,10 @@ class Sink(Protocol):
 class MetricsFile:
     def __init__(self, path: Path, resumed_step: int) -> None:
         self._path = path
-        lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() and resumed_step else []
+        # The test split is scored after the last checkpoint, so it is scored again.
+        kept = [line for line in read_lines(path) if line["step"] <= resumed_step and line["split"] != "test"]
         with writing(path):
-            write_text(path, "".join(line for line in lines if _stands(line, resumed_step)))
+            write_text(path, "".join(json.dumps(line) + "\n" for line in kept if resumed_step))
 
     def write(self, line: Line) -> None:
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
@@ -31,15 +33,10 @@ class MetricsFile:
 
 
 def read_lines(path: Path) -> list[Line]:
-    """Of a file that a launch has just written. There are none if the user has deleted it."""
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]
-
-
-def _stands(text: str, resumed_step: int) -> bool:
-    """Whether a resumed run keeps this line: not if a kill tore it, and not a test score, which is made again."""
-    try:
-        line = json.loads(text)
-    except ValueError:
-        return False
-    return text.endswith("\n") and line["step"] <= resumed_step and line["split"] != "test"
+    """Without any line that a kill tore or an editor damaged."""
+    lines = []
+    for text in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            if isinstance((line := json.loads(text))["step"], int) and line["split"] and text.endswith(b"\n"):
+                lines.append(line)
+    return lines

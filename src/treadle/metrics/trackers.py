@@ -30,6 +30,12 @@ MLFLOW_DEFAULTS = {  # MLflow takes these only from the environment
 }
 
 
+def require_trackers(recipe: Recipe) -> None:
+    with _default_variables(MLFLOW_DEFAULTS):  # MLflow sets its telemetry up as it is imported
+        for name in {"wandb", "mlflow"} & set(recipe.log.to):
+            import_extra(name)
+
+
 def start_trackers(recipe: Recipe, resumed_step: int) -> list[Sink]:
     settings, run = recipe.log, RunFolder(Path(recipe.output))
     names = settings.project, settings.name or run.path.name

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
+from treadle.checkpoint.metadata import METADATA, ModelMetadata
 from treadle.errors import InputError, first_line
 from treadle.recipe.parsing import read_mapping
 
@@ -24,6 +25,11 @@ def model_file(path: str, name: str) -> Path | None:
         return Path(cached_file(path, name))
     except (OSError, ValueError, TypeError):
         return None
+
+
+def stored_metadata(path: str) -> ModelMetadata:
+    file = model_file(path, METADATA)
+    return ModelMetadata.read(file.parent) if file else ModelMetadata()
 
 
 def adapter_base(path: str) -> str | None:

@@ -3,6 +3,7 @@ with its adapters or ternary layers, and through the compiler if that is on."""
 
 import copy
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from treadle.errors import TreadleError, first_line
 from treadle.model import self_check
 from treadle.model.assembly import make_trainee
 from treadle.model.config import context_length
+from treadle.model.predictions import Predictions
 from treadle.model.ternary.choice import choose_layout
 from treadle.model.transforms import transforms_for
 from treadle.model.wrapper import ModelWithLoss, expert_count
@@ -55,13 +57,14 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
         try:
             model = _small_model(config, recipe, dtype)
             batch = _batch(RAGGED_LENGTHS if ragged else EVEN_LENGTHS, context_length(config))
-            exact = _results(_trainee(model, recipe, torch.device("cpu"), torch.float32), batch, torch.device("cpu"))
-            rounded = _results(_trainee(model, recipe, device, dtype), batch, device)
+            results = partial(_results, batch=batch, by_target=bool(recipe.objective))
+            exact = results(_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
+            rounded = results(_trainee(model, recipe, device, dtype), device)
         except Exception as error:  # any architecture, so any failure
             raise NoReferenceError(f"a small copy's own forward pass fails ({first_line(error):.120})") from None
         try:
             fast = _trainee(model, recipe, device, dtype, packed, compile, regions, ragged)
-            actual = _results(fast, batch, device)
+            actual = results(fast, device)
         except Exception as error:  # a kernel that this device lacks, or a compiler that does not work here
             return f"it fails ({first_line(error):.120})"
     tolerance = TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE
@@ -135,8 +138,13 @@ def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
     return Batch(ids, positions, torch.arange(len(ids)), targets, lengths, lengths)
 
 
-def _results(trainee: Trainee, batch: Batch, device: torch.device) -> dict[str, Tensor]:
-    loss = trainee.module(batch.to(device))["loss"]
+def _results(trainee: Trainee, device: torch.device, batch: Batch, by_target: bool) -> dict[str, Tensor]:
+    """`by_target` takes the path of a user's objective, with a weight for each target."""
+
+    def weighted(predictions: Predictions) -> dict[str, Tensor]:
+        return {"loss": -(predictions.logprobs() * torch.linspace(0, 2, len(batch.target_ids), device=device)).sum()}
+
+    loss = trainee.module(batch.to(device), *[weighted] if by_target else [])["loss"]
     loss.backward()
     trainable = {name: parameter for name, parameter in trainee.named_parameters().items() if parameter.requires_grad}
     gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trainable.items()}

@@ -8,7 +8,6 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import is_checkpoint
 from treadle.data.bpe import trained_tokenizer
@@ -16,7 +15,7 @@ from treadle.data.corpus import SPLITS, Corpus
 from treadle.data.sources import BUILT_IN, Sources, is_hub_id, locate_all
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError, first_line
-from treadle.model.adapter_files import adapter_base, lora_settings, model_file
+from treadle.model.adapter_files import adapter_base, lora_settings, model_file, stored_metadata
 from treadle.model.config import Models, context_length, preset_config, row_length, stored_config
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import variant_of
@@ -43,7 +42,7 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
         recipe = _with_adapter_unfolded(recipe, model_folder(recipe.model.path))
     paths = {
         "model.path": recipe.model.path,
-        "lora.start_from": recipe.lora and recipe.lora.start_from and model_folder(recipe.lora.start_from),
+        "lora.start_from": recipe.lora.start_from if recipe.lora else None,
         "tokenizer.path": recipe.tokenizer.path,
         "tokenizer.chat_template": recipe.tokenizer.chat_template,
         "train.resume": recipe.train.resume,
@@ -72,23 +71,29 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
 
 
 def _with_adapter_unfolded(recipe: Recipe, path: str) -> Recipe:
-    """An adapter in `model.path` stands for its base, its tokenizer, its `lora` settings and its weights."""
-    if not (base := adapter_base(path)):
-        return recipe.replace({"model.path": path})
-    if not recipe.lora:
+    """An adapter in `model.path` stands for its base and for `lora.start_from`. That brings the adapter's `lora`
+    settings, tokenizer, changes to the configuration and system prompt."""
+    base = adapter_base(path)
+    if base and not recipe.lora:
         raise InputError(f"model.path: {path} is a LoRA adapter. To train it in full, merge it with `treadle export`.")
-    metadata = ModelMetadata.read(Path(path))
-    settings = (metadata.recipe or {}).get("lora") or lora_settings(path)
-    changes = {f"lora.{key}": value for key, value in (settings | {"start_from": path}).items()}
-    for key in sorted(changes.keys() & recipe.stated_keys()):
-        if key == "lora.dropout":
-            del changes[key]
-        elif (ours := recipe.to_dict()["lora"][key.removeprefix("lora.")]) not in (changes[key], None):
-            raise InputError(f"{key} is {ours}, but the adapter {path} has {changes[key]}. Leave it out.")
-    if not recipe.tokenizer.path and model_file(path, "tokenizer_config.json"):
-        changes["tokenizer.path"] = path
-    log.info("The adapter %s goes on training, on its base %s.", path, base)
-    return recipe.replace(changes | {"model.path": base, "model.config": metadata.config | recipe.model.config})
+    changes: dict[str, Any] = {"model.path": base or path}
+    if not recipe.lora or not (adapter := path if base else recipe.lora.start_from):
+        return recipe.replace(changes)
+    metadata = stored_metadata(adapter := model_folder(adapter, "lora.start_from"))
+    if not adapter_base(adapter):
+        raise InputError(f"lora.start_from: {adapter} is no adapter: it has no adapter_config.json.")
+    stored = metadata.recipe or {"lora": lora_settings(adapter), "data": {}}
+    for name, theirs in Recipe.from_dict({"lora": stored["lora"]}).to_dict()["lora"].items():
+        is_stated, ours = f"lora.{name}" in recipe.stated_keys(), getattr(recipe.lora, name)
+        if is_stated and ours != theirs and name not in ("dropout", "start_from"):
+            raise InputError(f"lora.{name} is {ours}, but the adapter {adapter} has {theirs}. Leave it out.")
+        changes[f"lora.{name}"] = ours if is_stated else theirs
+    if not recipe.tokenizer.path and model_file(adapter, "tokenizer_config.json"):
+        changes["tokenizer.path"] = adapter
+    if not recipe.sets("data.system"):
+        changes["data.system"] = stored["data"].get("system")
+    log.info("The adapter %s goes on training, on %s.", adapter, base or path)
+    return recipe.replace(changes | {"lora.start_from": adapter, "model.config": metadata.config | recipe.model.config})
 
 
 def _downloaded(name: str, cache: str, with_weights: bool) -> str:

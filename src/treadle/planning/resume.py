@@ -67,10 +67,12 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     """Take each key that the recipe leaves at a default from the checkpoint, so that a new default changes no run."""
     stored = Recipe.from_dict(checkpoint.state["recipe"])
     before, now = (dict(leaves(each.to_dict())) for each in (stored, recipe))
-    # A method that only one of them has is a change, and is refused later.
+    # A method that only one of them has is refused later: `ternarize` must not go on with a LoRA run.
     skipped = [*NOT_INHERITED, *(name for name in METHODS if not getattr(stored, name) or not getattr(recipe, name))]
     if stored.distill and stored.distill.teacher == stored.model.path:  # the teacher moves with the model
         skipped.append("distill.teacher")
+    if not checkpoint.path.is_relative_to(Path(recipe.output).absolute()):  # a new run, which must not log as the old
+        skipped += ["log.dir", "log.name"]
     changes = {}
     for key, value in before.items():
         group = next((rivals for rivals in RIVALS if key in rivals), (key,))
@@ -110,6 +112,10 @@ def reconcile(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         for key in sorted(before.keys() | now.keys())
         if key.startswith(CURVE_SECTIONS) and key not in COMPARED_OTHERWISE and before.get(key) != now.get(key)
     }
+    for name in METHODS:
+        if (name in before) != (name in now):  # only a section that is null is a leaf
+            remedy = f"add {name}=null" if name in before else f"add {name}={{}}"
+            raise _refusal([f"the run had {'no ' if name in before else ''}{name}, so to go on, {remedy}"], checkpoint)
     if refused := [text for key, text in differences.items() if key not in accepted]:
         raise _refusal(refused, checkpoint)
     for text in differences.values():

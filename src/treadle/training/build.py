@@ -15,6 +15,7 @@ from treadle.backends.single import Single
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError, import_extra
 from treadle.export.formats import report_exports
+from treadle.metrics.trackers import require_trackers
 from treadle.model import device_check
 from treadle.model.assembly import build_model, make_trainee
 from treadle.model.four_bit import preload_bitsandbytes
@@ -36,6 +37,7 @@ class Learner:
     backend: Backend
     wrapped: ModelWithLoss  # inside the backend
     transforms: list[Transform]
+    shards_weights: bool
 
 
 def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machine:
@@ -51,8 +53,7 @@ def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machi
     if recipe.model.load_in_4bit:
         preload_bitsandbytes()
         import_extra("bitsandbytes", "qlora")
-    for tracker in {"wandb", "mlflow"} & set(recipe.log.to):
-        import_extra(tracker)
+    require_trackers(recipe)
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
     abilities = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
     return Machine(device.type, memory, ranks.world_size, *abilities)
@@ -114,4 +115,4 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
     else:
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](*common)
     hardware.tune_allocator(device, frugal=parallel.shards_weights)
-    return Learner(backend, wrapped, transforms)
+    return Learner(backend, wrapped, transforms, parallel.shards_weights)

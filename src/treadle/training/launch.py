@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle.data.in_memory import write_rows
+from treadle.data.in_memory import in_terms_of_rows, write_rows
 from treadle.distributed.stopping import Outcome, Stopper
 from treadle.distributed.supervisor import launched_ranks, on_ranks
 from treadle.errors import InputError, RetryError
@@ -36,7 +36,7 @@ def train(
     train_data: Any = None,
     valid_data: Any = None,
     objective: Callable | None = None,
-    hooks: Sequence[Callable] | Callable = (),
+    hooks: Sequence[Callable] | Callable | None = (),
 ) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
@@ -58,7 +58,7 @@ def train(
                 if getattr(recipe.data, split):
                     raise InputError(f"{split}_data is passed, and the recipe has data.{split}. Keep one.")
                 rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
-        hooks = list(hooks) if isinstance(hooks, list | tuple) else [hooks]  # type: ignore[list-item]
+        hooks = [hooks] if callable(hooks) else list(hooks or ())
         request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks)
         while True:
             try:
@@ -66,6 +66,9 @@ def train(
             except RetryError:
                 if launched_ranks() > 1:  # only their launcher can start the other ranks again
                     raise
+            except InputError as error:
+                error.args = (in_terms_of_rows(str(error), scratch),)
+                raise
             request = replace(request, restart=False)
             while gc.collect():  # the failed attempt's tensors; one pass leaves those that a finalizer held
                 pass

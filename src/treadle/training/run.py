@@ -77,6 +77,7 @@ def run_rank(request: Request) -> Outcome:
         plan = ranks.together(partial(resolve, asked, sources, checked_machine(asked, ranks, device), checkpoint))
         job, progress = plan.job, Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
         assert job
+        folder.protect_inputs(_inputs(plan.recipe, {}), restart)  # again, now that an adapter's base is known
         _require_same_inputs(job, ranks)
         if progress.step == job.steps == ModelMetadata.read(folder.final).step and not restart:
             log.info("The run is finished: its model is %s. Raise train.steps to extend it.", folder.final)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from treadle.distributed.ranks import Ranks
@@ -49,6 +50,9 @@ class Run:
 
             self._lent.enter_context(model.register_forward_pre_hook(before))
             self._lent.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
+            if self._learner.shards_weights:  # a rank whose reply has ended must go on gathering for the others
+                model.generate = partial(model.generate, synced_gpus=True)
+                self._lent.callback(delattr, model, "generate")
         return model
 
     def log(self, values: dict[str, Any]) -> None:
@@ -70,6 +74,7 @@ class Run:
                 hook(self)
                 try:
                     state = json.dumps(self.state)
+                    _require_unchanged_by_json(self.state)
                 except (TypeError, ValueError) as error:
                     raise hook.error(f"put into run.state what a checkpoint can't hold: {error}.") from None
         finally:
@@ -77,3 +82,10 @@ class Run:
                 self._lent.close()
                 self._lent = None
         return self._logged, json.loads(state)
+
+
+def _require_unchanged_by_json(value: Any) -> None:
+    if isinstance(value, tuple) or (isinstance(value, dict) and not all(isinstance(key, str) for key in value)):
+        raise TypeError(f"{value!r:.40} would come back changed. Use lists, and text for keys")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_unchanged_by_json(item)
