@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -44,11 +45,14 @@ def identity(path: Path) -> tuple:
 def content_hash(path: Path, cache: Path) -> str:
     """A file's SHA-256, remembered by its path, size and change times."""
     memo = cache / "hashes" / digest(identity(path))
-    if not memo.exists():
-        checksum = sha256(path)
-        with writing(memo.parent):
-            write_text(memo, checksum)
-    return memo.read_text()
+    with suppress(OSError):
+        if re.fullmatch(b"[0-9a-f]{64}", remembered := memo.read_bytes()):
+            return remembered.decode()
+    checksum = sha256(path)
+    with writing(memo.parent):  # not synced, which would cost more than hashing a small file: a torn one is not trusted
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(checksum)
+    return checksum
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from treadle.recipe.schema import Data
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+MANY_FILES = 1000
 GROUP_CHARS = 2 << 20  # tokenised at once, on all cores
 
 
@@ -62,6 +63,8 @@ class Encoder:
     def store(self, source: Located, shares: Shares) -> TokenStore:
         if source.container == "megatron":
             return read_megatron(source.files[0], source.files[1], self._cache)
+        if len(source.files) >= MANY_FILES:
+            log.info("Checking the %s files of %s", f"{len(source.files):,}", source.name)
         options = shares if source.container == "text" else self._chat_key
         key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), options)
         folder = self._cache / "stores" / key

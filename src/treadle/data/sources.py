@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -152,16 +152,13 @@ def _listing(file: Path, key: str) -> list:
 
 def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
     """Data files by the split that their names show, or all under "", and how many other files there are."""
-    found = [file for file in _walk(folder) if file.stem.lower() not in NOT_DATA and file.suffix != ".bin"]
+    found = [file for file in _each_once(_walk(folder)) if file.stem.lower() not in NOT_DATA and file.suffix != ".bin"]
     files = [file for file in found if suffix_of(file) in CONTAINERS]
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({', '.join(CONTAINERS)}). For others, use a glob.")
     splits: dict[str, list[Path]] = {}
     for file in files:
-        words = re.findall("[a-z]+", str(file.relative_to(folder)).lower())
-        splits.setdefault(next((word for word in words if word in ("train", *SPLIT_NAMES["valid"])), ""), []).append(
-            file
-        )
+        splits.setdefault(_split_named_by(file.relative_to(folder)), []).append(file)
     splits = (
         {name: splits[name] for name in sorted(splits) if name}
         if "train" in splits and len(splits.keys() - {""}) > 1
@@ -169,6 +166,15 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
     )
     return {name: _one_kind(files, str(folder)) for name, files in splits.items()}, len(found) - sum(
         map(len, splits.values())
+    )
+
+
+def _split_named_by(file: Path) -> str:
+    """The split that a file's path names, or "". A book's title, of three words or more, names none."""
+    title = [word for word in re.split(r"[-_ ]+", file.name.partition(".")[0]) if word.isalpha() and word != "of"]
+    path = file.parent if container_of(file) == "text" and len(title) >= 3 else file
+    return next(
+        (word for word in re.findall("[a-z]+", str(path).lower()) if word in ("train", *SPLIT_NAMES["valid"])), ""
     )
 
 
@@ -185,11 +191,36 @@ def _plain_files(pattern: str) -> list[Path]:
     path = Path(pattern)
     if _is_megatron_prefix(path):
         return [Path(f"{path}.idx"), Path(f"{path}.bin")]
-    matches = [path] if path.exists() else map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    matches = [path] if path.exists() else _matches(path)
     files = {file.with_suffix(".idx") if file.suffix == ".bin" else file for file in matches if file.is_file()}
     if not files:
         raise InputError(f"{pattern}: no such file. Relative paths start from {Path.cwd()}.")
-    return _one_kind(list(files), pattern)
+    return _one_kind(_each_once(files), pattern)
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    """The folders that begin a pattern are names, even if they hold `[` or `*`, as long as they exist."""
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    return _expand(root, pattern.relative_to(root).parts)
+
+
+def _expand(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
+    """As `glob.glob`, whose `**` would follow links round in circles."""
+    if "**" not in parts:
+        yield from (folder / name for name in glob.glob("/".join(parts), root_dir=folder))  # noqa: PTH207
+        return
+    before, after = parts[: parts.index("**")], parts[parts.index("**") + 1 :]
+    for top in _expand(folder, before) if before else [folder]:
+        for inner, _ in _folders(top) if top.is_dir() else ():
+            yield from _expand(inner, after or ["*"])
+
+
+def _each_once(files: Iterable[Path]) -> list[Path]:
+    """Of several names for one file, a real one is kept before a link."""
+    unique: dict[str, Path] = {}
+    for file in sorted(files, key=lambda file: (file.is_symlink(), _natural_order(file))):
+        unique.setdefault(os.path.realpath(file), file)
+    return list(unique.values())
 
 
 def _one_kind(files: list[Path], pattern: str) -> list[Path]:
@@ -205,9 +236,28 @@ def _one_kind(files: list[Path], pattern: str) -> list[Path]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     """The files below a folder, without hidden ones, such as editors' copies, and without runs' folders."""
-    for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if name[0] != "." and not (Path(root, name) / RUN_LOCK).exists()]
-        yield from (Path(root, name) for name in names if name[0] != ".")
+    for inner, names in _folders(folder):
+        yield from (inner / name for name in names if name[0] != ".")
+
+
+def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with the names of its files, once, however many links lead to it."""
+
+    def unreadable(error: OSError) -> None:
+        raise InputError(f"Can't read {error.filename}: {error.strerror}. Fix its permissions, or use a glob.")
+
+    real_top = top.resolve()
+    seen = {real_top}
+    for root, folders, names in os.walk(top, onerror=unreadable, followlinks=True):
+        yield Path(root), names
+        kept = []
+        for inner in sorted((Path(root, name) for name in folders), key=lambda path: (path.is_symlink(), path)):
+            is_hidden = inner.name[0] == "." or os.path.exists(inner / RUN_LOCK)  # noqa: PTH110
+            # A link to a folder above would bring in that folder's other contents.
+            if not is_hidden and (real := inner.resolve()) not in seen and not real_top.is_relative_to(real):
+                seen.add(real)
+                kept.append(inner.name)
+        folders[:] = kept
 
 
 def _natural_order(path: Path) -> list[str | int]:
