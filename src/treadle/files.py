@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,9 @@ from safetensors import SafetensorError
 
 from treadle.errors import TreadleError, first_line
 
+log = logging.getLogger(__name__)
+
+CHECKSUMS = "checksums.json"  # of a cache folder's files
 RUN_LOCK = ".treadle.lock"  # also marks its folder as a run's
 
 
@@ -138,17 +142,35 @@ def recover(parent: Path) -> None:
             previous.rename(folder)
 
 
-def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Fill a cache folder unless it exists. One process per file system builds, and the others wait for its lock."""
-    if not folder.exists():
+def build_once(
+    folder: Path, build: Callable[[Path], None], is_sound_without_checksums: Callable[[Path], bool] = lambda _: False
+) -> Path:
+    """Fill `<cache>/<kind>/<key>` unless it exists and is undamaged. One process per file system builds, and the others
+    wait for its lock."""
+
+    def is_sound() -> bool:
+        try:
+            if not (folder / CHECKSUMS).exists():  # as the first release left it
+                return is_sound_without_checksums(folder)
+            listed = json.loads((folder / CHECKSUMS).read_bytes())
+            return all(content_hash(folder / name, folder.parents[1]) == listed[name] for name in listed)
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    if not is_sound():
         with writing(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
+                if not is_sound():
+                    if (folder / CHECKSUMS).exists():
+                        log.warning("%s is damaged, and is built again.", folder)
                     new_draft(folder)
                     try:
-                        build(draft_of(folder))
+                        build(draft := draft_of(folder))
+                        checksums = {file.name: sha256(file) for file in draft.iterdir() if file.is_file()}
+                        (draft / CHECKSUMS).write_text(json.dumps(checksums))
                         publish(folder)
                     finally:
                         shutil.rmtree(draft_of(folder), ignore_errors=True)
+                    is_sound()  # so that the checksums are remembered under the files' final names
     return folder

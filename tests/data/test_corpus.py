@@ -184,3 +184,15 @@ def test_gsm8k_packs_tightly_and_only_its_answers_are_targets():
     targets = "".join(tokenizer.decode(row.labels[row.labels >= 0].tolist()) for row in rows)
     answers = [json.loads(line)["answer"] for line in path.read_text(encoding="utf-8").splitlines()]
     assert sorted(targets.split("<|im_end|>")[:-1]) == sorted(answers)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize("damage", [lambda file: file.write_bytes(bytes(file.stat().st_size)), os.unlink])
+def test_a_damaged_token_store_is_built_again(damage, has_checksums, finetuning, tmp_path):
+    recipe = helpers.recipe("finetune", finetuning, {"data.cache": tmp_path / "cache"})
+    expected = first_ids(recipe)
+    (store,) = tmp_path.glob("cache/stores/*/")
+    if not has_checksums:
+        (store / "checksums.json").unlink()
+    damage(store / "tokens.bin")
+    assert first_ids(recipe) == expected

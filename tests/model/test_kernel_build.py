@@ -33,3 +33,12 @@ def test_macos_uses_only_the_openmp_runtime_that_torch_has_loaded(tmp_path, monk
 def test_clang_accepts_the_sources():
     command = kernels._command("Darwin", platform.machine())
     subprocess.run([*command, "-fsyntax-only", *kernels.FOLDER.glob("*.cpp")], check=True)
+
+
+def test_a_truncated_library_is_built_again(tmp_path, monkeypatch):
+    sound = Path(kernels.library()._name).parent
+    built = shutil.copytree(sound, tmp_path / "treadle/kernels" / sound.name)
+    os.truncate(built / "kernels.so", 5000)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert kernels.library.__wrapped__()._name == str(built / "kernels.so")
+    assert (built / "kernels.so").stat().st_size > 5000

@@ -3,7 +3,7 @@
 import datetime
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from treadle.data.readers import suffix_of
 from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
 from treadle.data.splits import Shares
-from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore
+from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore, matches_its_fingerprint
 from treadle.data.template import DEFAULT_TEMPLATE, Template
 from treadle.errors import InputError
 from treadle.files import build_once, content_hash, default_cache, digest
@@ -68,7 +68,7 @@ class Encoder:
         options = shares if source.container == "text" else self._chat_key
         key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), options)
         folder = self._cache / "stores" / key
-        return TokenStore.open(build_once(folder, lambda draft: self._compile(source, shares, draft)))
+        return TokenStore.open(build_once(folder, partial(self._compile, source, shares), matches_its_fingerprint))
 
     @cached_property
     def template(self) -> Template:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import digest, sha256
+from treadle.files import content_hash, digest, sha256
 
 FORMAT_VERSION = 1
 NO_TARGET = 2**31 - 1
@@ -43,6 +43,12 @@ class TokenStore:
         except (OSError, ValueError):
             raise InputError(f"The token store {folder} is damaged. Delete it, and it will be built again.") from None
         return cls(**meta["facts"], **arrays)
+
+
+def matches_its_fingerprint(folder: Path) -> bool:
+    meta = json.loads((folder / "store.json").read_bytes())
+    checksums = [content_hash(folder / f"{name}.bin", folder.parents[1]) for name in sorted(meta["arrays"])]
+    return digest(checksums, meta["facts"].get("split_offsets")) == meta["facts"]["fingerprint"]
 
 
 class StoreWriter(ExitStack):
