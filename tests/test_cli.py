@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import treadle
 from tests import helpers
 from tests.helpers import arguments, column
+from treadle.inference.saved import Saved
 
 
 def test_help_imports_no_torch():
@@ -275,3 +276,39 @@ def test_a_folder_source_leaves_out_hidden_copies_and_runs(finetune, chats, tmp_
     inside = {"data.train": tmp_path / "data", "output": tmp_path / "data/run"}
     finetune(inside | {"train.stop_at": 1})
     assert finetune(inside).finished and capsys.readouterr().out.count(": 48 examples") == 2
+
+
+def test_escape_codes_in_data_never_reach_the_terminal(cli, finetuning, tiny_model, tmp_path, monkeypatch):
+    for row in ({"question": "a", "answer": "b", "\x1b[2J": 1}, {"\x1b[2J": 1}):
+        data = helpers.write_jsonl(tmp_path / "data.jsonl", [row])
+        err = cli("inspect", "finetune", *arguments(finetuning | {"data.train": data}))[2]
+        assert "\x1b" not in err and r"\x1b[2j" in err
+    monkeypatch.setattr("treadle.inference.chat.generate", lambda *_, **__: "\x1b[2J")
+    assert cli("generate", tiny_model(), "--prompt", "a")[1] == "\\x1b[2J\n"
+
+
+def test_the_umask_decides_who_reads_a_run(finetune):
+    before = os.umask(0o027)
+    try:
+        output = finetune({"train.steps": 1}).output
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in output.rglob("*") if file.is_file()} == {0o640}
+
+
+@pytest.mark.parametrize(("layers", "problem"), [(3, "has no weights for"), (1, "has no place for")])
+def test_a_checkpoint_is_not_opened_as_another_model(layers, problem, pretrain, text):
+    checkpoint = pretrain({"train.steps": 1}).output / "checkpoints/step-00000001"
+    with pytest.raises(treadle.InputError, match=problem):
+        treadle.evaluate(checkpoint, text, {"model.config.num_hidden_layers": layers})
+
+
+def test_a_model_from_the_hub_brings_its_metadata(pretrain, text, tmp_path, monkeypatch):
+    final, repository = pretrain({"train.steps": 1}).output / "final", tmp_path / "hub/models--someone--plays"
+    shutil.copytree(final, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert Saved.find("someone/plays", treadle.Recipe()).metadata == Saved.find(final, treadle.Recipe()).metadata
+    assert treadle.evaluate("someone/plays", text) == treadle.evaluate(final, text)

@@ -85,7 +85,9 @@ def test_kills_at_random_moments_leave_no_trace(pretrain, pretraining, tmp_path)
     assert_identical_runs(pretrain(common).output, whole)
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 129)]
+)
 def test_a_signal_checkpoints_and_a_second_run_is_locked_out(number, code, pretrain, pretraining, tmp_path):
     process = helpers.start_command("pretrain", *helpers.arguments(pretraining | {"train.steps": 100_000}))
     try:
@@ -98,6 +100,32 @@ def test_a_signal_checkpoints_and_a_second_run_is_locked_out(number, code, pretr
         process.kill()
     assert process.exitcode == code
     assert checkpoints(tmp_path / "run") == column(tmp_path / "run", "step")[-1:]
+
+
+def train_into_a_closed_pipe(recipe):
+    reader, writer = os.pipe()
+    os.close(reader)
+    sys.stdout, sys.stderr = (os.fdopen(os.dup(writer), "w") for _ in range(2))
+    sys.exit(treadle.train(recipe, hooks=lambda run: run.step == 3 and signal.raise_signal(signal.SIGINT)).exit_code)
+
+
+def test_ctrl_c_with_nobody_reading_still_checkpoints(pretraining, tmp_path):
+    process = helpers.processes.Process(
+        target=train_into_a_closed_pipe, args=(helpers.recipe("pretrain", pretraining),)
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == 130 and checkpoints(tmp_path / "run") == [3]
+
+
+def test_a_run_that_is_extended_is_unfinished_until_it_ends(pretrain, text, capsys):
+    first = helpers.weights(pretrain({"train.steps": 2}).output / "final")
+    output = pretrain({"train.steps": 5, "train.stop_at": 3}).output
+    assert not (output / "final").exists()
+    assert all(tensor.equal(first[name]) for name, tensor in helpers.weights(output / "final.old-1").items())
+    treadle.evaluate(output, text)
+    assert "step-00000003" in capsys.readouterr().err
+    assert pretrain({"train.steps": 5}).finished and (output / "final").is_dir()
 
 
 def test_time_limits(pretrain):

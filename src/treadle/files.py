@@ -113,6 +113,8 @@ def publish(folder: Path) -> None:
     """Put the folder's draft in its place. After a kill, `recover` finds the old version or the new one."""
     draft, previous = draft_of(folder), folder.with_name(f".{folder.name}.previous")
     for path in [*draft.rglob("*"), draft]:
+        if path.is_file():  # safetensors 0.8 writes with mode 600, where the umask should decide
+            path.chmod(draft.stat().st_mode & 0o666)
         sync(path)
     if folder.exists():
         folder.rename(previous)

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
 from tests import helpers
-from treadle.cli.views import printable
+from treadle.errors import printable
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "overrides": ["train.precision=fp32"]}
 

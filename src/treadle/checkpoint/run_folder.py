@@ -102,14 +102,22 @@ class RunFolder:
     def set_aside(self) -> None:
         """Move the run to the first free `<folder>.old-N`."""
         if contents := self._names() - {RUN_LOCK, self.rows.name, self.out_of_memory.name}:
-            names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in itertools.count(1))
-            aside = next(name for name in names if not name.exists())
-            aside.mkdir()
+            (aside := _free_name(self.path)).mkdir()
             (aside / RUN_LOCK).touch()
             # Checkpoints go last: after a kill half way, the old run can still be resumed.
             for name in sorted(contents, key=lambda name: name == self.checkpoints.name):
                 (self.path / name).rename(aside / name)
             log.info("Moved the old run to %s", aside)
 
+    def reopen(self) -> None:
+        """Only a finished run has a `final/`, so one that goes on keeps its former model under another name."""
+        if self.final.exists():
+            log.info("The model that the run ended with before is now %s", self.final.rename(_free_name(self.final)))
+
     def _names(self) -> set[str]:
         return {path.name for path in self.path.iterdir()} - HARMLESS
+
+
+def _free_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())

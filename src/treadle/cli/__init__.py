@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli.help import common_keys
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, TreadleError, printable
 
 app = typer.Typer(
     help="Train any Hugging Face causal language model from one recipe.",
@@ -194,11 +194,8 @@ def generate(
     """Print a model's reply to a prompt, or its continuation."""
     from treadle.inference import chat
 
-    print(
-        chat.generate(
-            model, prompt, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides
-        )
-    )
+    options: dict = {"max_tokens": max_tokens, "temperature": temperature, "raw": raw, "seed": seed}
+    print(printable(chat.generate(model, prompt, overrides=overrides, **options)))
 
 
 @app.command(epilog=common_keys("chat"))
@@ -271,7 +268,6 @@ def convert(
 ) -> None:
     """Print an axolotl or LLaMA-Factory config as a recipe, and name the keys that have no equal."""
     from treadle.cli.compat import convert
-    from treadle.cli.views import printable
 
     converted = convert.convert(Path(file).expanduser(), nproc)
     typer.echo(converted.recipe.encode(), nl=False)  # recipes are UTF-8 in any locale
@@ -334,5 +330,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(_without_local_rank(sys.argv[1:] if arguments is None else arguments), prog_name="treadle")
     except TreadleError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)

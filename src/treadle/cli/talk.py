@@ -3,8 +3,7 @@
 import sys
 from contextlib import suppress
 
-from treadle.cli.views import printable
-from treadle.errors import InputError
+from treadle.errors import InputError, printable
 from treadle.inference.chat import Chat
 from treadle.metrics import logs
 
@@ -35,5 +34,5 @@ def talk(chat: Chat) -> None:
             except KeyboardInterrupt:
                 print("\nCut short, and left out of the conversation.", end="", file=sys.stderr)
             except InputError as error:
-                print(f"Error: {error}", end="", file=sys.stderr)
+                print(printable(f"Error: {error}"), end="", file=sys.stderr)
             print(flush=True)

@@ -1,12 +1,13 @@
 """`treadle inspect`, `plan` and `doctor` for a person."""
 
-import re
 from itertools import accumulate, groupby
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from treadle.errors import printable
 
 SHOWN_TOKENS = 2048
 
@@ -79,8 +80,3 @@ def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
             title = f"row {number} ({row['source']}), part {part} of {len(row['lengths'])}: {length:,} tokens"
             passages.append((title, row["input_ids"][stop - length : stop], is_target[stop - length : stop]))
     return passages
-
-
-def printable(text: str) -> str:
-    """Data must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer, TokenizersBackend
+from transformers.utils import cached_file
 
+from treadle.checkpoint.metadata import METADATA
 from treadle.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -17,7 +19,7 @@ log = logging.getLogger(__name__)
 def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-        if type(tokenizer) is not TokenizersBackend and _was_saved_as_plain(Path(path)):
+        if type(tokenizer) is not TokenizersBackend and _was_saved_as_plain(str(path)):
             # For qwen2 and some others, transformers 5.27 puts the architecture's splitting in place of the stored one.
             log.warning("AutoTokenizer would misread the tokenizer of %s. Open it with TokenizersBackend.", path)
             tokenizer = TokenizersBackend.from_pretrained(path)
@@ -29,10 +31,12 @@ def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def _was_saved_as_plain(folder: Path) -> bool:
-    if not (folder / "treadle.json").is_file():
+def _was_saved_as_plain(path: str) -> bool:
+    try:
+        _, settings = (cached_file(path, name) for name in (METADATA, "tokenizer_config.json"))
+    except OSError:  # treadle did not write it
         return False
-    return json.loads((folder / "tokenizer_config.json").read_bytes()).get("tokenizer_class") == "TokenizersBackend"
+    return json.loads(Path(settings).read_bytes()).get("tokenizer_class") == "TokenizersBackend"
 
 
 def read_template(path: str) -> str:

@@ -14,8 +14,7 @@ from treadle.recipe.schema import Train
 if TYPE_CHECKING:  # the launcher imports no torch
     from treadle.distributed.ranks import Ranks
 
-EXIT_CODES = {signal.SIGUSR1: 0, signal.SIGTERM: 143, signal.SIGINT: 130}
-_HOOK = 1  # goes between ranks in place of a signal's number, and gives way to one
+EXIT_CODES = {signal.SIGUSR1: 0, signal.SIGTERM: 143, signal.SIGINT: 130, signal.SIGHUP: 129}
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,9 @@ class Pause(NamedTuple):
 @contextmanager
 def handling(handler: Callable[[int, object], None], *signals: signal.Signals) -> Iterator[None]:
     can_handle = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in signals if can_handle}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in signals if can_handle and not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, handler) for number in wanted}
     try:
         yield
     finally:
@@ -48,13 +49,14 @@ class Stopper:
         self._train = train
         self._launched = time.monotonic()
         self._signal = 0
+        self._is_stopped = False
 
     @property
     def is_signalled(self) -> bool:
         return bool(self._signal)
 
     def stop(self) -> None:
-        self._signal = self._signal or _HOOK
+        self._is_stopped = True
 
     def catching(self, *signals: signal.Signals) -> AbstractContextManager[None]:
         """Note these signals for the end of the step. A second Ctrl-C interrupts at once."""
@@ -68,10 +70,11 @@ class Stopper:
 
     def pause_after(self, step: int, ranks: "Ranks") -> Pause | None:
         """The same answer on every rank, whichever of them got a signal or has the faster clock."""
-        if (number := ranks.max(self._signal)) == _HOOK:
-            return Pause("a hook", 0)
+        number, is_stopped = divmod(ranks.max(2 * self._signal + self._is_stopped), 2)  # both in one collective
         if number:
             return Pause(signal.Signals(number).name, EXIT_CODES[signal.Signals(number)])
+        if is_stopped:
+            return Pause("a hook", 0)
         if step == self._train.stop_at:
             return Pause("train.stop_at", 0)
         if self._train.max_minutes and ranks.any(time.monotonic() - self._launched > 60 * self._train.max_minutes):

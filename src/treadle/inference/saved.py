@@ -17,7 +17,7 @@ from treadle.checkpoint.shards import Checkpoint, is_checkpoint, newest_checkpoi
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
-from treadle.model.adapter_files import adapter_base, adapter_tensors, adapter_weights, model_file
+from treadle.model.adapter_files import adapter_base, adapter_tensors, adapter_weights, model_file, stored_metadata
 from treadle.model.config import stored_config
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.ternary.layers import Quantizer
@@ -59,7 +59,7 @@ class Saved:
     def find(cls, location: str | os.PathLike[str], recipe: Recipe) -> "Saved":
         """Open all but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
         path, checkpoint = _resolve(str(location))
-        trust, metadata = recipe.model.trust_remote_code, ModelMetadata.read(Path(path))
+        trust, metadata = recipe.model.trust_remote_code, stored_metadata(path)
         base = adapter_base(path)
         config = stored_config(path if base is None else base, metadata.config | recipe.model.config, trust)
         own = path if base is None or model_file(path, "tokenizer_config.json") else base
@@ -92,9 +92,12 @@ class Saved:
             model = build_empty(self.config, self.trust_remote_code)
             initialize(model, 0, list(modules_outside(model, [])))  # for the buffers that are not stored
             buffers = self.checkpoint.path / BUFFERS
-            model.load_state_dict(
-                self.checkpoint.weights() | (load_file(buffers) if buffers.exists() else {}), strict=False
-            )
+            stored, wanted = self.checkpoint.weights(), dict(model.named_parameters())
+            for name in sorted(stored.keys() | wanted.keys()):
+                if name not in wanted or name not in stored or stored[name].shape != wanted[name].shape:
+                    problem = f"{self.path} has no weights" if name in wanted else "The model has no place"
+                    raise InputError(f"{problem} for {name}, in that shape. Check model.config.")
+            model.load_state_dict(stored | (load_file(buffers) if buffers.exists() else {}), strict=False)
         else:
             model = load_pretrained(
                 self.base or self.path, self.config, torch.float32, self.trust_remote_code, self.metadata.vocab_size

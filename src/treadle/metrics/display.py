@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from treadle.metrics.logs import Unfailing
 from treadle.metrics.records import Line
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,8 @@ REFRESH_SECONDS = 0.5
 class _TerminalBar:
     def __init__(self, first_step: int, last_step: int) -> None:
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=Console(), refresh_per_second=1 / REFRESH_SECONDS)
+        stream: Any = Unfailing(sys.stdout)
+        self._bar = Progress(*columns, console=Console(file=stream), refresh_per_second=1 / REFRESH_SECONDS)
         self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
         self._bar.start()
 

@@ -1,18 +1,46 @@
 """treadle's messages, on the console and in each rank's log file."""
 
 import logging
+import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
+from typing import Any
 
 import transformers
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, printable
 
 log = logging.getLogger("treadle")
+
+
+class Unfailing:
+    """A stream that never raises, as a closed pipe or terminal must not end a run before it is saved."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._attempt(self._stream.write, text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except (OSError, ValueError):
+            # What is still buffered goes nowhere too, or Python's last flush would change the exit code.
+            with suppress(OSError, ValueError), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 class _Console(logging.Handler):
@@ -25,7 +53,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stdout if self._info_on_stdout and not is_warning else sys.stderr
-        print("Warning: " * is_warning + record.getMessage(), file=stream, flush=True)
+        print(printable("Warning: " * is_warning + record.getMessage()), file=Unfailing(stream), flush=True)
 
 
 @contextmanager

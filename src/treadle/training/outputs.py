@@ -36,6 +36,7 @@ def open_folder(folder: RunFolder, recipe: Recipe, rows: dict[str, Path], restar
         is_same = folder.recipe.exists() and folder.recipe.read_text("utf-8") == recipe.to_yaml()
         if restart or (folder.best.exists() and not list_checkpoints(folder.checkpoints) and not is_same):
             folder.set_aside()
+        folder.reopen()
         for file in rows.values():
             with replacing(_place_of(file, folder)) as draft:
                 shutil.copyfile(file, draft)

@@ -100,7 +100,7 @@ def run_rank(request: Request) -> Outcome:
         rank_log.start(folder.log_file(ranks.rank))
         if not ranks.on_main(folder.best.exists):  # as after `train.resume` into a new output
             progress.best_loss = None
-        enter(stopper.catching(signal.SIGTERM, signal.SIGINT))
+        enter(stopper.catching(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         enter(out_of_memory.retrying(plan, folder, progress, stopper))
         pause = training.run(progress, checkpoint, scorers, hooks, stopper)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
