@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from treadle import InputError, Recipe
 from treadle.recipe.json_schema import json_schema
 from treadle.recipe.parsing import bundled_recipes, read_mapping
+from treadle.recipe.schema import known_keys
+from treadle.recipe.suggestions import OTHER_TRAINERS_KEYS
 
 
 def test_overrides_are_yaml():
@@ -96,3 +98,18 @@ def test_the_json_schema_takes_recipes_as_people_write_them():
         validator.validate(Recipe.load(name).to_dict())
     validator.validate({"data": {"train": ["a.txt", {"path": "b.txt"}], "valid": "c.txt"}, "lora": None})
     assert not any(map(validator.is_valid, [{"optim": {"lrr": 1}}, {"train": {"steps": 0}}, {"data": {"train": [{}]}}]))
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        *{"learning_rate": "optim.lr", "train.bf16": "train.precision", "save_steps": "checkpoint.every"}.items(),
+        *{"cutoff_len": "data.seq_len", "train.epoch": "train.epochs", "data.seqlen": "data.seq_len"}.items(),
+        *dict.fromkeys(["neftune_noise_alpha", "flash_attention", "num_workers", "train.label_smoothing"]).items(),
+    ],
+)
+def test_an_unknown_key_gets_the_one_that_means_the_same_or_no_guess(key, meant):
+    with pytest.raises(InputError) as error:
+        Recipe.load("finetune", {key: 1})
+    assert str(error.value).endswith(f"Did you mean {meant}?" if meant else "lists every key.")
+    assert OTHER_TRAINERS_KEYS.keys() <= set(known_keys())

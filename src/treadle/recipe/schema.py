@@ -1,7 +1,6 @@
 """Every recipe key, with its default and its cross-checks."""
 
 import datetime
-import difflib
 import os
 from collections.abc import Mapping
 from operator import attrgetter
@@ -33,6 +32,7 @@ from treadle.recipe.parsing import (
     read_mapping,
     to_yaml,
 )
+from treadle.recipe.suggestions import meant_key
 
 
 def _listed(value: Any) -> Any:
@@ -458,14 +458,6 @@ def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
     return keys
 
 
-def _nearest_key(key: str) -> str:
-    def likeness(known: str) -> float:
-        pairs = [(key.lower(), known), (key.lower().rpartition(".")[2], known.rpartition(".")[2])]
-        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-
-    return max(known_keys(), key=likeness)
-
-
 def _explain(error: ValidationError) -> str:
     known = known_keys()
     problems: dict[str, list[str]] = {}
@@ -474,7 +466,8 @@ def _explain(error: ValidationError) -> str:
         value, message = problem["input"], problem["msg"].removeprefix("Value error, ")
         if problem["type"] in ("extra_forbidden", "invalid_key"):
             key += f".{next(iter(value))}" if isinstance(value, dict) and value else ""
-            problems[f"Unknown key {key}. Did you mean {_nearest_key(key)}?"] = []
+            hint = f"Did you mean {meant}?" if (meant := meant_key(key, known)) else "docs/recipes.md lists every key."
+            problems[f"Unknown key {key}. {hint}"] = []
         elif problem["type"] == "value_error":
             problems[f"In the recipe, {message}."] = []
         else:
