@@ -85,7 +85,7 @@ def test_overwriting_replaces_only_what_an_export_wrote(tiny_model, tmp_path):
         treadle.export_model(tiny_model(), "hf", tmp_path / "link", overwrite=True)
         treadle.export_model(tiny_model(), "gguf", tmp_path / "no-suffix", overwrite=True)
     assert (tmp_path / "link").is_symlink() and (tmp_path / "target/config.json").exists()
-    (tmp_path / "target/metadata.txt").touch()
+    (tmp_path / "target/notes.txt").touch()
     for format, out, cause in (("hf", "target", "holds notes"), ("gguf", "other.gguf", "not an earlier export")):
         with pytest.raises(treadle.InputError, match=cause):
             treadle.export_model(tiny_model(), format, tmp_path / out, overwrite=True)
