@@ -17,7 +17,6 @@ from treadle.data.passages import passages, split_passages
 from treadle.data.shapes import Chat, Items, Tokens
 from treadle.data.sources import Located, locate
 from treadle.data.splits import WHOLE, Shares, split_points
-from treadle.data.store import FORMAT_VERSION
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
 from treadle.files import build_once, digest
@@ -25,6 +24,7 @@ from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 1
 END_OF_TEXT = "<|endoftext|>"
 BPE_SAMPLE_CHARS = 32 << 20
 

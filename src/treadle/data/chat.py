@@ -8,6 +8,7 @@ after the previous mark and the generation prompt, and ends with the first closi
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -50,11 +51,15 @@ class ChatRenderer:
         if layout is None:
             if not loss_on_all:
                 raise InputError(f"{chat.place}: the chat template alters what turns say. Use data.loss_on=all.")
+            if any(turn.trained is False or turn.parts for turn in chat.turns):
+                raise InputError(
+                    f"{chat.place}: the chat template alters what turns say, so weights can't be honoured."
+                )
             return Rendered(self.template.apply(chat), [], 0)
         if chat.tools and self.template.apply(replace(chat, turns=chat.turns[:2])) == self.template.apply(
             Chat(chat.place, chat.turns[:2], [])
         ):
-            raise _no_tools(chat)
+            raise self._no_tools(chat)
         spans: list[tuple[int, int, bool]] = []
         left_out, anchor = 0, (-1, 0)
         for number, turn in enumerate(chat.turns):
@@ -69,6 +74,7 @@ class ChatRenderer:
             elif is_written and turn.trained is not None:
                 end = layout.ends[number]
                 spans.append((end - len(turn.content.strip()), end, turn.trained))
+            spans += _part_spans(turn, layout.text, layout.ends[number], chat.place) if is_written else []
             if is_written and layout.ends[number] > anchor[1]:
                 anchor = number, layout.ends[number]
         return Rendered(layout.text, spans, left_out)
@@ -120,7 +126,7 @@ class ChatRenderer:
         limit = next(later, len(text))
         content_start = own_end - len(turn.content.strip())
         if any((number, place) not in layout.calls for place in range(len(turn.calls))):
-            raise _no_tools(layout.marked)
+            raise self._no_tools(layout.marked)
         start = anchor[1] + self._opener_length(layout, number, anchor) if number else max(0, content_start)
         if own_end and not self.template.prompts_for_reply and number not in layout.reasoned:
             start = max(start, content_start)
@@ -154,12 +160,21 @@ class ChatRenderer:
                 self._openers[previous.role, ending] = opener, shared(opener)
         return shared(opener)
 
+    def _no_tools(self, chat: Chat) -> InputError:
+        return InputError(
+            f"{chat.place}: the chat template leaves out its tools or tool calls. Set tokenizer.chat_template to one "
+            f"that writes them, such as the bundled one: tokenizer.chat_template={self.template.bundled_with_tools}"
+        )
 
-def _no_tools(chat: Chat) -> InputError:
-    return InputError(
-        f"{chat.place}: the chat template leaves out its tools or tool calls. "
-        "Set tokenizer.chat_template to one that writes them."
-    )
+
+def _part_spans(turn: Turn, text: str, end: int, place: str) -> Iterator[tuple[int, int, bool]]:
+    """Where the parts that have a weight lie. `end` is where the turn's content ends, less any trailing space."""
+    first, last = len(turn.content) - len(turn.content.lstrip()), len(turn.content.rstrip())
+    for start, stop, trained in turn.parts:
+        if (start := max(start, first)) < (stop := min(stop, last)):
+            if text[end - last + start : end - last + stop] != turn.content[start:stop]:
+                raise InputError(f"{place}: the chat template alters a part that has a weight. Weigh the whole turn.")
+            yield end - last + start, end - last + stop, trained
 
 
 def _inline_reasoning(turn: Turn) -> str:

@@ -2,7 +2,7 @@
 
 import datetime
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from treadle.data.packing import best_fit, in_order
 from treadle.data.rows import DocumentEnds, Examples, Windows
 from treadle.data.sources import Located, Sources, locate_all
 from treadle.data.splits import WHOLE, Shares, split_points
-from treadle.data.store import TokenStore
+from treadle.data.store import FORMAT_VERSION, TokenStore
 from treadle.errors import InputError
 from treadle.files import digest, seed_for
 from treadle.recipe.schema import Data
@@ -84,10 +84,13 @@ class Corpus:
         date: datetime.date | None = None,
         sources: Sources | None = None,
         with_extras: bool = False,
+        heeded: Collection[str] = (),
+        store_version: int = FORMAT_VERSION,
     ) -> None:
-        """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns."""
+        """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns. The
+        last two are the `Encoder`'s."""
         self._data, sources = data, sources or locate_all(data)
-        encoder = Encoder(tokenizer, data, date)
+        encoder = Encoder(tokenizer, data, date, heeded, store_version)
         self.ends = DocumentEnds(
             encoder.end_of_document, data.reset_position_ids, data.reset_attention_mask, data.eod_mask_loss
         )

@@ -2,7 +2,7 @@
 
 import datetime
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from treadle.data.chat import ChatRenderer
-from treadle.data.fields import as_text
+from treadle.data.fields import as_text, field_name
 from treadle.data.megatron import read_megatron
 from treadle.data.passages import Passage, passages, split_passages
 from treadle.data.readers import suffix_of
@@ -21,6 +21,7 @@ from treadle.data.sources import Located
 from treadle.data.splits import Shares
 from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore, matches_its_fingerprint
 from treadle.data.template import DEFAULT_TEMPLATE, Template
+from treadle.data.unread import Objection, Unread
 from treadle.errors import InputError
 from treadle.files import build_once, content_hash, default_cache, digest
 from treadle.recipe.schema import Data
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MANY_FILES = 1000
+MAX_CHAT_BYTES = 6 << 20  # over a million tokens. A chat is tokenised whole, at up to 400 bytes of memory for each
 GROUP_CHARS = 2 << 20  # tokenised at once, on all cores
 
 
@@ -44,7 +46,16 @@ def content_key(source: Located, cache: Path) -> list:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, data: Data, date: datetime.date | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        data: Data,
+        date: datetime.date | None,
+        heeded: Collection[str] = (),
+        version: int = FORMAT_VERSION,
+    ) -> None:
+        """`heeded` are the levels of objection that refuse a source. A store of `version` is used if it exists."""
+        self._heeded, self._ignored, self._version = heeded, set(map(field_name, data.ignore_fields)), version
         self._tokenizer, self._loss_on_all, self._cache = tokenizer, data.loss_on == "all", cache_of(data)
         self._system = data.system
         self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
@@ -66,9 +77,22 @@ class Encoder:
         if len(source.files) >= MANY_FILES:
             log.info("Checking the %s files of %s", f"{len(source.files):,}", source.name)
         options = shares if source.container == "text" else self._chat_key
-        key = digest(FORMAT_VERSION, self._key, content_key(source, self._cache), options)
-        folder = self._cache / "stores" / key
-        return TokenStore.open(build_once(folder, partial(self._compile, source, shares), matches_its_fingerprint))
+        key = self._key, content_key(source, self._cache), options
+        if not (folder := self._cache / "stores" / digest(self._version, *key)).exists():
+            folder = folder.with_name(digest(FORMAT_VERSION, *key))
+        store = TokenStore.open(build_once(folder, partial(self._compile, source, shares), matches_its_fingerprint))
+        for objection in (Objection(*fields) for fields in store.objections):
+            self._heed(objection)
+            if objection.level == "text" and self._heeded and objection.field not in self._ignored:
+                log.warning("%s: %s", objection.place, objection.message)
+        return store
+
+    def _heed(self, objection: Objection) -> None:
+        if objection.level in self._heeded and objection.field not in self._ignored:
+            raise InputError(
+                f"{objection.place}: {objection.message} "
+                f"If it makes no difference, add data.ignore_fields={objection.field}."
+            )
 
     @cached_property
     def template(self) -> Template:
@@ -84,7 +108,7 @@ class Encoder:
             if source.container == "text":
                 writer.start(self._id_limit)
                 return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
-            items = Items(source, self._system)
+            items = Items(source, self._system, unread := Unread(self._heed))
             rows: Any = iter(items)
             first = next(rows)
             rows = chain([first], rows)
@@ -98,7 +122,9 @@ class Encoder:
                 self._write_tokens(rows, writer)
             if not writer.length:
                 raise InputError(f"Every row of {source} is empty. Point to a file with text in it.")
-            writer.finish(items.shape, unused_fields=sorted(items.unused_fields), **counts)
+            writer.finish(
+                items.shape, unused_fields=sorted(unread.names), objections=list(unread.objections.values()), **counts
+            )
 
     def _write_stream(self, stream: Iterable[Passage], writer: StoreWriter) -> list[int]:
         """Returns the token offsets between which the three splits lie."""
@@ -109,26 +135,27 @@ class Encoder:
             for passage, encoding in zip(group, encodings, strict=True):
                 ids = encoding.ids
                 if not passage.context:
-                    ids[:0] = self._start
+                    ids[:0] = [] if ids[:1] == self._start else self._start
                 elif ids[: len(before := self._backend.encode(passage.context).ids)] == before:
                     del ids[: len(before)]
                 else:  # the cut fell inside a token
                     ids = self._backend.encode(passage.text).ids
-                if passage.ends_document and self.end_of_document is not None:
-                    ids.append(self.end_of_document)
+                if passage.ends_document and (end := self.end_of_document) is not None and ids[-1:] != [end]:
+                    ids.append(end)
                 writer.append(ids, passage.place, passage.ends_document)
                 split_offsets[passage.split + 1 :] = [writer.length] * (3 - passage.split)
         return split_offsets
 
     def _write_documents(self, documents: Iterable[Document], writer: StoreWriter) -> int:
         """Returns how many were empty."""
-        empty = 0
+        empty, end = 0, self._tokenizer.eos_token
 
         def stream() -> Iterator[Passage]:
             nonlocal empty
             for document in documents:
                 empty += not document.text
-                yield from passages([document.text], document.place)
+                is_closed = end and document.text[-len(end) - 8 :].rstrip().endswith(end)
+                yield from passages([document.text.rstrip() if is_closed else document.text], document.place)
 
         self._write_stream(stream(), writer)
         return empty
@@ -136,11 +163,12 @@ class Encoder:
     def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> int:
         """Returns how many turns and pieces of reasoning the template left out."""
         renderer, left_out = ChatRenderer(self.template), 0
+        chats = map(self.template.without_own_marks, map(_within_limit, chats))
         rendered = ((chat.place, renderer.render(chat, self._loss_on_all)) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1].text)):
             encodings = self._backend.encode_batch([as_text(chat.text, place) for place, chat in group])
             for (place, chat), encoding in zip(group, encodings, strict=True):
-                starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+                starts, stops = _offsets(encoding)
                 is_target = np.full(len(encoding), self._loss_on_all)
                 for start, stop, trained in chat.spans:
                     is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = trained
@@ -161,6 +189,20 @@ class Encoder:
                 kept = slice(max(0, real[0] - (pad == bos)), real[-1] + 1 + (pad == eos and row.is_target is None))
             is_target = np.ones(len(row.ids), bool) if row.is_target is None or self._loss_on_all else row.is_target
             writer.append_example(row.ids[kept], is_target[kept], row.place)
+
+
+def _within_limit(chat: Chat) -> Chat:
+    texts = [text for turn in chat.turns for text in (turn.content, turn.reasoning, *map(str, turn.calls))]
+    if (size := sum(len(text.encode(errors="replace")) for text in [*texts, *map(str, chat.tools)])) > MAX_CHAT_BYTES:
+        sizes = f"{size / (1 << 20):.1f} MiB of text, and the limit is {MAX_CHAT_BYTES >> 20}"
+        raise InputError(f"{chat.place}: the chat has {sizes}. Shorten or divide it.")
+    return chat
+
+
+def _offsets(encoding: Any) -> np.ndarray:
+    """Each token's first and last character, as [2, tokens]. For a long text, a list of pairs would be too large."""
+    pairs = encoding.offsets if len(encoding) < GROUP_CHARS // 8 else map(encoding.token_to_chars, range(len(encoding)))
+    return np.fromiter(chain.from_iterable(pairs), np.int32, 2 * len(encoding)).reshape(-1, 2).T.copy()
 
 
 def _groups(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

@@ -2,10 +2,14 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from treadle.errors import InputError
+
+MAX_LITERAL_CHARS = 8 << 20  # Python's parser may need hundreds of bytes for each
+_TURNS = re.compile(r"""\s*\[\s*{\s*(['"])(role|content|from)\1\s*:""", re.IGNORECASE)
 
 
 def field_name(name: Any) -> str:
@@ -36,9 +40,38 @@ def as_text(value: Any, place: str) -> str:
 def unpacked(value: Any) -> Any:
     """The list or object that a string spells, as JSON or as pandas writes it to CSV; anything else as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value.strip())
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    if len(text) > MAX_LITERAL_CHARS:
+        raise MemoryError
+    # numpy, and so `datasets`, puts a line break between objects, and no comma. A quoted string holds no line break.
+    return ast.literal_eval(re.sub(r"}\s*\n\s*{", "}, {", text))
+
+
+def spells_turns(value: Any) -> bool:
+    return isinstance(value, str) and bool(_TURNS.match(value))
+
+
+def nested(fields: dict[str, Any], path: str, place: str) -> Any:
+    """The value under a name such as `answers.text` or `replies.0`, or None. A name within a list is of each item."""
+    if path in fields:
+        return fields[path]
+    value: Any = fields
+    for name in path.split("."):
+        if isinstance(value := unpacked(value), dict):
+            value = by_name(value, place).get(name)
+        elif not isinstance(value, list):
+            return None
+        elif name.isdecimal():
+            value = value[int(name)] if int(name) < len(value) else None
+        else:
+            value = [by_name(item, place).get(name) if isinstance(item, dict) else None for item in value]
+            value = None if None in value else value
     return value
 
 

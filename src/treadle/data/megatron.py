@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.store import FORMAT_VERSION, TokenStore
+from treadle.data.store import TokenStore
 from treadle.errors import InputError
 from treadle.files import build_once, digest, identity, sync, writing
 
 log = logging.getLogger(__name__)
 
+SCAN_VERSION = 1
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -65,7 +66,7 @@ def read_megatron(idx: Path, bin: Path, cache: Path) -> TokenStore:
             raise InputError(f"{bin} is empty. Point to files with tokens in them.")
         offsets = _Offsets(pointers, dtype.itemsize, needed // dtype.itemsize)
         tokens = np.asarray(np.memmap(bin, dtype, "r", shape=offsets.total))
-        key = digest(FORMAT_VERSION, identity(idx), identity(bin))
+        key = digest(SCAN_VERSION, identity(idx), identity(bin))
     except OSError as error:
         raise InputError(f"Can't read {error.filename}: {error.strerror}. A prefix needs both .idx and .bin.") from None
 

@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import chain, count, islice
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -26,9 +26,11 @@ CONTAINERS = {
     ".idx": "megatron",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-MAX_ROW_CHARS = 256 << 20
+MAX_ROW_CHARS = 64 << 20
 BLOCK_CHARS = 1 << 20
 MAX_TITLE_LINES = 100
+HEADER_CHARS = 1 << 20  # the header lies within these
+BATCH_ROWS, BATCH_BYTES = 256, 16 << 20  # the most of a columnar file that is converted at once
 
 Recognises = Callable[[Collection[str]], bool]
 """Whether fields of these names make an example."""
@@ -105,8 +107,8 @@ def _first_bad_byte(path: Path) -> int:
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS), ""), 1):
-        if len(line) == MAX_ROW_CHARS:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS and not line.endswith("\n"):
             raise InputError(f"{path}, line {number}: it is over {MAX_ROW_CHARS >> 20} Mi characters. Divide it.")
         yield line
 
@@ -152,7 +154,7 @@ def _json_values(path: Path, file: TextIO) -> Iterator[Any]:
             value, position = decoder.raw_decode(text, position)
         except (RecursionError, ValueError) as error:
             text, position = text[position:], 0
-            more = file.read(max(BLOCK_CHARS, len(text))) if len(text) < MAX_ROW_CHARS else ""
+            more = file.read(min(max(BLOCK_CHARS, len(text)), max(0, MAX_ROW_CHARS - len(text))))
             if not more and (text or in_list):
                 remedy = f"Is the file cut short, or a row over {MAX_ROW_CHARS >> 20} Mi characters?"
                 raise _broken_json(f"{path}, row {number}", error, remedy) from None
@@ -168,10 +170,12 @@ def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]
     """The header is the first line that names known fields, and whatever divides it is the separator."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(path, file)
-    top = list(islice(lines, MAX_TITLE_LINES))
+    top: list[str] = []
+    while len(top) < MAX_TITLE_LINES and sum(map(len, top)) < HEADER_CHARS and (line := next(lines, "")):
+        top.append(line)
     separators = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
     readings = [
-        (number, separator, next(csv.reader([line], delimiter=separator), []))
+        (number, separator, next(csv.reader([line[:HEADER_CHARS]], delimiter=separator), []))
         for number, line in enumerate(top)
         for separator in separators
         if line.strip(f" \n{separators}")
@@ -223,7 +227,11 @@ def _columnar(path: Path, container: str) -> Iterator[Record]:
     try:
         with pyarrow.OSFile(str(path)) as file:
             if container == "parquet":
-                batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                batches = table.iter_batches(
+                    min((_rows_at_once(g.num_rows, g.total_byte_size) for g in groups), default=1)
+                )
             elif file.read_at(6, 0) == b"ARROW1":
                 reader = pyarrow.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -231,11 +239,15 @@ def _columnar(path: Path, container: str) -> Iterator[Record]:
                 file.seek(0)
                 batches = pyarrow.ipc.open_stream(file)
             for batch in batches:
-                for start in range(0, len(batch), 256):
-                    for row in batch.slice(start, 256).to_pylist():
+                for start in range(0, len(batch), size := _rows_at_once(len(batch), batch.nbytes)):
+                    for row in batch.slice(start, size).to_pylist():
                         yield Record(f"{path}, row {next(numbers)}", _as_written(row, batch.schema))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}, row {next(numbers)}: not readable as {container}: {first_line(error)}") from None
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * max(1, rows) // max(1, size)))
 
 
 def _as_written(value: Any, kind: Any) -> Any:

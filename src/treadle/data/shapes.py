@@ -1,5 +1,6 @@
 """Shapes: what a row's fields mean, recognised from their names."""
 
+import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,16 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.fields import as_list, as_text, by_name, field_name, unpacked
+from treadle.data.fields import as_list, by_name, field_name, nested, spells_turns, unpacked
 from treadle.data.readers import Record, records
 from treadle.data.sources import Located
-from treadle.data.turns import Turn, read_tools, read_turn
+from treadle.data.turns import Turn, is_part, is_turn, read_text, read_tools, read_turns
+from treadle.data.unread import Unread, other_task
 from treadle.errors import InputError
 from treadle.types import IGNORE
 
-_CHAT = ("system", "tools")
+_SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_TOOLS = ("tools", "functions", "toolconfig")
+_CHAT = (*_SYSTEM, *_TOOLS)
+_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 SHAPES = [  # name, the fields that it needs, and those that it may have; the first that fits is taken
-    ("tokens", ("input_ids",), ("labels", "attention_mask", "assistant_masks", "completion_mask")),
+    ("tokens", ("input_ids",), ("labels", "attention_mask", *_MASKS)),
     ("messages", ("messages",), _CHAT),
     ("sharegpt", ("conversations",), _CHAT),
     ("sharegpt", ("conversation",), _CHAT),
@@ -27,6 +32,10 @@ SHAPES = [  # name, the fields that it needs, and those that it may have; the fi
     ("prompt/completion", ("prompt", "response"), _CHAT),
     ("question/answer", ("question", "answer"), ("context", *_CHAT)),
     ("text", ("text",), ()),
+    ("messages", ("contents",), _CHAT),
+    ("question/answer", ("question", "answers"), ("context", *_CHAT)),
+    ("question/answer", ("question", "response"), ("context", *_CHAT)),
+    ("input/output", ("input", "output"), _CHAT),
 ]
 NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional}
@@ -54,9 +63,9 @@ class Tokens:
 
 
 class Items:
-    """The rows of a source, which are all of one kind. `shape` and `unused_fields` fill in as they are read."""
+    """The rows of a source, which are all of one kind. `shape` and `unread` fill in as they are read."""
 
-    def __init__(self, source: Located, system: str | None = None) -> None:
+    def __init__(self, source: Located, system: str | None = None, unread: Unread | None = None) -> None:
         """`system` is the prompt for chats that have none."""
         self._source, self._system = source, system
         self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
@@ -71,7 +80,7 @@ class Items:
             raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
         self._unseen_columns = set(self._columns.values())
         self.shape = ""
-        self.unused_fields: set[str] = set()
+        self.unread = unread or Unread()
         self.other_columns: dict[str, Any] = {}  # of the row that was read last
 
     def __iter__(self) -> Iterator[Document | Chat | Tokens]:
@@ -90,71 +99,110 @@ class Items:
             raise InputError(f"No row of {self._source} has {min(self._unseen_columns)}. Check its `columns`.")
 
     def _recognises(self, names: Collection[str]) -> bool:
-        return self._shape_of(set(map(field_name, names))) is not None
+        tops = set(map(field_name, names))
+        return (
+            self._shape_of(tops | {path for path in self._columns.values() if path.partition(".")[0] in tops})
+            is not None
+        )
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
         return next((s for s in self._shapes if all(self._columns.get(name, name) in names for name in s[1])), None)
 
     def _interpret(self, record: Record) -> tuple[str, Document | Chat | Tokens]:
-        place, present = record.place, by_name(record.fields, record.place)
+        place, row = record.place, by_name(record.fields, record.place)
+        reached = {path: value for path in self._columns.values() if (value := nested(row, path, place)) is not None}
+        present = row | reached
         if not (found := self._shape_of(present)):
             wanted = (" and ".join(self._columns.get(name, name) for name in needed) for _, needed, _ in self._shapes)
-            raise InputError(
-                f"{place}: the row has {', '.join(present)}, but needs one of: {'; '.join(wanted)}. Fill in what is "
-                "missing, or name your fields, as in "
-                "data.train={path: FILE, columns: {question: problem, answer: solution}}."
+            problem = (None if self._columns else other_task(row)) or (
+                f"the row has {', '.join(row)}, but needs one of: {'; '.join(wanted)}. Fill in what is missing, or "
+                "name your fields, as in data.train={path: FILE, columns: {question: problem, answer: solution}}."
             )
+            raise InputError(f"{place}: {problem}")
         shape, needed, optional = found
         claimed = self._columns.values()
         columns = {name: name for name in (*needed, *optional) if name not in claimed} | self._columns
         self._unseen_columns -= present.keys()
         fields = {name: present[column] for name, column in columns.items() if column in present}
-        self.other_columns = {name: value for name, value in present.items() if name not in columns.values()}
-        if len(self.unused_fields) < 20:
-            self.unused_fields |= self.other_columns.keys()
-        if shape == "text":
-            return shape, Document(place, as_text(fields["text"], place))
+        self.other_columns = others = {name: value for name, value in row.items() if name not in columns.values()}
+        self.unread.beside(
+            {n: v for n, v in others.items() if not any(p.startswith(f"{n}.") for p in reached)}, shape, place
+        )
         if shape == "tokens":
             return shape, _tokens(fields, place)
-        turns = _listed_turns(fields[needed[0]], needed[0], place) if len(needed) == 1 else _pair(fields, needed, place)
-        if system := as_text(fields.get("system", ""), place):
+        if shape == "text":
+            text = read_text(fields["text"], place, self.unread)
+            if not self._columns:
+                self.unread.beside_text(text, others, place)
+            return shape, Document(place, text)
+        if len(needed) == 1:
+            turns = self._listed_turns(fields[needed[0]], needed[0], place)
+        else:
+            turns = self._prompt(fields, needed[0], place) + self._reply(fields, needed, columns[needed[1]], place)
+        if turns[-1].role != "assistant":
+            self.unread.unanswered(others, columns[needed[0]], place)
+        for system in filter(None, (read_text(fields.get(name, ""), place, self.unread) for name in _SYSTEM)):
             if turns[0].role != "system":
                 turns.insert(0, Turn("system", system))
             elif turns[0].content != system:
                 raise InputError(f"{place}: the system field and the first turn give two system prompts. Keep one.")
         if self._system and turns[0].role != "system":
             turns.insert(0, Turn("system", self._system))
-        return shape, Chat(place, turns, read_tools(fields.get("tools"), place))
+        tools = (read_tools(fields[name], place) for name in _TOOLS if name in fields)
+        return shape, Chat(place, turns, [tool for some in tools for tool in some])
 
+    def _listed_turns(self, value: Any, name: str, place: str) -> list[Turn]:
+        if not (turns := read_turns(as_list(value, name, place), place, self.unread)):
+            raise InputError(f"{place}: {name} has no turns. Remove the row.")
+        return turns
 
-def _listed_turns(value: Any, name: str, place: str) -> list[Turn]:
-    if not (turns := [read_turn(turn, place) for turn in as_list(value, name, place)]):
-        raise InputError(f"{place}: {name} has no turns. Remove the row.")
-    return turns
+    def _prompt(self, fields: dict[str, Any], name: str, place: str) -> list[Turn]:
+        turns = []
+        for pair in as_list(fields.get("history"), "history", place):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise InputError(f"{place}: history must hold [question, answer] pairs, but has {pair!r:.60}")
+            turns += [
+                Turn(role, read_text(said, place, self.unread))
+                for role, said in zip(("user", "assistant"), pair, strict=True)
+            ]
+        if _holds_turns(fields[name]):  # replies within a prompt are context
+            return turns + [replace(turn, is_context=True) for turn in self._listed_turns(fields[name], name, place)]
+        parts = (
+            read_text(fields.get(each, ""), place, self.unread) for each in dict.fromkeys([name, "input", "context"])
+        )
+        return [*turns, Turn("user", "\n\n".join(filter(None, parts)))]
 
-
-def _pair(fields: dict[str, Any], names: tuple[str, str], place: str) -> list[Turn]:
-    turns = []
-    for pair in as_list(fields.get("history"), "history", place):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise InputError(f"{place}: history must hold [question, answer] pairs, but has {pair!r:.60}")
-        turns += [Turn("user", as_text(pair[0], place)), Turn("assistant", as_text(pair[1], place))]
-    prompt, reply = (fields[name] for name in names)
-    if _holds_turns(prompt):  # replies within a prompt are context
-        turns += [replace(turn, is_context=True) for turn in _listed_turns(prompt, names[0], place)]
-    else:
-        parts = (as_text(fields.get(name, ""), place) for name in (names[0], "input", "context"))
-        turns.append(Turn("user", "\n\n".join(filter(None, parts))))
-    if isinstance(reply, list) or (_holds_turns(reply) and _holds_turns(prompt)):
-        return turns + _listed_turns(reply, names[1], place)
-    return [*turns, Turn("assistant", as_text(reply, place))]
+    def _reply(self, fields: dict[str, Any], names: tuple[str, str], column: str, place: str) -> list[Turn]:
+        reply, has_alternatives = fields[names[1]], column.startswith("answers")
+        if has_alternatives and isinstance(reply := unpacked(reply), dict):  # as in SQuAD
+            reply = reply.get("text", reply)
+        if _holds_turns(fields[names[0]]) and is_turn(unpacked(reply)):
+            reply = [unpacked(reply)]
+        # Text that is JSON may be an answer, unless the prompt is written so too.
+        is_json = isinstance(reply, str) and '"' in reply.partition(":")[0] and not _holds_turns(fields[names[0]])
+        if _holds_turns(reply) and not is_json:
+            return self._listed_turns(reply, names[1], place)
+        if isinstance(reply, list) and all(isinstance(each, str) for each in reply):
+            if len(set(reply)) > 1 and not has_alternatives:
+                raise InputError(
+                    f"{place}: {column} is a list of several texts. To train on the first, give the source "
+                    f"columns: {{{names[1]}: {column}.0}}. To train on the list, store it as JSON text."
+                )
+            self.unread.name([f"{column} (all but the first)"] * (len(set(reply)) > 1))
+            reply = reply[0] if reply else ""
+        elif isinstance(reply, list) and not all(map(is_part, reply)):
+            reply = json.dumps(reply, ensure_ascii=False)
+        return read_turns([{"role": "assistant", "content": reply}], place, self.unread)
 
 
 def _holds_turns(value: Any) -> bool:
-    """Whether a value is a list of turns. A table holds those as JSON text, but an answer may be JSON too."""
-    if isinstance(value, str) and "role" in value[:200].lower() and isinstance(turns := unpacked(value), list):
-        return all(isinstance(turn, dict) and {"role", "content"} <= set(map(field_name, turn)) for turn in turns)
-    return isinstance(value, list)
+    """Whether a value is a list of turns, or text that is meant as one, as in a table."""
+    if isinstance(value, str) and not spells_turns(value) and "role" not in value[:200].lower():
+        return False
+    if isinstance(turns := unpacked(value), list):
+        has_roles = [isinstance(turn, dict) and "role" in map(field_name, turn) for turn in turns]
+        return bool(turns) and (all(map(is_turn, turns)) or (turns is value and any(has_roles)))
+    return spells_turns(value) and value.rstrip().endswith("}]")
 
 
 def _tokens(fields: dict[str, Any], place: str) -> Tokens:
@@ -170,7 +218,7 @@ def _tokens(fields: dict[str, Any], place: str) -> Tokens:
         real[inside[0] : inside[-1]] = True
     if len(bad := ids[real & ((ids < 0) | (ids >= 2**31))]):
         raise InputError(f"{place}: input_ids holds {bad[0]}, which is no token id.")
-    masks = [arrays[name] != 0 for name in ("assistant_masks", "completion_mask") if name in arrays]
+    masks = [arrays[name] != 0 for name in _MASKS if name in arrays]
     if "labels" in arrays:
         masks.append(arrays["labels"] != IGNORE)
         if (arrays["labels"] != ids)[real & masks[-1]].any():

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.files import content_hash, digest, sha256
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has the same layout, without objections
 NO_TARGET = 2**31 - 1
 
 
@@ -30,6 +30,7 @@ class TokenStore:
     empty: int = 0  # rows of text that held none
     left_out: int = 0  # turns and pieces of reasoning that the chat template did not write
     unused_fields: Sequence[str] = ()
+    objections: Sequence[Sequence[str]] = ()  # the fields of an `Objection`
 
     @classmethod
     def open(cls, folder: Path) -> Self:

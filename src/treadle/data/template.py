@@ -24,6 +24,18 @@ DEFAULT_TEMPLATE = (
     "{{ 'Assistant:\n' if add_generation_prompt else '' }}"
 )
 """For base models. It uses no new tokens, so LoRA can learn it."""
+CHATML_TEMPLATE = (
+    "{% set has_system = messages[0].role == 'system' %}"
+    "{% if tools %}<|im_start|>system\n{{ messages[0].content + '\n\n' if has_system else '' }}<tools>\n"
+    "{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}</tools><|im_end|>{{ '\n' }}{% endif %}"
+    "{% for message in (messages[1:] if tools and has_system else messages) %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ '\n' if message.content or not loop.first else '' }}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>{{ '\n' }}"
+    "{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }}"
+)
+BUNDLED = {"builtin:plain": DEFAULT_TEMPLATE, "builtin:chatml": CHATML_TEMPLATE}
 
 _QUESTION, _ANSWER = Turn("user", "zqQUESTION"), Turn("assistant", "zqANSWER")
 _CALL = Turn("assistant", "", calls=(Call("zqname", {"zqkey": "zqvalue"}, "call00001"),))
@@ -59,6 +71,27 @@ class Template:
         except Exception as error:  # a template can raise anything
             raise InputError(f"{chat.place}: the chat template refused it: {first_line(error)}") from None
 
+    @property
+    def bundled_with_tools(self) -> str:
+        """The name of the bundled template that needs no token which the tokenizer lacks."""
+        return "builtin:chatml" if all(map(self._added.fullmatch, ("<|im_start|>", "<|im_end|>"))) else "builtin:plain"
+
+    def without_own_marks(self, chat: Chat) -> Chat:
+        """The chat without a BOS or a closing token in its turns that the template would write a second time."""
+        start = self._tokenizer.bos_token if self._tokenizer.bos_token in self.tokens else ""
+        ends = [token for token in (*self.closers, self._tokenizer.eos_token) if token and self._added.fullmatch(token)]
+        turns = list(chat.turns)
+        for number, turn in enumerate(turns):
+            content = turn.content if number or turn.parts else turn.content.removeprefix(start)
+            if (
+                turn.role == "assistant"
+                and self.closers
+                and (end := next(filter(content.rstrip().endswith, ends), None))
+            ):
+                content = content.rstrip().removesuffix(end)
+            turns[number] = turn if content == turn.content else replace(turn, content=content)
+        return replace(chat, turns=turns)
+
     @cached_property
     def prompts_for_reply(self) -> bool:
         """Whether it has a generation prompt, which shows where a header ends."""
@@ -89,6 +122,11 @@ class Template:
             return [token[0]]
         tokens = [token[0] for tail in (at_end, within) if (token := self._added.search(tail))]
         return tokens or ([at_end.strip()] if self.closes_last_reply else [])
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """The added tokens that it writes around a question and an answer."""
+        return list(dict.fromkeys(self._added.findall(self._probe(_QUESTION, _ANSWER, _QUESTION, _ANSWER) or "")))
 
     @cached_property
     def call_closers(self) -> list[str]:

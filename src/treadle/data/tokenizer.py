@@ -11,7 +11,9 @@ from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils import cached_file
 
 from treadle.checkpoint.metadata import METADATA
+from treadle.data.template import BUNDLED
 from treadle.errors import InputError, first_line
+from treadle.recipe.parsing import read_mapping
 
 log = logging.getLogger(__name__)
 
@@ -28,22 +30,34 @@ def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
     # Given a config and no tokenizer files, transformers 5 returns a tokenizer of special tokens alone.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()):
         raise InputError(f"{path} has no tokenizer that the `tokenizers` library can run. Set tokenizer.path.")
+    if not tokenizer.chat_template and (file := _file_of(str(path), "chat_template.json")):  # a processor's
+        tokenizer.chat_template = read_mapping(file).get("chat_template")
     return tokenizer
 
 
-def _was_saved_as_plain(path: str) -> bool:
+def _file_of(path: str, name: str) -> Path | None:
     try:
-        _, settings = (cached_file(path, name) for name in (METADATA, "tokenizer_config.json"))
-    except OSError:  # treadle did not write it
-        return False
-    return json.loads(Path(settings).read_bytes()).get("tokenizer_class") == "TokenizersBackend"
+        return Path(cached_file(path, name))
+    except (OSError, TypeError):
+        return None
+
+
+def _was_saved_as_plain(path: str) -> bool:
+    """By treadle."""
+    settings = _file_of(path, METADATA) and _file_of(path, "tokenizer_config.json")
+    plain = ("TokenizersBackend", "PreTrainedTokenizerFast")
+    return settings is not None and json.loads(settings.read_bytes()).get("tokenizer_class") in plain
 
 
 def read_template(path: str) -> str:
+    if path in BUNDLED:
+        return BUNDLED[path]
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Can't read tokenizer.chat_template, {path}: {error}. It takes a Jinja file.") from None
+        raise InputError(
+            f"Can't read tokenizer.chat_template, {path}: {error}. It takes a Jinja file, {' or '.join(BUNDLED)}."
+        ) from None
 
 
 def token_bytes(tokenizer: Any) -> np.ndarray:

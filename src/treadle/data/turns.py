@@ -1,10 +1,12 @@
-"""One turn of a chat, from any of the ways in which data sets write it."""
+"""The turns of a chat, from any of the ways in which data sets and hosted services write them."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.fields import as_list, as_object, as_text, by_name, field_name, unpacked
+from treadle.data.unread import FLAGS, Unread
 from treadle.errors import InputError
 
 ROLES = {
@@ -16,8 +18,20 @@ ROLES = {
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
 ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
-TRAINING_FIELDS = ("weight", "train", "training", "loss")
-_FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+TRAINING_FIELDS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "masked")
+_TURN_FIELDS = (
+    "role",
+    "from",
+    "tool_calls",
+    "function_call",
+    "name",
+    "tool_call_id",
+    *REASONING_FIELDS,
+    *TRAINING_FIELDS,
+)
+_PART_FIELDS = ("type", "text", "content", "thought", "id", "name", "input", "tool_use_id")
+_TURN_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
+_CALL_PARTS, _RESULT_PARTS = ("tooluse", "functioncall"), ("toolresult", "functionresponse")
 
 
 @dataclass(frozen=True)
@@ -36,12 +50,74 @@ class Turn:
     extras: tuple[tuple[str, str], ...] = ()  # `name` and `tool_call_id`, for the template
     trained: bool | None = None  # what the data says, if it says
     is_context: bool = False  # part of a prompt, so not a reply to learn
+    parts: tuple[tuple[int, int, bool], ...] = ()  # the spans of `content` of which the data says so, and what it says
 
 
-def read_turn(value: Any, place: str) -> Turn:
+def read_turns(values: list, place: str, unread: Unread) -> list[Turn]:
+    turns: list[Turn] = []
+    for turn in (turn for value in values for turn in _read_turn(value, place, unread)):
+        # A model makes its calls in one turn. Apart, it would learn to stop after the first.
+        if turns and turns[-1].calls and turn.calls and not (turn.content or turn.reasoning):
+            if turns[-1].trained != turn.trained:
+                raise InputError(f"{place}: of two tool calls in a row, only one is to be trained on. Mark both alike.")
+            turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
+        else:
+            turns.append(turn)
+    return turns
+
+
+def read_text(value: Any, place: str, unread: Unread) -> str:
+    """Text, or the text in a list of parts, where there is no turn to hold more."""
+    if not isinstance(value, list | dict):
+        return as_text(value, place)
+    if isinstance(value, dict) and "parts" in (fields := by_name(value, place)):
+        unread.within(fields, ("parts", "role"), "turn", place)
+        value = as_list(fields["parts"], "parts", place)
+    *results, turn = _from_parts(value if isinstance(value, list) else [value], "user", place, unread)
+    if results or turn.calls or turn.reasoning or turn.parts:
+        raise InputError(f"{place}: parts with weights, reasoning or tools must be in a turn of `messages`.")
+    return turn.content
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(names <= set(map(field_name, value)) for names in _TURN_KEYS)
+
+
+def is_part(value: Any) -> bool:
+    names = set(map(field_name, value)) if isinstance(value, dict) else set()
+    if "type" in names:
+        return re.search("text|image|audio|video|^thinking|^tool_", str(by_name(value, "").get("type"))) is not None
+    return "text" in names and names <= {"text", *TRAINING_FIELDS}
+
+
+def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
+    """A row's tools in the form that chat templates expect, from OpenAI's, Anthropic's, Gemini's or Bedrock's."""
+    if isinstance(value := unpacked(value), dict) and "tools" in value:
+        value = value["tools"]
+    functions = []
+    for tool in (as_object(tool, "a tool", place) for tool in as_list(value, "tools", place)):
+        several = tool.get("functionDeclarations", tool.get("function_declarations"))
+        functions += as_list(several, "functionDeclarations", place) or [
+            tool.get("function", tool.get("toolSpec", tool))
+        ]
+    return [{"type": "function", "function": _with_parameters(function)} for function in functions]
+
+
+def _with_parameters(function: Any) -> Any:
+    for name in ("input_schema", "inputSchema") if isinstance(function, dict) else ():
+        if isinstance(schema := function.get(name), dict):
+            return {key: each for key, each in function.items() if key != name} | {
+                "parameters": schema.get("json", schema)
+            }
+    return function
+
+
+def _read_turn(value: Any, place: str, unread: Unread) -> list[Turn]:
+    """A turn that holds tools' results as parts gives a turn for each."""
     fields = by_name(as_object(value, "a turn", place), place)
     written_role = fields.get("role", fields.get("from"))
-    content = fields.get("content", fields.get("value"))
+    content_field = next((name for name in ("content", "value", "parts") if name in fields), "content")
+    content = fields.get(content_field)
     calls = as_list(fields.get("tool_calls"), "tool_calls", place) or [
         fields[k] for k in ["function_call"] if k in fields
     ]
@@ -53,38 +129,70 @@ def read_turn(value: Any, place: str) -> Turn:
     if field_name(written_role) == "function_call":
         written = unpacked(content)
         calls, content = written if isinstance(written, list) else [written], None
-    text, reasoning = _content(content, role, place)
-    reasoning = next((as_text(fields[name], place) for name in REASONING_FIELDS if fields.get(name)), reasoning)
-    extras = tuple((name, as_text(fields[name], place)) for name in ("name", "tool_call_id") if name in fields)
-    return Turn(role, text, reasoning, tuple(_call(call, place) for call in calls), extras, _trained(fields, place))
-
-
-def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
-    """A row's tools in the form that chat templates expect, whether or not they came wrapped in it."""
-    tools = [as_object(tool, "a tool", place) for tool in as_list(value, "tools", place)]
-    return [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
-
-
-def _content(content: Any, role: str, place: str) -> tuple[str, str]:
-    """The text, and any reasoning among its parts."""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content
+    unread.within(fields, {*_TURN_FIELDS, content_field}, "turn", place)
+    *results, turn = _content(content, role, place, unread, are_parts=content_field == "parts")
+    turn = replace(
+        turn,
+        reasoning=next((as_text(fields[name], place) for name in REASONING_FIELDS if fields.get(name)), turn.reasoning),
+        calls=turn.calls + tuple(_call(call, place) for call in calls),
+        extras=tuple((name, as_text(fields[name], place)) for name in ("name", "tool_call_id") if name in fields),
+        trained=_trained(fields, place),
     )
-    if role == "tool" and isinstance(content, dict | list) and not is_parts:
-        return json.dumps(content, ensure_ascii=False), ""
-    if not isinstance(content, list):
-        return "" if content is None else as_text(content, place), ""
-    text, reasoning = [], []
-    for part in content:
+    return results if results and not (turn.content or turn.calls) else [*results, turn]
+
+
+def _content(content: Any, role: str, place: str, unread: Unread, are_parts: bool = False) -> list[Turn]:
+    if not isinstance(content, list | dict):
+        return [Turn(role, "" if content is None else as_text(content, place))]
+    parts = content if isinstance(content, list) else [content]
+    if role == "tool":  # a result may be any JSON
+        are_parts |= isinstance(content, list) and all(is_part(part) and "type" in part for part in content)
+    else:
+        are_parts |= isinstance(content, list) or is_part(content)
+    return (
+        _from_parts(parts, role, place, unread) if are_parts else [Turn(role, json.dumps(content, ensure_ascii=False))]
+    )
+
+
+def _from_parts(parts: list, role: str, place: str, unread: Unread) -> list[Turn]:
+    """Any results of tools, and then the turn itself."""
+    text, reasoning, calls, results, spans, length = [], [], [], [], [], 0
+    for part in parts:
         fields = {"text": part} if isinstance(part, str) else by_name(as_object(part, "a part", place), place)
-        kind = field_name(fields.get("type", "text"))
-        if kind in ("thinking", "reasoning"):
+        # Gemini and Bedrock give a part no type, but one key that says what it is.
+        key = next((name for name in fields if name.replace("_", "") in _CALL_PARTS + _RESULT_PARTS), None)
+        kind = field_name(
+            fields.get("type", key or ("text" if fields.keys() & {"text", "content"} else min(fields, default="text")))
+        )
+        inner = by_name(as_object(fields[key], "a part", place), place) if key else fields
+        if kind.replace("_", "") in _CALL_PARTS:
+            calls.append(_call(inner | {"id": inner.get("id", inner.get("tooluseid"))}, place))
+        elif kind.replace("_", "") in _RESULT_PARTS:
+            results.append(_result(inner, place, unread))
+        elif kind in ("thinking", "reasoning") or fields.get("thought") is True:
             reasoning.append(as_text(fields.get(kind, fields.get("text")), place))
         elif kind in TEXT_PARTS:
             text.append(as_text(fields.get("text", fields.get("content")), place))
+            length += len(text[-1])
+            if (trained := _trained(fields, place)) is not None:
+                spans.append((length - len(text[-1]), length, trained))
+            fields = {name: value for name, value in fields.items() if name not in TRAINING_FIELDS}
         else:
             raise InputError(f"{place}: a part of type {kind}, but treadle trains on text. Remove such rows.")
-    return "".join(text), "".join(reasoning)
+        unread.within(fields, {*_PART_FIELDS, key or kind}, "part", place)
+    return [*results, Turn(role, "".join(text), "".join(reasoning), tuple(calls), parts=tuple(spans))]
+
+
+def _result(fields: dict[str, Any], place: str, unread: Unread) -> Turn:
+    names = {
+        "name": fields.get("name"),
+        "tool_call_id": fields.get("tool_use_id", fields.get("tooluseid", fields.get("id"))),
+    }
+    content = fields.get("content", fields.get("response"))
+    if isinstance(content, list) and len(content) == 1 and isinstance(content[0], dict) and len(content[0]) == 1:
+        content = content[0].get("json", content[0].get("text", content))
+    extras = tuple((name, as_text(value, place)) for name, value in names.items() if value is not None)
+    return replace(_content(content, "tool", place, unread)[-1], extras=extras)
 
 
 def _call(value: Any, place: str) -> Call:
@@ -92,19 +200,20 @@ def _call(value: Any, place: str) -> Call:
     call = by_name(as_object(outer.get("function", outer), "a tool call", place), place)
     if not call.get("name"):
         raise InputError(f"{place}: a tool call has no name: {value!r:.60}")
-    if call.keys() - {"name", "id", "type", "index"} and not call.keys() & ARGUMENT_FIELDS:
+    if call.keys() - {"name", "id", "tooluseid", "type", "index"} and not call.keys() & ARGUMENT_FIELDS:
         raise InputError(f"{place}: a tool call's arguments must be under `arguments`: {value!r:.60}")
     arguments = as_object(next(filter(None, map(call.get, ARGUMENT_FIELDS)), {}), "a tool call's arguments", place)
     return Call(as_text(call["name"], place), arguments, as_text(outer["id"], place) if "id" in outer else None)
 
 
 def _trained(fields: dict[str, Any], place: str) -> bool | None:
-    for name in (*TRAINING_FIELDS, "masked"):
-        if name in fields:
-            flag = _FLAGS.get(as_text(fields[name], place).lower())
-            if flag is None:
-                raise InputError(
-                    f"{place}: a turn has {name}={fields[name]!r}, but it is trained on or not. Use 0 or 1."
-                )
-            return flag != (name == "masked")
-    return None
+    """What a turn or a part says of being trained on. Of several marks, one against is enough."""
+    marks = []
+    for name in (name for name in TRAINING_FIELDS if name in fields):
+        flag = None if isinstance(fields[name], list | dict) else FLAGS.get(as_text(fields[name], place).lower())
+        if flag is None:
+            raise InputError(
+                f"{place}: a turn has {name}={fields[name]!r:.40}, but it is trained on or not. Use 0 or 1."
+            )
+        marks.append(flag != (name == "masked"))
+    return all(marks) if marks else None

@@ -1,0 +1,142 @@
+"""Fields that reading has no use for. All are named, and one that may change what to train on is an objection."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from itertools import dropwhile, pairwise
+from typing import Any, NamedTuple
+
+from treadle.data.fields import spells_turns, unpacked
+
+MOST_NAMED = 20
+_MEDIA = re.compile(r"(image|img|audio|video|speech)(s|_?(url|path|file)s?)?|pixel_values|input_features")
+_MASK = re.compile(r"mask|weight|trainable|^train(ing)?($|_on|_detail)|^loss($|_)|^(ignore|skip)($|_loss)")
+_INVERTED_MASK = re.compile(r"masked|ignore|skip")
+_ANSWERS = ("label", "labels", "target", "class", "sentiment", "summary", "answer", "completion", "response", "output")
+FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+
+
+class Objection(NamedTuple):
+    field: str
+    level: (
+        str  # `turn`, `row`, or `text`: against a row of text, which as pretraining data is sound whatever else it has
+    )
+    place: str
+    message: str
+
+
+@dataclass
+class Unread:
+    """What one source's rows hold and treadle does not read."""
+
+    on_objection: Callable[[Objection], None] = lambda objection: None
+    names: set[str] = field(default_factory=set)
+    objections: dict[tuple[str, str], Objection] = field(default_factory=dict)  # the first to each field
+
+    def name(self, names: Collection[str]) -> None:
+        if len(self.names) < MOST_NAMED:
+            self.names.update(names)
+
+    def within(self, fields: dict[str, Any], known: Collection[str], what: str, place: str) -> None:
+        """`what` is a turn or a part."""
+        for name in sorted(fields.keys() - known):
+            self.name([f"{name} (of a {what})"])
+            if _is_empty(value := fields[name]):
+                continue
+            if _MEDIA.fullmatch(name):
+                self._object(name, "turn", place, f"a {what} has {name}, but treadle trains on text. Remove such rows.")
+            elif name in ("tools", "functions", "function_calls"):
+                remedy = "Put definitions in the row's `tools`, and calls in a turn's `tool_calls`."
+                self._object(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
+            elif _MASK.search(name) and not _is_neutral(name, value):
+                remedy = "Use `weight` of 0 or 1."
+                self._object(
+                    name, "turn", place, f"a {what} has {name}={value!r:.40}, which looks like a mask. {remedy}"
+                )
+
+    def beside(self, others: dict[str, Any], shape: str, place: str) -> None:
+        """`others` are a row's fields that are no part of its shape."""
+        self.name(others)
+        level = "text" if shape == "text" else "row"
+        for name, value in others.items():
+            if not _is_empty(value) and (message := _objection(name, value, shape)):
+                self._object(name, level, place, message)
+
+    def beside_text(self, text: str, others: dict[str, Any], place: str) -> None:
+        """For a row that is taken as text though no `columns` say so."""
+        either = "To learn the text alone, give the source columns: {text: text}."
+        for name in (name for name in _ANSWERS if not _is_empty(others.get(name))):
+            remedy = f"To learn to give it, give the source columns: {{prompt: text, completion: {name}}}."
+            self._object(name, "text", place, f"the row has text and {name}. {remedy} {either}")
+        if spells_turns(text):
+            remedy = "To read them, give the source columns: {messages: text}."
+            self._object("text", "text", place, f"the text spells the turns of a chat. {remedy} {either}")
+
+    def unanswered(self, others: dict[str, Any], turns: str, place: str) -> None:
+        """For a chat, from the field `turns`, that does not end with a reply."""
+        if message := other_task(others, turns):
+            self._object("chosen", "row", place, message)
+
+    def _object(self, name: str, level: str, place: str, message: str) -> None:
+        if (name, level) not in self.objections:
+            self.objections[name, level] = Objection(name, level, place, message)
+            self.on_objection(self.objections[name, level])
+
+
+def other_task(fields: dict[str, Any], prompt: str | None = None) -> str | None:
+    """What a row is, if it is of a kind that supervised training can't take as it is, and how to go on."""
+    if "parent_id" in fields:
+        return _objection("parent_id", None, "text")
+    if not {"chosen", "rejected"} <= fields.keys():
+        return None
+    prompt = prompt or next((name for name in ("prompt", "question", "instruction", "input") if name in fields), None)
+    chosen = unpacked(fields["chosen"])
+    if isinstance(chosen, list) and len(chosen) > 1:
+        columns = "messages: chosen"
+    else:
+        columns = f"prompt: {prompt}, completion: chosen" if prompt else "text: chosen"
+    return (
+        "the row is a preference pair, with its last reply only in chosen and rejected. "
+        f"To train on the chosen one, give the source columns: {{{columns}}}."
+    )
+
+
+def _objection(name: str, value: Any, shape: str) -> str | None:
+    if name == "parent_id":
+        return "the row is one message of a tree, by parent_id. Join each thread into a row of `messages`."
+    if _MEDIA.fullmatch(name):
+        return f"the row has {name}, but treadle trains on text. Remove such rows."
+    if name in ("label", "kto_tag") and shape != "text" and _flag(value) is False:
+        return (
+            f"the row has {name}={value}, which marks a reply to avoid, as for KTO. Keep only the rows to learn from."
+        )
+    if (
+        name == "position_ids"
+        and isinstance(ids := unpacked(value), list)
+        and any(pair == (0, 1) for pair in pairwise(dropwhile(lambda each: each != 2, ids)))
+    ):
+        return "its position_ids restart, as for several examples. Give each a row; treadle packs them."
+    if _MASK.search(name) and _holds_numbers(value) and not _is_neutral(name, value):
+        remedy = "Remove the rows to leave out, or weigh them with an objective (docs/extending.md)."
+        return f"the row has {name}={value!r:.40}, which looks like a mask or weight. {remedy}"
+    return None
+
+
+def _flag(value: Any) -> bool | None:
+    return FLAGS.get(str(value).strip().lower().removesuffix(".0")) if isinstance(value, str | int | float) else None
+
+
+def _values(value: Any) -> list:
+    return values if isinstance(values := unpacked(value), list) else [value]
+
+
+def _holds_numbers(value: Any) -> bool:
+    return all(_flag(each) is not None or re.fullmatch(r"[-+.\de]+", str(each)) for each in _values(value)[:8])
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    return all(_flag(each) is (not _INVERTED_MASK.search(name)) for each in _values(value))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value in ("", "[]", [], {}) or value != value
