@@ -29,9 +29,9 @@ FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/vers
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not deepspeed'
-FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model
+FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py
 
-.PHONY: demo browser test test-all test-gpu test-llama-cpp lint bench bench-gpu gpu gpu-wheels install-wheels
+.PHONY: demo browser test test-all test-gpu test-llama-cpp test-models lint bench bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu
 
 demo: .venv/installed
@@ -41,7 +41,7 @@ demo: .venv/installed
 test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-all: test
+test-all: test .transformers-4/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
 
 # For the report's test: the system's chromium if there is one or root can install it, and else Playwright's own.
@@ -111,6 +111,15 @@ test-llama-cpp: .venv/installed $(LLAMA_CPP)/bin/llama-perplexity
 
 $(LLAMA_CPP)/bin/llama-perplexity:
 	$(CONDA) create --yes --prefix $(abspath $(LLAMA_CPP)) --channel conda-forge llama.cpp
+
+# Opt-in, as it takes about ten minutes on two cores. It rewrites the table in docs/models.md.
+test-models: .venv/installed
+	$(BIN)/python -m tests.models.sweep $(TYPES)
+
+# For the test that exports open in it. It goes before .venv's packages on the path, and uses their torch.
+.transformers-4/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $(@D) 'transformers==4.57.*' 'huggingface-hub<1' 'tokenizers==0.22.*'
+	touch $@
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -76,8 +76,16 @@ ARCHITECTURES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
     },
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # it takes its own forward pass
     "phi": _DECODER,  # a head with a bias
     "cohere": _DECODER | {"logit_scale": 0.25},
+}
+LESS_TESTED = {  # tests/models covers their training
+    "gemma3_text": _DECODER
+    | {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 6, "sliding_window": 8},
+    "phi3": _DECODER,
+    "qwen3_moe": _DECODER
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
 }
 
 # Forked from a server that has done the slow imports, a real process starts in a moment.
@@ -125,7 +133,9 @@ def _trained_backend():
 
 def tiny_config(name, **changes):
     ids = {"vocab_size": len(make_tokenizer()), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
-    return AutoConfig.for_model(name, **ARCHITECTURES[name] | ids | {"initializer_range": 0.1} | changes)
+    return AutoConfig.for_model(
+        name, **(ARCHITECTURES | LESS_TESTED)[name] | ids | {"initializer_range": 0.1} | changes
+    )
 
 
 def save_tiny_model(name, folder, **changes):

@@ -22,6 +22,16 @@ UNSEEN = {
 PYTHIA = {"model_type": "gpt_neox", "vocab_size": 50_304, "hidden_size": 2048, "intermediate_size": 8192}
 PYTHIA |= {"num_hidden_layers": 24, "num_attention_heads": 16}
 MODELS = ARCHITECTURES | {"pythia-1.4b": PYTHIA} | UNSEEN
+FAMILIES = {  # at their published widths, with fewer layers and experts
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 4}},
+    "gpt_oss": {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32},
+    "llama4": {
+        "model_type": "llama4",
+        "text_config": {"num_hidden_layers": 4, "num_local_experts": 4, "attention_chunk_size": 512},
+    },
+    "gemma3": {"model_type": "gemma3", "text_config": {"num_hidden_layers": 6, "sliding_window": 1024}},
+    "mistral3": {"model_type": "mistral3", "text_config": {"model_type": "mistral", "num_hidden_layers": 4}},
+}
 METHODS = {"full": {"lora": None}, "lora": {}}
 PATHS = {"regions": {"train.compile": False}, "blocks": {"train.compile": True}}
 EAGER = {"train.compile": False, "train.compile_regions": False}
@@ -51,13 +61,13 @@ def trace(tmp_path_factory, pytestconfig):
         tracer.wait()
 
 
-def assert_planned(result, record_property):
+def assert_planned(result, record_property, within=0.1):
     """The tracer gives a run that is said to fit only the memory that it was promised, so it would have failed or
     been tried again."""
     planned = sum(result["planned"].values()) - result["planned"]["runtime"]
     for name, value in {"planned": planned, "traced": result["peak"], "setup": result["setup"]}.items():
         record_property(name, value)
-    assert planned == pytest.approx(result["peak"], rel=0.1), result["planned"]
+    assert planned == pytest.approx(result["peak"], rel=within), result["planned"]
     assert "ran out of memory" not in result["log"] and "estimated roughly" not in result["log"]
 
 
@@ -94,6 +104,27 @@ def test_one_gpu(model, method, path, gib, trace, record_property):
 )
 def test_other_settings(model, settings, options, trace, record_property):
     result = trace(model, settings, **options)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("model", FAMILIES)
+def test_this_years_families_take_the_fast_path(model, path, trace, record_property):
+    result = trace(FAMILIES[model], PATHS[path] | {"data.pack": True}, ragged=True, steps=3)
+    assert "own forward pass" not in result["log"]
+    assert_planned(
+        result, record_property, within=0.15
+    )  # the plan leaves out some of what one block needs for a moment
+    step = result["steps"][-1]
+    assert result["devices"] == ["cuda:0"] and step["syncs"] == 1
+    # The triangular solve of Qwen3.5's recurrence is in fp32, and so is its backward pass.
+    assert step["fp32_flops"] <= step["half_flops"] * (1e-3 if model == "qwen3_5" else 0) and step["half_flops"] > 0
+    assert len({step["graphs"] for step in result["steps"]}) == 1
+
+
+def test_rows_of_untrained_tokens(trace, record_property):
+    result = trace("llama-8b", PATHS["regions"] | {"lora.train_tokens": "<|im_end|>"}, gib=40)
     assert_planned(result, record_property)
     assert_tuned(result)
 
@@ -182,11 +213,20 @@ def test_other_precisions_and_older_gpus(precision, sm, syncs, trace, record_pro
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [("gemma2-2b", PATHS["regions"]), ("llama-1b", PATHS["blocks"]), ("olmoe-7b", PATHS["regions"] | {"lora": None})],
+    [
+        ("gpt_oss", PATHS["regions"]),
+        ("gemma2-2b", PATHS["regions"]),
+        ("llama-1b", PATHS["blocks"]),
+        ("olmoe-7b", PATHS["regions"] | {"lora": None}),
+    ],
 )
 def test_triton_builds_every_kernel_and_the_self_check_runs(model, settings, trace):
     result = trace(
-        MODELS[model] | {"num_hidden_layers": 2}, settings | {"data.pack": True}, ragged=True, build=True, steps=3
+        (MODELS | FAMILIES)[model] | {"num_hidden_layers": 2},
+        settings | {"data.pack": True},
+        ragged=True,
+        build=True,
+        steps=3,
     )
     assert "self-check" not in result["log"]
     assert_tuned(result)

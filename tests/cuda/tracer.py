@@ -127,6 +127,7 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
     settings = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100} | settings
     data = write_inputs(folder, config, ragged, 3 * settings["data.seq_len"] * settings["train.global_batch"])
     common = {"model.path": folder / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
+    common |= {"lora.train_tokens": []} if settings.get("lora", True) else {}  # these models have no stop token
     common |= {"eval.at_start": True, "eval.batches": 1, "train.device": "cuda", "log.to": []}
     with pytest.raises(Traced):
         treadle.train(treadle.Recipe.load("finetune", common | settings))

@@ -51,10 +51,9 @@ def test_full_size_architectures_take_the_fast_path(name):
     assert self_check.unsupported_reason(AutoConfig.for_model(name), 2048, False) is None
 
 
-@pytest.mark.parametrize("name", ["mamba", "bloom", "lfm2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("name", ["mamba", "bloom", "minimax", "bamba"])
 def test_what_packing_would_break_does_not(name):
-    changes = {"layer_types": ["conv", "full_attention"] * 16} if name == "lfm2" else {}
-    assert self_check.unsupported_reason(AutoConfig.for_model(name, **changes), 2048, False)
+    assert "packing examples changes" in self_check.unsupported_reason(AutoConfig.for_model(name), 2048, False)
 
 
 @pytest.mark.parametrize(("name", "forgotten"), [("mistral", "sliding_window"), ("gemma2", "softcap")])

@@ -6,10 +6,14 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import cached_file
 
 from treadle.checkpoint.metadata import METADATA, ModelMetadata
 from treadle.errors import InputError, first_line
+from treadle.model.ternary.layout import linear_layers
+from treadle.model.weights import weights_fingerprint
 from treadle.recipe.parsing import read_mapping
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -47,14 +51,28 @@ def adapter_weights(path: str) -> Path:
     return file
 
 
+def adapter_names(path: str) -> list[str]:
+    """Of its tensors, as the model knows them."""
+    return [key.removeprefix(PREFIX) for key in _shapes(path)]
+
+
+def require_own_base(adapter: str, base: str, cache: Path) -> None:
+    if (expected := stored_metadata(adapter).base_fingerprint) and weights_fingerprint(base, cache) != expected:
+        raise InputError(
+            f"The adapter {adapter} was trained on other weights than {base} now holds. Name its base with "
+            f"model.path=. To put it on these weights all the same, remove base_fingerprint from its {METADATA}."
+        )
+
+
 def adapter_tensors(model: Any, tensors: Mapping[str, Tensor], whole_modules: list[str] | None) -> dict[str, Tensor]:
     """Under PEFT's names. Of tied modules that were trained whole, it wants a tensor for each."""
-    named = {_key(name): tensor for name, tensor in tensors.items()}
+    key_of = _keys_of(model)
+    named = {key_of(name): tensor for name, tensor in tensors.items()}
     first_names: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         twin = first_names.setdefault(parameter, name)
         if twin != name and twin in tensors and name.rpartition(".")[0] in (whole_modules or ()):
-            named[_key(name)] = tensors[twin].clone()
+            named[key_of(name)] = tensors[twin].clone()
     return named
 
 
@@ -79,8 +97,9 @@ def lora_settings(path: str) -> dict[str, Any]:
 
 def adapter_loader(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
     """Checks that the adapter holds just what trains, and returns what gives some modules their part of it."""
-    keys = {parameter: _key(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
-    shapes, known = _shapes(path), {_key(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+    key_of = _keys_of(model)
+    keys = {parameter: key_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    shapes, known = _shapes(path), {key_of(name): each for name, each in model.named_parameters(remove_duplicate=False)}
     problems = [
         f"lacks {key} in shape {list(each.shape)}" for each, key in keys.items() if shapes.get(key) != each.shape
     ]
@@ -102,8 +121,39 @@ def adapter_loader(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
     return fill
 
 
-def _key(name: str) -> str:
-    return PREFIX + name.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+def unreadable_layers(model: Any) -> list[str]:
+    """The linear layers whose adapters PEFT would not find again, under any key that is tried."""
+    renamings, key_of = _renamings(model), _keys_of(model)
+    names = {layer: f"{layer}.lora_A.weight" for layer in linear_layers(model)} if renamings else {}
+    read = {layer: _renamed(key_of(name).removeprefix(PREFIX), renamings) for layer, name in names.items()}
+    return [layer for layer, name in names.items() if not name.endswith(read[layer])]
+
+
+def _keys_of(model: Any) -> Callable[[str], str]:
+    """From a parameter's name to its key in the file. As PEFT reads a key, it renames it as transformers would a
+    published one. For a few architectures that would spoil a name that is already the model's, so it is undone."""
+    renamings = _renamings(model)
+    undoings = [each.reverse_transform() for each in reversed(renamings)]
+
+    def key_of(name: str) -> str:
+        key = name.replace(".default", "").replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+        if ".lora_" not in key or key.endswith(_renamed(key, renamings)):
+            return PREFIX + key
+        undone = (_renamed(key, [step]) for step in undoings)
+        return PREFIX + next((each for each in undone if _renamed(each, renamings) == key), key)
+
+    return key_of
+
+
+def _renamings(model: Any) -> list[Any]:
+    conversions = (
+        get_model_conversion_mapping(model) if get_checkpoint_conversion_mapping(model.config.model_type) else []
+    )
+    return [each for each in conversions if isinstance(each, WeightRenaming)]
+
+
+def _renamed(key: str, renamings: list[Any]) -> str:
+    return rename_source_key(key, renamings, [])[0]
 
 
 def _shapes(path: str) -> dict[str, tuple[int, ...]]:

@@ -75,7 +75,7 @@ def build_model(
         wrapped.companions["teacher"] = teacher.requires_grad_(False)
     if device == META and recipe.ternary and recipe.ternary.norm == "all":
         choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_norms(wrapped.model)
-    transforms = transforms_for(recipe, device, layout, ragged, trains_embeddings=bool(size))
+    transforms = transforms_for(recipe, device, layout, ragged, models)
     with META if device == META else nullcontext():
         for transform in transforms:
             transform.apply(wrapped)

@@ -17,9 +17,16 @@ from treadle.model.shared_prefix import places
 from treadle.types import to_device
 
 NAME = "treadle"
+# What a model passes on to attention without meaning it for attention. Any other argument turns the fast path off.
+BYSTANDERS = {"position_ids", "cache_position", "use_cache", "return_dict", "treadle_chunks"}
+BYSTANDERS |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 TILE = 256  # queries whose scores exist at one time, where no fused kernel takes them
 # The kernel reads grouped heads in place on torch 2.11 too, which only lacks this switch and the check behind it.
 _GROUPED_HEADS: dict = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+class UnsupportedError(Exception):
+    """The model asks of attention what the fast path can't do."""
 
 
 class Boundaries(NamedTuple):
@@ -31,6 +38,27 @@ class Boundaries(NamedTuple):
     prefix: Tensor | None = None  # on a CPU: the length of the prefix that the examples share
     row_length: int = 0  # on a GPU: that of every example, in a run whose examples are all alike
     block_masks: dict[int, flex.Mask] | None = None  # FlexAttention's, by window
+    by_chunk: "Boundaries | None" = None  # for layers that attend within chunks, each of which is like an example
+    places: Tensor | None = None  # [tokens], within the example; for layers that scale queries by their place
+
+
+def has_sinks(model: nn.Module) -> bool:
+    return any(hasattr(module, "sinks") for module in model.modules())
+
+
+def mark_chunked_layers(model: nn.Module, config: Any) -> int:
+    """Returns the size of a chunk, or 0 if no layer has them. Llama 4 says so only through a mask."""
+    kinds = getattr(config, "layer_types", None) or ()
+    if "chunked_attention" not in kinds:
+        return 0
+    for module in model.modules():
+        if isinstance(number := getattr(module, "layer_idx", None), int):
+            module.treadle_chunked = kinds[number] == "chunked_attention"
+    return config.attention_chunk_size
+
+
+def in_chunks(lengths: tuple[int, ...], size: int) -> tuple[int, ...]:
+    return tuple(min(size, length - start) for length in lengths for start in range(0, length, size))
 
 
 def boundaries(
@@ -52,20 +80,32 @@ def boundaries(
 
 
 def packed_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,  # [1, heads, tokens, size]
     key: Tensor,
     value: Tensor,
-    attention_mask: None,  # transformers builds none for an implementation that it does not know
+    attention_mask: Any,  # transformers builds none for an implementation that it does not know
     *,
-    treadle_boundaries: Boundaries,
+    treadle_boundaries: Boundaries | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **unused: Any,  # the self-check shows whether any of them mattered
+    s_aux: Tensor | None = None,  # [heads]: sinks, the score of a key that every query sees and that has no value
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    if treadle_boundaries is None:
+        raise UnsupportedError("its layers do not pass the examples' bounds on to attention")
+    others |= {"a mask of its own": attention_mask, "is_causal=False": True if is_causal is False else None}
+    for name, argument in others.items():
+        if argument is not None and name not in BYSTANDERS:
+            raise UnsupportedError(f"its attention takes {name}, which the fast path does not")
     bounds, window, scale = treadle_boundaries, sliding_window or 0, scaling or query.shape[-1] ** -0.5
+    if bounds.places is not None and not module.use_rope:
+        query = _with_own_temperature(module, query, bounds.places)
+    if bounds.by_chunk and module.treadle_chunked:
+        bounds = bounds.by_chunk
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
@@ -73,22 +113,34 @@ def packed_attention(
     fusable = not dropout and size == v.shape[-1]
     if fusable and not softcap and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
-        output = _cpu_attention(q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.prefix, scale, window)[0]
+        operands = q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.prefix, s_aux
+        output = _cpu_attention(*operands, scale, window)[0]
         return output.to(dtype)[None], None
     q, k = q.to(dtype), k.to(dtype)
     takes_flash = fusable and bounds.offsets is not None and dtype != torch.float32 and size % 8 == 0 and size <= 256
-    if takes_flash and not softcap and bounds.row_length and not 0 < window < bounds.row_length:
+    is_plain = not softcap and s_aux is None
+    if takes_flash and is_plain and bounds.row_length and not 0 < window < bounds.row_length:
         output = _row_attention(q, k, v, bounds.row_length, scale)
-    elif takes_flash and not softcap:
+    elif takes_flash and is_plain:
         output = _varlen_attention(q, k, v, bounds, scale, window)
-    elif takes_flash and softcap and size >= flex.SMALLEST_HEAD and bounds.block_masks and window in bounds.block_masks:
-        output = flex.capped_attention(q, k, v, bounds.block_masks[window], scale, softcap)
+    elif takes_flash and size >= flex.SMALLEST_HEAD and bounds.block_masks and window in bounds.block_masks:
+        output = flex.capped_attention(q, k, v, bounds.block_masks[window], scale, softcap, s_aux)
     else:
-        output = _general_attention(q, k, v, bounds, scale, window, dropout, softcap)
+        output = _general_attention(q, k, v, bounds, scale, window, dropout, softcap, s_aux)
     return output.to(dtype)[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)
+
+
+def _with_own_temperature(module: Any, query: Tensor, places: Tensor) -> Tensor:
+    """Llama 4 has scaled each query by its place in the whole batch. That is replaced by its place in its example."""
+
+    def scales(places: Tensor) -> Tensor:
+        return ((places + 1.0) / module.floor_scale).floor().log1p() * module.attn_scale + 1
+
+    ratio = scales(places) / scales(torch.arange(len(places), device=places.device))
+    return (query * ratio[:, None]).to(query.dtype)
 
 
 def _row_attention(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) -> Tensor:
@@ -115,14 +167,15 @@ def _general_attention(
     window: int,
     dropout: float,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if bounds.prefix:
         kept, source = places(tuple(bounds.lengths.tolist()), int(bounds.prefix))
         q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
     outputs = []
     for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
-        if softcap or 0 < window < length:
-            outputs.append(_tiled_attention(query, key, value, scale, window, dropout, softcap))
+        if softcap or sinks is not None or 0 < window < length:
+            outputs.append(_tiled_attention(query, key, value, scale, window, dropout, softcap, sinks))
             continue
         # Of SDPA's kernels only flash takes grouped heads, and without it SDPA would hold every score.
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
@@ -131,7 +184,14 @@ def _general_attention(
 
 
 def _tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, dropout: float, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention on [examples, heads, length, size], a tile of queries at a time. The backward pass recomputes a tile's
     scores, so memory grows with the length and not with its square."""
@@ -140,8 +200,11 @@ def _tiled_attention(
         grouped = queries.unflatten(1, (keys.shape[1], -1))
         scores = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).float()
         scores = torch.tanh(scores * (scale / softcap)) * softcap if softcap else scores * scale
-        weights = (scores + _mask(keys.shape[2], window, scores, queries.shape[2])).softmax(-1).to(values.dtype)
-        output = nn.functional.dropout(weights, dropout).flatten(2, 3) @ values
+        scores = scores + _mask(keys.shape[2], window, scores, queries.shape[2])
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * (scores.logsumexp(-1, True) - sinks.view(keys.shape[1], -1, 1, 1)).sigmoid()
+        output = nn.functional.dropout(weights.to(values.dtype), dropout).flatten(2, 3) @ values
         return output.unflatten(2, grouped.shape[2:4]).flatten(1, 2)
 
     tiles = []
@@ -153,18 +216,23 @@ def _tiled_attention(
 
 @torch.library.custom_op("treadle::cpu_attention", mutates_args=())
 def _cpu_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, prefix: Tensor, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, prefix: Tensor, sinks: Tensor | None, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """CPU attention as one opaque operator, so that a compiled block stays one graph."""
     # Ours gives a thread a whole head of an example. torch's forward pass divides those further.
     fills_threads = 2 * len(lengths) * q.shape[1] >= torch.get_num_threads()
     attend = kernels.attention if fills_threads and kernels.can_take(q) else _torch_attention
-    if not prefix:
-        return attend(q, k, v, lengths, scale, window)
-    kept, source = places(tuple(lengths.tolist()), int(prefix))
-    q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
-    output, log_sums = attend(q, k, v, lengths, scale, window)
-    return output.index_select(0, kept), log_sums.index_select(0, kept)
+    if prefix:
+        kept, source = places(tuple(lengths.tolist()), int(prefix))
+        q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
+        whole = attend(q, k, v, lengths, scale, window)
+        output, log_sums = (each.index_select(0, kept) for each in whole)
+    else:
+        output, log_sums = attend(q, k, v, lengths, scale, window)
+    if sinks is None:
+        return output, log_sums
+    # A sink only adds to the denominator, so given these two, the backward pass needs to know nothing of it.
+    return output.mul_((log_sums - sinks).sigmoid()[..., None]), torch.logaddexp(log_sums, sinks.float())
 
 
 @torch.library.custom_op("treadle::cpu_attention_backward", mutates_args=())
@@ -185,13 +253,16 @@ def _cpu_attention_backward(
 
 
 def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
-    ctx.options = inputs[5:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
+    ctx.options = inputs[6:]
 
 
 def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple:
-    *saved, lengths, prefix = ctx.saved_tensors
-    return *_cpu_attention_backward(grad, saved, lengths, prefix, *ctx.options), None, None, None, None
+    *saved, lengths, prefix, sinks = ctx.saved_tensors
+    grad_sinks, (output, log_sums) = None, saved[3:]
+    if sinks is not None:
+        grad_sinks = -((sinks - log_sums).exp() * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
+    return *_cpu_attention_backward(grad, saved, lengths, prefix, *ctx.options), None, None, grad_sinks, None, None
 
 
 _cpu_attention.register_autograd(_differentiate, setup_context=_remember)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import AutoConfig
 
 from treadle.errors import InputError, first_line
+from treadle.model.architecture import is_language_model
 from treadle.model.presets import PRESETS
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.recipe import Recipe
@@ -28,6 +29,8 @@ class Models:
     teacher_config: Any
     seq_len: int
     grown_vocab_size: int | None = None  # the embeddings needed, if the tokenizer has tokens that are new to the model
+    token_ids: tuple[int, ...] = ()  # of `lora.train_tokens`
+    resumed_tensors: frozenset[str] | None = None  # the names in the checkpoint that the run goes on from
 
 
 def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
@@ -42,6 +45,14 @@ def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str
     return _changed(blank, values, changes)
 
 
+def unreachable(path: str, error: Exception) -> InputError:
+    if "gated repo" in str(error).lower():
+        return InputError(
+            f"{path} is a gated model. Ask for access at https://huggingface.co/{path}, then run `hf auth login`."
+        )
+    return InputError(f"Can't open the model {path}, as a folder or a hub id: {first_line(error)}")
+
+
 def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:
     if Path(path).exists() and not (Path(path) / "config.json").is_file():
         raise InputError(f"{path} is not a model folder: it has no config.json.")
@@ -54,17 +65,23 @@ def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool
             raise InputError(
                 f"{path} needs its own code to be run. If you trust it, add model.trust_remote_code=true."
             ) from None
-        raise InputError(f"Can't open the model {path}, as a folder or a hub id: {first_line(error)}") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", {}
-    ):
+        raise unreachable(path, error) from None
+    if not is_language_model(config):
         raise InputError(f"{path} is a {config.model_type} model, which is not a causal language model.")
     if layout := TernaryLayout.of(config):  # treadle runs its own ternary models on latent weights
         vars(config).pop("quantization_config", None)
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = layout.tied
+        set_tied(config, layout.tied)
     elif getattr(config, "quantization_config", None):
         raise InputError(f"{path} holds quantised weights. Use the model that it was made from.")
     return _changed(config, config.to_dict(), changes) if changes else config
+
+
+def is_tied(config: Any) -> bool:
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))
+
+
+def set_tied(config: Any, tied: bool) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
 
 
 def with_vocabulary(config: Any, size: int | None) -> Any:
@@ -75,7 +92,8 @@ def with_vocabulary(config: Any, size: int | None) -> Any:
 
 
 def context_length(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
 
 
 def row_length(recipe: Recipe, config: Any) -> int:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from treadle import hardware
 from treadle.errors import TreadleError, first_line
-from treadle.model import self_check
+from treadle.model import self_check, small_copy
+from treadle.model.architecture import other_parts
 from treadle.model.assembly import make_trainee
 from treadle.model.config import context_length
 from treadle.model.predictions import Predictions
@@ -89,11 +90,11 @@ def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance
 
 
 def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
-    small = self_check.shrunken(config)
+    small = small_copy.shrunken(config)
     text = small.get_text_config()
     if experts := expert_count(text):
         text.num_experts_per_tok = experts  # or rounding would send a token to another expert
-    model = self_check.random_model(small, recipe.model.trust_remote_code)
+    model = small_copy.random_model(small, recipe.model.trust_remote_code)
     with torch.no_grad():
         if recipe.lora:
             from treadle.model.lora import add_adapters  # PEFT takes seconds to import
@@ -102,6 +103,8 @@ def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
             for name, parameter in model.named_parameters():
                 if "lora_B" in name:  # at zero, it would leave A with no gradient
                     parameter.normal_(std=0.1 / recipe.lora.alpha * recipe.lora.r**0.5)
+        for part in other_parts(model).values():
+            part.requires_grad_(False)
         for parameter in model.parameters():  # so that every precision starts from the same weights
             parameter.copy_(parameter.to(dtype))
     return model
@@ -133,7 +136,7 @@ def _trainee(
 
 def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
     lengths = tuple(min(length, context or length) for length in lengths)
-    ids, targets = torch.randint(1, self_check.VOCABULARY, (2, sum(lengths)))
+    ids, targets = torch.randint(1, small_copy.VOCABULARY, (2, sum(lengths)))
     positions = torch.cat([torch.arange(length) for length in lengths])
     return Batch(ids, positions, torch.arange(len(ids)), targets, lengths, lengths)
 

@@ -57,8 +57,13 @@ def load_in_four_bits(
     layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, kind)}
     if not layers:
         raise InputError(f"bitsandbytes can quantise no layer of {path}. Use model.load_in_4bit=false.")
-    if kept := {kind_of(name) for name in hidden_matrices(model) - layers.keys()}:
-        log.warning("bitsandbytes leaves these in float: %s.", ", ".join(sorted(kept)))
+    if kept := hidden_matrices(model) - layers.keys():
+        sizes = (sum(model.get_parameter(name).nbytes for name in names) / 1e6 for names in (kept, layers))
+        log.warning(
+            "bitsandbytes leaves these in float: %s. They take %s MB, and all that it quantised takes %s MB.",
+            ", ".join(sorted(set(map(kind_of, kept)))),
+            *(f"{size:,.{0 if size > 10 else 3}f}" for size in sizes),
+        )
     for layer in layers.values():
         # Or bitsandbytes 0.50 repacks the weights at the first evaluation, and all gradients after it are wrong.
         layer.support_avx512bf16_for_cpu = False

@@ -26,7 +26,8 @@ class Head(nn.Linear):
     """Runs a loss as the head's own forward pass, which is when a sharding backend gathers its weights."""
 
     def forward(self, input: Tensor, loss: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
-        return loss(input, self.weight, self.bias) if loss else super().forward(input)
+        rows: Any = getattr(self, "token_adapter", None)  # those of `lora.train_tokens`
+        return (loss or nn.functional.linear)(input, rows(self.weight) if rows else self.weight, self.bias)
 
 
 class ChunkLoss(NamedTuple):

@@ -14,11 +14,13 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
 from treadle.model.adapter_files import adapter_loader
+from treadle.model.architecture import text_modules
 from treadle.model.four_bit import preload_bitsandbytes
+from treadle.model.lora_targets import peft_targets, unadaptable
 from treadle.model.matmul import compute_dtype, product
-from treadle.model.ternary.layout import linear_layers
+from treadle.model.token_rows import read_rows, train_rows
 from treadle.model.transforms import Transform
-from treadle.model.weights import embedding_parameters, is_mamba_mixer
+from treadle.model.weights import embedding_parameters
 from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe.schema import Lora
 
@@ -31,16 +33,23 @@ class Adapters(Transform):
     seed: int
     base_path: str
     trains_embeddings: bool
+    token_ids: tuple[int, ...] = ()  # whose rows train
+    resumed: frozenset[str] | None = None  # the names of a checkpoint's tensors, which are all that may train
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         model = wrapped.model
-        add_adapters(model, self.settings, self.seed, self.base_path)
+        config = add_adapters(model, self.settings, self.seed, self.base_path)
         for parameter in embedding_parameters(model) if self.trains_embeddings else ():
             parameter.requires_grad = True
-        if self.settings.dora and wrapped.loaders:
-            wrapped.loaders.append(_measure_magnitudes)
+        if self.token_ids:
+            config.trainable_token_indices = train_rows(model, list(self.token_ids)) or None
+        if wrapped.loaders:
+            wrapped.loaders += [read_rows, *[_measure_magnitudes] * self.settings.dora]
         if self.settings.start_from:
             wrapped.loaders.append(adapter_loader(model, self.settings.start_from))
+        for name, parameter in model.named_parameters() if self.resumed else ():
+            if name not in (self.resumed or ()) and "lora_" in name:  # an adapter that stays at zero
+                parameter.requires_grad = False
 
 
 def _measure_magnitudes(modules: list[nn.Module]) -> None:
@@ -54,19 +63,19 @@ def _measure_magnitudes(modules: list[nn.Module]) -> None:
 
 def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     """Freeze the model and adapt it in place. Returns the configuration that PEFT needs to open the result."""
-    _check_targets(model, settings.targets)
+    targets, barred = peft_targets(model, settings.targets), unadaptable(model)
     whole = _trained_whole(model, settings.train_also)
     preload_bitsandbytes()
     config = LoraConfig(
         r=settings.r,
         lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=_every_linear(model) if settings.targets in ([], ["all-linear"]) else settings.targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         use_dora=settings.dora,
         use_rslora=settings.rslora,
-        exclude_modules="|".join(rf"{re.escape(name)}(\..*)?" for name in whole) or None,
+        exclude_modules=_pattern([*whole, *barred]),
         task_type="CAUSAL_LM",
+        **targets,
     )
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -83,15 +92,20 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
     # In place, where PEFT would train a copy: that spares memory, and works when weights arrive block by block.
     for module in whole.values():
         module.requires_grad_(True)
-    config.exclude_modules, config.modules_to_save = None, list(whole) or None
+    config.exclude_modules, config.modules_to_save = _pattern(barred), list(whole) or None
     config.base_model_name_or_path = base_path
     config.inference_mode = True
     return config
 
 
+def _pattern(names: list[str]) -> str | None:
+    """For these modules and all within them, and for blocks: a tower's layer may have a block's number for its name."""
+    return "|".join([*(rf"{re.escape(name)}(\..*)?" for name in names), r".*\.layers\.\d+"]) if names else None
+
+
 def _trained_whole(model: nn.Module, wanted: list[str]) -> dict[str, nn.Module]:
     """The modules that `lora.train_also` names, and those that are tied to them."""
-    modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
+    modules = {name: module for name, module in text_modules(model).items() if name and list(module.parameters())}
     for name in wanted:
         if not any(f".{other}".endswith(f".{name}") for other in modules):
             nearest = difflib.get_close_matches(name, {other.rpartition(".")[2] for other in modules}, 1, 0)[0]
@@ -102,26 +116,6 @@ def _trained_whole(model: nn.Module, wanted: list[str]) -> dict[str, nn.Module]:
         raise InputError("lora.train_also names a layer that model.load_in_4bit has quantised. Remove it.")
     whole |= {name: module for name, module in modules.items() if trained & set(module.parameters(recurse=False))}
     return {name: module for name, module in whole.items() if name.rpartition(".")[0] not in whole}
-
-
-def _every_linear(model: Any) -> str | list[str]:
-    if not any(map(is_mamba_mixer, model.modules())):
-        return "all-linear"
-    return sorted(_linear_names(model.base_model) - {"out_proj"})  # which PEFT refuses to adapt
-
-
-def _linear_names(model: nn.Module) -> set[str]:
-    return {name.rpartition(".")[2] for name in linear_layers(model)}
-
-
-def _check_targets(model: nn.Module, targets: list[str]) -> None:
-    """Refuse a target that matches nothing. PEFT would ignore it, as long as another matches."""
-    names = [f".{name}" for name, _ in model.named_modules()] + [f".{name}" for name, _ in model.named_parameters()]
-    for target in targets:
-        if targets != ["all-linear"] and not any(name.endswith(f".{target}") for name in names):
-            layers = _linear_names(model)
-            nearest = difflib.get_close_matches(target, sorted(layers), len(layers), 0)
-            raise InputError(f"lora.targets: the model has no {target}. Its linear layers are {', '.join(nearest)}.")
 
 
 class _Adapted(torch.autograd.Function):
@@ -179,6 +173,8 @@ class _AdaptedParameter(lora.ParamWrapper):
 class _FusedLinear(lora.Linear):
     def forward(self, x: Tensor) -> Tensor:
         base, dropout, dtype = self.base_layer, self.lora_dropout[ADAPTER], compute_dtype(x)
+        if base.weight.requires_grad:  # a head with new tokens; the fused pass gives its weight no gradient
+            return super().forward(x)
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         result = _Adapted.apply(

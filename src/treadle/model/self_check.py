@@ -9,32 +9,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
-from treadle.errors import first_line
+from treadle.errors import InputError, first_line
+from treadle.model.architecture import text_modules
+from treadle.model.attention import UnsupportedError
 from treadle.model.shared_prefix import SHORTEST
+from treadle.model.small_copy import VOCABULARY, random_model, shrunken
 from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import build_empty, kind_of
 from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Batch
 
 LENGTHS = (13, 6, 6, 11)
-VOCABULARY = 96
-MAX_PARAMETERS = 40_000_000
 TOLERANCE = 2e-4
-
-_AT_MOST = {
-    "vocab_size": VOCABULARY,
-    "vocab_size_per_layer_input": VOCABULARY,
-    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 32),
-    **dict.fromkeys(["shared_intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim"], 32),
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-    **dict.fromkeys(["num_experts_per_tok", "first_k_dense_replace"], 2),
-    **dict.fromkeys(["n_group", "topk_group"], 1),
-    **dict.fromkeys(["sliding_window", "attention_chunk_size", "window_size"], 4),
-    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"], 2.0),
-    **dict.fromkeys(["pad_token_id", "bos_token_id"], 0),
-}
 
 
 def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
@@ -48,12 +35,20 @@ def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> st
             fast = copy.deepcopy(own)
             batch = _batch()
             expected = _results(ModelWithLoss(own, False, torch.float32), batch)
+            sees_ahead = _sees_ahead(own)
     except Exception as error:  # any architecture, so any failure
         return f"no small copy could be built to check the fast path ({first_line(error):.80})"
+    if sees_ahead:
+        remedy = " Add model.config.is_decoder=true." if getattr(config, "is_decoder", None) is False else ""
+        raise InputError(f"This {config.model_type} model is not causal: a token sees those after it.{remedy}")
+    if absent := _kinds_of_module(build_empty(config, trust_remote_code)) - _kinds_of_module(own):
+        return f"the small copy that checks the fast path lacks its {min(absent)}"
     if type(fast.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
     try:
         actual = _results(ModelWithLoss(fast, True, torch.float32), batch)
+    except UnsupportedError as error:
+        return str(error)
     except Exception as error:
         return f"it does not run on packed examples ({first_line(error):.80})"
     for name, value in expected.items():
@@ -79,54 +74,27 @@ def idle_linears(config: Any, trust_remote_code: bool) -> set[str]:
     return set(kinds.values()) - called
 
 
+def _kinds_of_module(model: Any) -> set[str]:
+    """Of those with weights."""
+    return {
+        type(module).__name__ for module in text_modules(model).values() if next(module.parameters(), None) is not None
+    }
+
+
+def _sees_ahead(model: Any) -> bool:
+    """Whether changing the last tokens changes the predictions for the first."""
+    ids, first = torch.randint(1, VOCABULARY, (2, 12)), torch.arange(6)
+    ids[1, first] = ids[0, first]
+    with torch.no_grad():
+        batches = (Batch(each, torch.arange(12), first, first, (12,), (6,)) for each in ids)
+        wrapped = ModelWithLoss(model, False, torch.float32)
+        one, other = (wrapped(batch, lambda predictions: {"all": predictions.logprobs()})["all"] for batch in batches)
+    return not torch.allclose(one, other, rtol=1e-3, atol=1e-3)
+
+
 def _rescales_positions(config: Any, seq_len: int) -> bool:
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0)
-
-
-def shrunken(config: Any) -> Any:
-    config = copy.deepcopy(config)
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            setattr(config, name, shrunken(part))
-    for key, limit in _AT_MOST.items():
-        if isinstance(value := getattr(config, key, None), int | float) and value > limit:
-            setattr(config, key, limit)
-    # Heads keep their size, on which rotary settings depend.
-    if (heads := getattr(config, "num_attention_heads", 0)) > 2 and config.hidden_size % heads == 0:
-        if shared := getattr(config, "num_key_value_heads", None):
-            config.num_key_value_heads = 2 if shared == heads else 1
-        if getattr(config, "word_embed_proj_dim", None) == config.hidden_size:
-            config.word_embed_proj_dim = config.hidden_size // heads * 2
-        config.hidden_size, config.num_attention_heads = config.hidden_size // heads * 2, 2
-    return keep_few_layers(config)
-
-
-def keep_few_layers(config: Any) -> Any:
-    """Cut `config`, in place, to the first few layers that hold one of each kind."""
-    if layers := getattr(config, "num_hidden_layers", 0):
-        by_layer = {
-            key: value for key, value in vars(config).items() if isinstance(value, list) and len(value) == layers
-        }
-        kinds = [repr([values[layer] for values in by_layer.values()]) for layer in range(layers)]
-        # Enough layers to hold one of each kind, and at least four for patterns that no list shows.
-        config.num_hidden_layers = kept = min(layers, max(4, 1 + max(map(kinds.index, set(kinds)))))
-        for key, values in by_layer.items():
-            setattr(config, key, values[:kept])
-    return config
-
-
-def random_model(config: Any, trust_remote_code: bool) -> Any:
-    if build_empty(config, trust_remote_code).num_parameters() > MAX_PARAMETERS:
-        raise ValueError("it stays too large")
-    model = AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
-    )
-    with torch.no_grad():
-        for parameter in model.parameters():  # nothing stays at zero or one, where a mistake could hide
-            parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5)
-        model.get_output_embeddings().weight *= 3
-    return model.eval()
 
 
 def _batch() -> Batch:

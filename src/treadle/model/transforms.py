@@ -10,6 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.model import matmul
+from treadle.model.architecture import text_modules, towers
+from treadle.model.attention import has_sinks
+from treadle.model.config import Models
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
 from treadle.model.ternary.layers import Quantizer
@@ -28,15 +31,20 @@ class Transform(Protocol):
 
 
 def transforms_for(
-    recipe: Recipe, device: torch.device, layout: TernaryLayout | None, ragged: bool, trains_embeddings: bool = False
+    recipe: Recipe, device: torch.device, layout: TernaryLayout | None, ragged: bool, models: Models | None = None
 ) -> list[Transform]:
     """`ragged` says that the tokens in a micro-batch vary in number."""
     train, ternary = recipe.train, recipe.ternary
     transforms: list[Transform] = []
-    if recipe.lora:
+    if recipe.lora and models:
         from treadle.model.lora import Adapters  # PEFT takes seconds to import
 
-        transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), trains_embeddings))
+        beside = bool(models.grown_vocab_size), models.token_ids, models.resumed_tensors
+        transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), *beside))
+    if models:
+        transforms.append(
+            TextOnly(keeps_frozen=not recipe.lora and device.type != "meta", at_once=device.type == "meta")
+        )
     if device.type == "meta":  # the rest change how the model runs, and not what parameters it has
         return transforms
     transforms.append(Matmuls(device))
@@ -49,6 +57,36 @@ def transforms_for(
     if train.recompute is True:
         transforms.append(Recompute())
     return transforms
+
+
+@dataclass(frozen=True)
+class TextOnly(Transform):
+    """Freezes all but the language model, and keeps the towers off the device."""
+
+    keeps_frozen: bool  # a copy of every frozen weight, exact and on the host, from which whole models are written
+    at_once: bool  # as no weights will be loaded
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for member in wrapped.members:
+            text = {each for module in text_modules(member.model).values() for each in module.parameters(recurse=False)}
+            for parameter in set(member.model.parameters()) - text:
+                parameter.requires_grad = False
+            names = {module: name for name, module in member.model.named_modules()}
+            kept = wrapped.frozen if self.keeps_frozen and member is wrapped else None
+            idle = {module for tower in towers(member.model).values() for module in tower.modules()}
+            if member.loaders and not self.at_once:
+                member.loaders.append(partial(_set_aside, names, idle, kept))
+            else:
+                _set_aside(names, idle, kept, list(names))
+
+
+def _set_aside(names: dict, idle: set, kept: dict | None, modules: list[nn.Module]) -> None:
+    for module in modules:
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            if kept is not None and not parameter.requires_grad:
+                kept[f"{names[module]}.{key}".lstrip(".")] = parameter.detach().to("cpu", copy=module not in idle)
+            if module in idle:
+                setattr(module, key, None)
 
 
 @dataclass(frozen=True)
@@ -119,7 +157,7 @@ class Compile(Transform):
                 compile_regions(member.model, compiler)
         wrapped.chunked_head.chunk = torch.compile(wrapped.chunked_head.chunk, dynamic=True)
         config = wrapped.model.config.get_text_config()
-        if getattr(config, "attn_logit_softcapping", None):
+        if getattr(config, "attn_logit_softcapping", None) or has_sinks(wrapped.model):
             wrapped.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})
 
 

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest, seed_for
+from treadle.model.architecture import auto_class, language_model
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.ternary.quantize import plainest_latent, unpack
 
 log = logging.getLogger(__name__)
 
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 LATENT = "latent"
 """The variant name of a ternary model's float weights, under which no other program takes them for the model."""
 
@@ -47,7 +49,13 @@ def weight_files(path: str, variant: str | None = None) -> list[Path]:
     if single := find(single_name):
         return [Path(single)]
     if not (index := find(index_name)):
-        raise InputError(f"{path} has no model.safetensors. treadle never unpickles weights: convert .bin files first.")
+        is_lost = Path(path).is_dir() and not any(file.suffix in PICKLES for file in Path(path).iterdir())
+        remedy = (
+            "Copy it again, or use its run."
+            if is_lost
+            else "treadle never unpickles weights: convert .bin files first."
+        )
+        raise InputError(f"{path} has no model.safetensors. {remedy}")
     try:
         files = {name: find(name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))}
     except (ValueError, KeyError, TypeError):
@@ -61,6 +69,11 @@ def base_fingerprint(path: str, cache: Path, variant: str | None = None) -> str:
     settings = json.loads(Path(cached_file(path, "config.json")).read_bytes())
     settings.pop("transformers_version", None)
     return digest(settings, [content_hash(file, cache) for file in weight_files(path, variant)])
+
+
+def weights_fingerprint(path: str, cache: Path) -> str:
+    """Unlike `base_fingerprint`, it stays the same when the configuration is edited."""
+    return digest([content_hash(file, cache) for file in weight_files(path)])
 
 
 def load_pretrained(
@@ -81,7 +94,7 @@ def load_pretrained(
     kind = amended(part or type(build_empty(config, trust_remote_code)), layout.add_norms) if layout else part
     try:
         is_packed = layout and not variant
-        model, report = (kind or AutoModelForCausalLM).from_pretrained(
+        model, report = (kind or auto_class(config)).from_pretrained(
             None if is_packed else path,
             state_dict=_unpacked(files) if is_packed else None,
             variant=variant,
@@ -145,17 +158,21 @@ def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
     layout = TernaryLayout.of(config)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
             if layout:
                 layout.add_norms(model)
-            return model
     except Exception as error:  # each architecture validates in its own way
         raise InputError(f"model.config does not make a valid model: {first_line(error)}") from None
+    if model.get_output_embeddings() is None:
+        raise InputError(
+            f"{type(model).__name__} does not say which of its layers is the head, so it can't be trained."
+        )
+    return model
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the list of modules with the most parameters."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The repeated layers: the language model's list of modules with the most parameters."""
+    lists = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
 
 
@@ -183,6 +200,8 @@ def initialize(model: Any, seed: int, modules: Sequence[nn.Module]) -> None:
     They are drawn on the CPU, from a seed and the name of the last module, so no device or process count shows.
     """
     unit = next(name for name, module in model.named_modules() if module is modules[-1])
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    owners = {module: part for part in parts for module in part.modules()}  # the innermost, as in transformers
     made: dict[torch.Tensor, Any] = {}  # keeps tied weights tied
     for module in modules:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -193,7 +212,7 @@ def initialize(model: Any, seed: int, modules: Sequence[nn.Module]) -> None:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed_for(seed, "weights", unit))
         for module in modules:
-            model._init_weights(module)
+            owners.get(module, model)._init_weights(module)
             if isinstance(module, nn.RMSNorm):  # a ternary layer's extra norm, of which an architecture knows nothing
                 module.reset_parameters()
 

@@ -10,13 +10,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from treadle.errors import InputError, first_line
 from treadle.model import attention
+from treadle.model.architecture import backbone, language_model
 from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.head import ChunkedHead, Head
 from treadle.model.matmul import autocast
 from treadle.model.predictions import FromLogits, InChunks, Predictions
+from treadle.model.recurrent import chunks_of, pack_recurrent_layers
 from treadle.model.shared_prefix import places, shared_prefix
-from treadle.types import Batch
+from treadle.types import Batch, to_device
 
 
 def _cross_entropy(predictions: Predictions) -> dict[str, Tensor]:
@@ -44,9 +47,16 @@ class ModelWithLoss(nn.Module):
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        self._own_attention = model.config.get_text_config()._attn_implementation
+        self._config = config = language_model(model).config.get_text_config()
+        self._own_attention = config._attn_implementation
+        self.frozen: dict[str, Tensor] = {}  # in a run that saves whole models, a copy of what does not train
         if packed:
-            model.set_attn_implementation(attention.NAME)
+            inner = backbone(model)
+            self._backbone = next(name for name, module in model.named_modules() if module is inner)
+            self._attention_chunk = attention.mark_chunked_layers(inner, config)
+            self._scales_by_place = bool(getattr(config, "attn_temperature_tuning", False))
+            self._is_recurrent = pack_recurrent_layers(inner)
+            language_model(model).set_attn_implementation(attention.NAME)
             fuse_layers(model)
             if not isinstance(head := model.get_output_embeddings(), Head):
                 head.__class__ = Head
@@ -81,7 +91,7 @@ class ModelWithLoss(nn.Module):
     @contextmanager
     def unpacked(self) -> Iterator[None]:
         """Let the transformers model take its usual inputs, masks and KV cache included, with no gradient."""
-        config, was_training = self.model.config.get_text_config(), self.training
+        config, was_training = self._config, self.training
         before, config._attn_implementation = config._attn_implementation, self._own_attention
         self.eval()
         try:
@@ -97,44 +107,66 @@ class ModelWithLoss(nn.Module):
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
-        prefix = shared_prefix(batch) if self.shares_prefix and ids.is_cpu and not self._has_router else 0
+        needs_every_token = self._has_router or self._attention_chunk or self._scales_by_place or self._is_recurrent
+        prefix = shared_prefix(batch) if self.shares_prefix and ids.is_cpu and not needs_every_token else 0
         if prefix:
             kept, source = places(batch.lengths, prefix)
             ids, positions, targets = ids[kept], positions[kept], source[targets]
-        # Evaluation compiles nothing, and FlexAttention must be compiled.
-        flex_windows = self.flex_windows if torch.is_grad_enabled() else ()
-        bounds = attention.boundaries(batch.lengths, ids.device, prefix, self.even_rows, flex_windows)
-        output = self.model.base_model(
-            input_ids=ids[None], position_ids=positions[None], treadle_boundaries=bounds, **self._options
-        )
+        options = self._options | self._layout(batch.lengths, ids.device, prefix)
+        output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
         hidden = output.last_hidden_state[0]
         if prefix or len(targets) < len(hidden):
             hidden = hidden.index_select(0, targets)
         predictions = InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
         return predictions, self._router_losses(batch, output.router_logits) if self._has_router else []
 
+    def _layout(self, lengths: tuple[int, ...], device: torch.device, prefix: int) -> dict[str, Any]:
+        """What the layers that mix tokens need to keep the examples apart."""
+        # Evaluation compiles nothing, and FlexAttention must be compiled.
+        flex_windows = self.flex_windows if torch.is_grad_enabled() else ()
+        bounds = attention.boundaries(lengths, device, prefix, self.even_rows, flex_windows)
+        if size := self._attention_chunk:
+            by_chunk = attention.boundaries(attention.in_chunks(lengths, size), device, 0, self.even_rows, flex_windows)
+            bounds = bounds._replace(by_chunk=by_chunk)
+        if self._scales_by_place:
+            bounds = bounds._replace(places=to_device(torch.cat([torch.arange(length) for length in lengths]), device))
+        chunks = {"treadle_chunks": chunks_of(lengths, device)} if self._is_recurrent else {}
+        return {"treadle_boundaries": bounds} | chunks
+
     def _router_losses(self, batch: Batch, router_logits: Sequence[Tensor]) -> list[Tensor]:
         balance = sys.modules[type(self.model).__module__].load_balancing_loss_func
         by_example = zip(*(layer.split(batch.lengths) for layer in router_logits), strict=True)
         # Without a mask, transformers counts tokens with `bincount`, which waits for the device.
         masks = torch.ones_like(batch.input_ids[None]).split(batch.lengths, 1)
-        sizes = self.model.num_experts, self.model.num_experts_per_tok
+        sizes = expert_count(self._config), self._config.num_experts_per_tok
         return [balance(layers, *sizes, mask) for layers, mask in zip(by_example, masks, strict=True)]
 
     def _one_at_a_time(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         logits, router_losses = [], []
         for tokens, targets in zip(_slices(batch.lengths), _slices(batch.target_counts), strict=True):
             ids = batch.input_ids[None, tokens]
-            positions = {"position_ids": batch.position_ids[None, tokens]} if self._takes_positions else {}
+            # Left to itself, a model may count from another number than 0, as RoBERTa does.
+            restarts = self._takes_positions and batch.position_ids[tokens.stop - 1] != ids.shape[1] - 1
+            positions = {"position_ids": batch.position_ids[None, tokens]} if restarts else {}
             # Without a mask, transformers would take a reset of the positions for a new example.
-            output = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), **positions, **self._options)
+            output = self._own_forward(input_ids=ids, attention_mask=torch.ones_like(ids), **positions, **self._options)
             logits.append(output.logits[0, batch.target_index[targets] - tokens.start].float())
             router_losses.append(0 if getattr(output, "aux_loss", None) is None else output.aux_loss)
         return FromLogits(torch.cat(logits) if logits[1:] else logits[0], batch.target_ids), router_losses
 
+    def _own_forward(self, **inputs: Any) -> Any:
+        try:
+            return self.model(**inputs)
+        except (TypeError, ValueError, AttributeError) as error:  # as from a model that needs an image or a sound too
+            name = type(self.model).__name__
+            raise InputError(f"{name}'s own forward pass fails on text: {first_line(error)}") from error
+
 
 def has_router(config: Any) -> bool:
+    """Whether the model has a loss for balancing its experts. Llama 4 has the keys for one, and no such loss."""
     text = config.get_text_config()
+    if text.model_type == "llama4_text":
+        return False
     return hasattr(text, "router_aux_loss_coef") and hasattr(text, "output_router_logits") and expert_count(text) > 1
 
 

@@ -18,9 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 
+from treadle.model.architecture import backbone, language_model
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
 from treadle.model.matmul import autocast
+from treadle.model.recurrent import Chunks, chunks_of, pack_recurrent_layers
 from treadle.model.weights import cast, find_blocks
 
 MOST_OPERATIONS = 20_000  # a recurrent layer that is written as a Python loop would take minutes
@@ -45,7 +47,8 @@ def trace_blocks(
     all weights in the compute type, as FSDP and DeepSpeed do."""
     tracer = _Tracer()
     if packed:
-        model.set_attn_implementation(ATTENTION)
+        language_model(model).set_attn_implementation(ATTENTION)
+    is_recurrent = packed and pack_recurrent_layers(model)
     autocast_experts(model)
     for module in model.modules():
         if type(module).forward is nn.LayerNorm.forward:
@@ -57,14 +60,19 @@ def trace_blocks(
     model.to(dtype)
     if not holds_dtype:
         cast(list(model.modules()), dtype)
-    with FakeTensorMode(), torch.enable_grad():
+    chunks = chunks_of((tokens,), torch.device("cpu"))
+    with FakeTensorMode() as mode, torch.enable_grad():
         _give_fake_weights(model)
         ids, positions = torch.zeros(1, tokens, dtype=torch.long), torch.arange(tokens)[None]
         tracer.by_token |= {tracer.name(ids), tracer.name(positions)}
         tracer.weights |= set(map(tracer.name, model.parameters()))
-        options = {"position_ids": positions} if packed else {"attention_mask": torch.ones_like(ids)}
+        options: dict = {"position_ids": positions} if packed else {"attention_mask": torch.ones_like(ids)}
+        if is_recurrent:
+            options["treadle_chunks"] = Chunks(
+                mode.from_tensor(chunks.example), mode.from_tensor(chunks.slot), chunks.counts
+            )
         with tracer, autocast(ids.device, dtype):
-            model.train().base_model(input_ids=ids, use_cache=False, **options)
+            backbone(model.train())(input_ids=ids, use_cache=False, **options)
     return max(tracer.blocks, key=lambda block: block.kept)
 
 

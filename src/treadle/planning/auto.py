@@ -17,7 +17,10 @@ from treadle.errors import InputError, first_line
 from treadle.model.assembly import build_model, takes_packed
 from treadle.model.config import Models
 from treadle.model.cpu import kernels
-from treadle.model.self_check import keep_few_layers
+from treadle.model.lora_targets import matching, names_targets
+from treadle.model.self_check import idle_linears
+from treadle.model.small_copy import keep_few_layers
+from treadle.model.weights import kind_of
 from treadle.planning.activations import BlockMemory, trace_blocks
 from treadle.planning.gpu_memory import GpuMemoryModel
 from treadle.planning.job import Job
@@ -319,4 +322,15 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
 
 def _footprint(recipe: Recipe, models: Models) -> Footprint:
     model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
+    if recipe.lora and names_targets(recipe.lora.targets) and not (recipe.lora.start_from or models.resumed_tensors):
+        _require_called(model, recipe.lora.targets, idle_linears(models.config, recipe.model.trust_remote_code))
     return Footprint.of(model, *map(Footprint.of, teacher))
+
+
+def _require_called(model: Any, targets: list[str], idle: set[str]) -> None:
+    adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    for target in targets:
+        if (kinds := set(map(kind_of, matching(adapted, target)))) and kinds <= idle:
+            raise InputError(
+                f"lora.targets: the model never calls {target}, so its adapter would do nothing. Remove it."
+            )

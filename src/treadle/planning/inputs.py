@@ -8,15 +8,17 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from treadle.checkpoint.metadata import has_its_weights
 from treadle.checkpoint.run_folder import RunFolder
-from treadle.checkpoint.shards import is_checkpoint
+from treadle.checkpoint.shards import Checkpoint, is_checkpoint
 from treadle.data.bpe import trained_tokenizer
 from treadle.data.corpus import SPLITS, Corpus
 from treadle.data.sources import BUILT_IN, Sources, is_hub_id, locate_all
+from treadle.data.store import FORMAT_VERSION
 from treadle.data.tokenizer import load_tokenizer, read_template
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError
 from treadle.model.adapter_files import adapter_base, lora_settings, model_file, stored_metadata
-from treadle.model.config import Models, context_length, preset_config, row_length, stored_config
+from treadle.model.config import Models, context_length, preset_config, row_length, stored_config, unreachable
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import variant_of
 from treadle.objectives.distillation import check_teacher
@@ -76,6 +78,10 @@ def _with_adapter_unfolded(recipe: Recipe, path: str) -> Recipe:
     base = adapter_base(path)
     if base and not recipe.lora:
         raise InputError(f"model.path: {path} is a LoRA adapter. To train it in full, merge it with `treadle export`.")
+    if base and Path(base).is_absolute() and not Path(base).exists():
+        raise InputError(
+            f"The adapter's base is no longer at {base}. Use model.path=ITS_NEW_PLACE lora.start_from={path}"
+        )
     changes: dict[str, Any] = {"model.path": base or path}
     if not recipe.lora or not (adapter := path if base else recipe.lora.start_from):
         return recipe.replace(changes)
@@ -85,9 +91,9 @@ def _with_adapter_unfolded(recipe: Recipe, path: str) -> Recipe:
     stored = metadata.recipe or {"lora": lora_settings(adapter), "data": {}}
     for name, theirs in Recipe.from_dict({"lora": stored["lora"]}).to_dict()["lora"].items():
         is_stated, ours = f"lora.{name}" in recipe.stated_keys(), getattr(recipe.lora, name)
-        if is_stated and ours != theirs and name not in ("dropout", "start_from"):
+        if is_stated and ours not in (theirs, "auto") and name not in ("dropout", "start_from"):
             raise InputError(f"lora.{name} is {ours}, but the adapter {adapter} has {theirs}. Leave it out.")
-        changes[f"lora.{name}"] = ours if is_stated else theirs
+        changes[f"lora.{name}"] = ours if is_stated and ours != "auto" else theirs
     if not recipe.tokenizer.path and model_file(adapter, "tokenizer_config.json"):
         changes["tokenizer.path"] = adapter
     if not recipe.sets("data.system"):
@@ -101,7 +107,7 @@ def _downloaded(name: str, cache: str, with_weights: bool) -> str:
     try:
         return str(snapshot_download(name, cache_dir=cache, allow_patterns=kinds))
     except Exception as error:  # not found, no network, no room, and more
-        raise InputError(f"Can't open the model {name}, as a folder or a hub id: {first_line(error)}") from None
+        raise unreachable(name, error) from None
 
 
 def models_of(recipe: Recipe, tokenizer: Any = None) -> Models:
@@ -125,11 +131,11 @@ def models_of(recipe: Recipe, tokenizer: Any = None) -> Models:
     return Models(config, teacher_config, row_length(recipe, config))
 
 
-def open_inputs(recipe: Recipe, sources: Sources, stored_tokenizer: Path | None = None) -> Job:
-    """A resumed run passes its checkpoint as `stored_tokenizer`, so that a trained BPE is not trained again."""
+def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None = None) -> Job:
+    """A resumed run takes a trained BPE from its checkpoint, and reads its data as it did then."""
     model = recipe.model
     models = models_of(recipe)  # first, so that a fault in it is found before a tokenizer is trained
-    recipe, tokenizer = open_tokenizer(recipe, sources, stored_tokenizer)
+    recipe, tokenizer = open_tokenizer(recipe, sources, checkpoint.path if checkpoint else None)
     models = models_of(recipe, tokenizer) if model.preset else models
     seq_len, embeddings = models.seq_len, models.config.get_text_config().vocab_size
     if recipe.distill and (teacher := recipe.distill.teacher):
@@ -139,7 +145,9 @@ def open_inputs(recipe: Recipe, sources: Sources, stored_tokenizer: Path | None 
     # Embeddings can grow for added tokens. Any other id past them means the wrong tokenizer.
     can_grow = model.path and set(range(embeddings, len(tokenizer))) <= set(tokenizer.get_added_vocab().values())
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
-    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, bool(recipe.objective))
+    version = checkpoint.state.get("token_store", 1) if checkpoint else FORMAT_VERSION
+    reading = bool(recipe.objective), () if checkpoint else heeded_objections(recipe), version
+    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, *reading)
     is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
     if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
         models = replace(models, grown_vocab_size=limit)
@@ -150,6 +158,13 @@ def open_inputs(recipe: Recipe, sources: Sources, stored_tokenizer: Path | None 
             "Fine-tune it on the new tokens first, or set distill=null."
         )
     return Job(recipe, models, tokenizer, corpus)
+
+
+def heeded_objections(recipe: Recipe) -> tuple[str, ...]:
+    """A user's objective is given a row's other fields, and pretraining or distilling can learn from any text."""
+    if recipe.objective:
+        return ("turn",)
+    return ("turn", "row", "text") if recipe.model.path and not recipe.ternary else ("turn", "row")
 
 
 def _check_ternary_base(recipe: Recipe, config: Any) -> None:
@@ -203,6 +218,8 @@ def model_folder(path: str, key: str = "model.path") -> str:
     if (run := RunFolder(folder)).is_run:
         if not (folder := run.final).is_dir():
             raise InputError(f"{key}: the run {path} has no final/ yet. Finish it, or use its best/.")
+        if not has_its_weights(folder):
+            raise InputError(f"{key}: {folder} has lost weights. `treadle train {run.recipe}` writes them again.")
         log.info("%s is %s", key, folder)
     if is_checkpoint(folder):
         raise InputError(

@@ -61,14 +61,16 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
 def tokenize(recipe: Recipe, prefix: str | Path) -> None:
     """Write all of `data.train`, unsplit and uncut, to PREFIX.bin and PREFIX.idx."""
     with logs.console():
-        if Path(f"{prefix}.idx").exists() or Path(f"{prefix}.bin").exists():
-            raise InputError(f"{prefix}.bin or .idx already exists. Delete both, or choose another --out.")
+        is_new = recipe.tokenizer.special_tokens or not (recipe.tokenizer.path or recipe.model.path)
+        written = [f"{prefix}.{suffix}" for suffix in ("bin", "idx", *["tokenizer"] * bool(is_new))]
+        if taken := [name for name in written if Path(name).exists()]:
+            raise InputError(f"{' and '.join(taken)}: that already exists. Move it away, or choose another --out.")
         if not recipe.data.train:
             raise InputError("No data. Add data.train=FILE.")
         sources = locate(recipe.data.train, "train")
         recipe = recipe.replace({"model.path": recipe.model.path and model_folder(recipe.model.path)})
         recipe, tokenizer = open_tokenizer(recipe, {"train": sources})
-        encoder = Encoder(tokenizer, recipe.data, recipe.tokenizer.date)
+        encoder = Encoder(tokenizer, recipe.data, recipe.tokenizer.date, ("turn", "row"))
         stores = [encoder.store(source, WHOLE) for source in sources]
         if recipe.data.loss_on != "all" and any(store.is_target is not None for store in stores):
             log.warning("Megatron files hold no masks: training on these will put the loss on prompts too.")
@@ -76,7 +78,7 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
             log.warning("Only data.train is written, and without weights. Tokenize other sources one by one.")
         with writing(Path(prefix)):
             Path(prefix).parent.mkdir(parents=True, exist_ok=True)
-            if recipe.tokenizer.vocab_size or recipe.tokenizer.special_tokens:
+            if is_new:
                 tokenizer.save_pretrained(f"{prefix}.tokenizer")
                 log.info("These ids need tokenizer.path=%s.tokenizer", prefix)
         write_megatron(str(prefix), stores, max(len(tokenizer), *(store.largest_id + 1 for store in stores)))

@@ -49,7 +49,7 @@ class Footprint:
         config, blocks = model.config.get_text_config(), nn.ModuleList(find_blocks(model))
         vocabulary, hidden = model.get_input_embeddings().weight.shape
         inner = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
-        idle_experts = 0
+        head, idle_experts = model.get_output_embeddings(), 0
         if chosen := getattr(config, "num_experts_per_tok", None):
             inner = chosen * getattr(config, "moe_intermediate_size", inner)
             stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
@@ -68,12 +68,12 @@ class Footprint:
             in_linears=_count(layer.weight for name, layer in linear_layers(blocks).items() if "lora_" not in name),
             idle_experts=idle_experts,
             for_muon=_count(matrices),
-            head_trains=model.get_output_embeddings().weight.requires_grad,
-            head_is_adapted=hasattr(model.get_output_embeddings(), "base_layer"),
+            head_trains=head.weight.requires_grad or hasattr(head, "token_adapter"),
+            head_is_adapted=hasattr(head, "base_layer"),
             caps_logits=bool(ChunkedHead.of(config).softcap),
             has_fused_layers=any(map(is_swiglu, blocks.modules())),
             teacher=teacher,
-            is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            is_tied=head.weight is model.get_input_embeddings().weight,
             largest_matrix=max(map(torch.numel, matrices), default=0),
         )
 

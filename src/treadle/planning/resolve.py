@@ -1,10 +1,13 @@
 """From the recipe that was asked for to its plan, for `train`, `plan`, `inspect` and the dry run alike."""
 
+from dataclasses import replace
+
 from treadle.backends.deepspeed_config import DeepSpeedFile
 from treadle.checkpoint.shards import Checkpoint
 from treadle.data.sources import Sources
 from treadle.planning import resume
 from treadle.planning.auto import Machine, Plan, Workload, choose_auto
+from treadle.planning.base_model import as_stored, with_trained_tokens
 from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths
 from treadle.planning.job import Job, with_global_batch
 from treadle.recipe import Recipe
@@ -20,7 +23,7 @@ def resolve(
     """Without `sources`, the plan is for rows that are all full. `with_weights` says that they will be loaded."""
     if sources is None:
         recipe = _reconciled(recipe, machine.ranks, checkpoint, with_weights)
-        models = models_of(recipe)
+        models = as_stored(recipe, models_of(recipe), checkpoint, with_weights)
         return choose_auto(recipe, models, None, machine, Workload.without_data(recipe, models.seq_len))
     job = resolve_job(recipe, sources, machine.ranks, checkpoint, with_weights)
     return choose_auto(job.recipe, job.models, job, machine, Workload.of(job))
@@ -31,7 +34,9 @@ def resolve_job(
 ) -> Job:
     """The half of `resolve` that needs no machine, which is all that `inspect` shows."""
     recipe = _reconciled(recipe, ranks, checkpoint, with_weights)
-    job = open_inputs(recipe, sources, checkpoint.path if checkpoint else None)
+    job = open_inputs(recipe, sources, checkpoint)
+    job = replace(job, models=as_stored(recipe, job.models, checkpoint, with_weights))
+    job = with_trained_tokens(job, not checkpoint, with_weights)
     if checkpoint:
         resume.check_inputs(job.fingerprints, checkpoint)
         resume.check_length(job, checkpoint)

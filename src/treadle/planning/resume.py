@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import Checkpoint, newest_checkpoint, open_checkpoint
+from treadle.data.store import FORMAT_VERSION
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.optim import learning_rate
@@ -23,6 +24,7 @@ COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
     *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache", "lora.start_from"),
+    "data.ignore_fields",
 }
 NOT_INHERITED = (
     *("objective", "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code
@@ -33,12 +35,14 @@ NOT_INHERITED = (
 )
 DERIVED = (
     *("data.seq_len", "data.pack", "train.global_batch", "train.precision"),
-    *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps"),
+    *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps", "lora.train_tokens"),
 )
 
 
 def starting_point(recipe: Recipe, folder: RunFolder, restart: bool, ranks: Ranks) -> Checkpoint | None:
     if not restart:
+        if recipe.train.accept_changes:
+            ranks.on_main(folder.set_diverged_aside)
         if checkpoint := newest_checkpoint(folder.checkpoints, ranks):
             if recipe.train.resume:
                 log.warning(
@@ -60,7 +64,7 @@ def checkpoint_state(job: Job, stored: Recipe, resumed: Checkpoint | None) -> di
     """What a checkpoint must hold to be matched with a later launch."""
     requested = {"data.seq_len": job.recipe.data.seq_len, "optim.warmup_ratio": job.recipe.optim.warmup_ratio}
     state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": job.fingerprints, "recipe": stored.to_dict()}
-    return {"requested": requested} | (resumed.state if resumed else {}) | state
+    return (resumed.state if resumed else {"requested": requested, "token_store": FORMAT_VERSION}) | state
 
 
 def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:

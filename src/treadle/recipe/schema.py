@@ -80,7 +80,7 @@ class Tokenizer(Section):
     keep_size: bool = False
     """Give the model `vocab_size` embeddings even if the text supports fewer tokens."""
     chat_template: Location | None = None
-    """A Jinja file that replaces the tokenizer's template."""
+    """A Jinja file that replaces the tokenizer's template, or the bundled `builtin:chatml` or `builtin:plain`."""
     special_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
     """Tokens to add. The embeddings grow to hold them, and train even under LoRA."""
     date: datetime.date | None = None
@@ -122,6 +122,8 @@ class Data(Section):
     """Which tokens of an example are targets: `assistant` or `all`."""
     system: Annotated[str, Field(min_length=1)] | None = None
     """A system prompt for the chats that have none. The trained model then uses it by default."""
+    ignore_fields: Annotated[list[str], OneOrMany] = []
+    """Fields to pass over although they look as if they matter, such as a `weight` or an `image`."""
     pack: bool | Auto = "auto"
     """Fill each row with whole examples. `auto` packs unless that leaves a small data set too few steps."""
     shuffle: bool = True
@@ -163,6 +165,8 @@ class Lora(Section):
     """rsLoRA: scale by alpha / √r, which suits high ranks."""
     train_also: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
     """Modules to train in full and save with the adapter, such as lm_head: PEFT's `modules_to_save`."""
+    train_tokens: Auto | Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = "auto"
+    """Tokens whose rows of the embeddings and head train too. `auto`: the template's that the base never learnt."""
     start_from: Location | None = None
     """An adapter whose weights training starts from. Naming an adapter in `model.path` sets this, and its base."""
 
@@ -372,8 +376,9 @@ class Recipe(Section):
         is_bundled = str(path) in bundled and not Path(path).is_file()
         if not is_bundled and not Path(path).is_file():
             raise InputError(f"{path} is neither a file nor a bundled recipe ({', '.join(bundled)}).")
-        written = overridden({}, read_mapping(bundled[str(path)] if is_bundled else Path(path)))
         changes = dict(leaves(parse_overrides(overrides or ())))
+        name = "continue-pretraining" if str(path) == "pretrain" and changes.get("model.path") else str(path)
+        written = overridden({}, read_mapping(bundled[name] if is_bundled else Path(path)))
         if (backend := str(changes.get("parallel.backend", "auto")).lower()) != "auto":
             # Choosing a backend clears what the file says for others, so that a stored recipe can move.
             others = [key for key, backends in BACKEND_KEYS.items() if backend not in backends]

@@ -1,4 +1,4 @@
-"""Soft-capped attention on a GPU, through FlexAttention: torch's flash kernels have no cap."""
+"""Attention with a soft cap or sinks on a GPU, through FlexAttention: torch's flash kernels have neither."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from treadle.types import to_device
 
@@ -55,22 +55,29 @@ def block_mask(lengths: tuple[int, ...], window: int, device: torch.device) -> M
     return Mask(moved(first_keys), tables)
 
 
-def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float) -> Tensor:
+def capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float | None, sinks: Tensor | None = None
+) -> Tensor:
     """Attention on tensors of [tokens, heads, size]. It is always compiled: eager FlexAttention holds every score."""
     attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
-    return attend(q, k, v, mask, scale, softcap)
+    return attend(q, k, v, mask, scale, softcap, sinks)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: float) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, softcap: Any, sinks: Tensor | None = None
+) -> Tensor:
     def capped(score: Tensor, *places: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap
 
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
     # Left to choose, torch compiles a second kernel, made for decoding, for a micro-batch of under 128 tokens.
-    options: Any = {"BACKEND": "TRITON"}
-    output: Any = flex_attention(
-        query, key, value, capped, mask.for_torch(), scale, enable_gqa=True, kernel_options=options
-    )
+    options: Any = {"enable_gqa": True, "kernel_options": {"BACKEND": "TRITON"}}
+    operands = query, key, value, capped if softcap else None, mask.for_torch(), scale
+    if sinks is None:
+        output: Any = flex_attention(*operands, **options)
+    else:
+        both: Any = flex_attention(*operands, **options, return_aux=AuxRequest(lse=True))
+        output = (both[0] * (both[1].lse - sinks[:, None]).sigmoid()[..., None]).to(v.dtype)
     return output[0].transpose(0, 1)
 
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError
 from treadle.model import self_check
+from treadle.model.architecture import text_modules
 from treadle.model.ternary.layout import TernaryLayout, linear_layers
 from treadle.model.weights import build_empty, hidden_matrices, is_mamba_mixer, kind_of
 from treadle.recipe.schema import Ternary
@@ -24,6 +25,7 @@ def choose_layout(
     model = build_empty(config, trust_remote_code)
     head, layers = model.get_output_embeddings(), linear_layers(model)
     idle = self_check.idle_linears(config, trust_remote_code)
+    idle |= {kind_of(name) for name in layers.keys() - text_modules(model).keys()}
     reasons = {name: _unsupported_reason(model, name, idle) for name, layer in layers.items() if layer is not head}
     if all(reasons.values()):
         example = next((f": {name} {reason}" for name, reason in reasons.items()), "")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.hardware import has_int8, prefers_lookups
+from treadle.model.architecture import backbone
 from treadle.model.cpu import kernels
 from treadle.model.head import Head
 from treadle.model.matmul import compute_dtype, product
@@ -51,7 +52,7 @@ class Quantizer:
             layer.__class__ = _TernaryHead if is_head else _TernaryConv1D if isinstance(layer, Conv1D) else _Ternary
             layer.quantizer, layer.prepared = self, None
         # The backbone, since both the fast path and the model's own forward pass begin there, outside compiled code.
-        model.base_model.register_forward_pre_hook(self._prepare)
+        backbone(model).register_forward_pre_hook(self._prepare)
 
     def begin(self, step: int) -> None:
         """Set λ for `step`, and drop the quantised weights. Call this whenever the weights have changed."""

@@ -1,0 +1,94 @@
+"""What a run learns of its base from the weights themselves, and from the checkpoint that it goes on from."""
+
+import copy
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint.shards import Checkpoint
+from treadle.data.encoding import cache_of
+from treadle.errors import InputError
+from treadle.model.adapter_files import adapter_names, model_file, require_own_base
+from treadle.model.architecture import as_trained
+from treadle.model.config import Models, is_tied, set_tied
+from treadle.model.stored_embeddings import has_head, has_head_of_its_own, untrained_rows
+from treadle.model.ternary.layout import TernaryLayout
+from treadle.planning.job import Job
+from treadle.recipe import Recipe
+from treadle.recipe.parsing import read_mapping
+
+log = logging.getLogger(__name__)
+
+
+def as_stored(recipe: Recipe, models: Models, checkpoint: Checkpoint | None, with_weights: bool) -> Models:
+    """Without `with_weights`, weights are read only if they are at hand."""
+    if not (path := recipe.model.path):
+        return models
+    config, teacher_config, trust = models.config, models.teacher_config, recipe.model.trust_remote_code
+    if recipe.lora and (adapter := recipe.lora.start_from):
+        config = as_trained(config, adapter_names(adapter))
+        if _can_read(path, with_weights):
+            require_own_base(adapter, path, cache_of(recipe.data))
+    if _can_read(path, with_weights):
+        config = _untied_if_stored_apart(path, config, trust)
+    if recipe.distill and _can_read(teacher := str(recipe.distill.teacher), with_weights):
+        teacher_config = _untied_if_stored_apart(teacher, teacher_config, trust)
+    if checkpoint:
+        config = as_trained(config, checkpoint.tensors)
+        if not recipe.lora and is_tied(models.config) != is_tied(config):  # the first release tied them under sharding
+            set_tied(config, not has_head(config, checkpoint.tensors, trust))
+    resumed = frozenset(checkpoint.tensors) if checkpoint else None
+    return replace(models, config=config, teacher_config=teacher_config, resumed_tensors=resumed)
+
+
+def with_trained_tokens(job: Job, is_new: bool, with_weights: bool) -> Job:
+    """Resolve `lora.train_tokens`. A run or an adapter that goes on has the rows that it had."""
+    if not (settings := job.recipe.lora):
+        return job
+    tokens, vocabulary = settings.train_tokens, job.tokenizer.get_vocab() if settings.train_tokens else {}
+    if tokens == "auto":
+        has_choice = is_new and not settings.start_from and not job.models.grown_vocab_size
+        if tokens := _unlearnt_tokens(job, with_weights) if has_choice else []:
+            log.info("The base has not learnt %s, so their rows of the embeddings and head train.", ", ".join(tokens))
+    size = job.models.grown_vocab_size or job.models.config.get_text_config().vocab_size
+    if unknown := [token for token in tokens if vocabulary.get(token, size) >= size]:
+        raise InputError(
+            f"lora.train_tokens: {unknown[0]} is no token of the model. tokenizer.special_tokens adds one."
+        )
+    models = replace(job.models, token_ids=tuple(sorted({vocabulary[token] for token in tokens})))
+    return replace(job, recipe=job.recipe.replace({"lora.train_tokens": tokens}), models=models)
+
+
+def _unlearnt_tokens(job: Job, with_weights: bool) -> list[str]:
+    """The template's tokens, if the base does not stop at the end of a turn; else those with untrained rows."""
+    if not (template := job.corpus.template):
+        return []
+    path, config, added = str(job.recipe.model.path), job.models.config, job.tokenizer.get_added_vocab()
+    used = {token: added[token] for token in template.tokens if added[token] < config.get_text_config().vocab_size}
+    stops, closers = _stop_ids(path, config), {added[token] for token in template.closers if token in added}
+    if stops and closers and not stops & closers:
+        return [token for token, index in used.items() if index not in stops and token != job.tokenizer.bos_token]
+    if not _can_read(path, with_weights):
+        return []
+    trust = job.recipe.model.trust_remote_code
+    untrained = untrained_rows(path, config, trust, list(used.values()), sorted(added.values()))
+    return [token for token, index in used.items() if index in untrained]
+
+
+def _stop_ids(path: str, config: Any) -> set[int]:
+    file = model_file(path, "generation_config.json")
+    stated = [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
+    stated.append(read_mapping(file).get("eos_token_id") if file else None)
+    return {index for ids in stated for index in (ids if isinstance(ids, list) else [ids]) if index is not None}
+
+
+def _can_read(path: str, with_weights: bool) -> bool:
+    return any(Path(path).glob("model*.safetensors")) if Path(path).is_dir() else with_weights
+
+
+def _untied_if_stored_apart(path: str, config: Any, trust_remote_code: bool) -> Any:
+    if is_tied(config) and not TernaryLayout.of(config) and has_head_of_its_own(path, config, trust_remote_code):
+        log.warning("%s says tie_word_embeddings, but has a head of its own. As in transformers, that is used.", path)
+        set_tied(config := copy.deepcopy(config), False)
+    return config
