@@ -13,9 +13,9 @@ from treadle.types import Shard
 FILE_BYTES = 400
 
 
-def save(folder, shards, wait):
+def save(folder, tensors, wait):
     writer = shards.CheckpointWriter(folder, None, Ranks(), lambda folder, step: None)
-    writer.save(1, shards, {}, wait)
+    writer.save(1, tensors, {}, wait)
     return writer
 
 
@@ -38,16 +38,16 @@ def test_a_save_in_place_holds_one_file_on_the_host(wait, available, weights, tm
             return copy
 
     monkeypatch.setattr(hardware, "available_host_memory", lambda: available)
-    shards = {name: Shard(each.view(-1).as_subclass(OnDevice), 0, each.shape) for name, each in weights.items()}
-    save(tmp_path, shards, wait)
+    tensors = {name: Shard(each.view(-1).as_subclass(OnDevice), 0, each.shape) for name, each in weights.items()}
+    save(tmp_path, tensors, wait)
     assert max(held) == FILE_BYTES and (tmp_path / "step-00000001/rank-00000.safetensors").exists()
     torch.testing.assert_close(shards.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)
 
 
 def test_a_background_save_keeps_the_values_of_its_step(weights, tmp_path):
-    shards = {name: Shard(each.flatten().clone(), 0, each.shape) for name, each in weights.items()}
-    writer = save(tmp_path, shards, wait=False)
-    for shard in shards.values():
+    tensors = {name: Shard(each.flatten().clone(), 0, each.shape) for name, each in weights.items()}
+    writer = save(tmp_path, tensors, wait=False)
+    for shard in tensors.values():
         shard.values.zero_()
     writer.commit_pending(wait=True)
     torch.testing.assert_close(shards.newest_checkpoint(tmp_path, Ranks()).weights(), weights, rtol=0, atol=0)

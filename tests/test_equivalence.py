@@ -54,7 +54,7 @@ def test_ten_steps_match_a_plain_loop(name, lora, finetune, tiny_model, pairs, c
     folder = tiny_model(name)
     changes = IN_FILE_ORDER | {"model.path": folder, "train.steps": 10, "optim.weight_decay": 0.1}
     output = finetune(changes | ({} if lora else {"lora": None})).output
-    assert ("own forward pass" in capsys.readouterr().err) == (name == "qwen3_5_text")
+    assert ("own forward pass" in capsys.readouterr().err) == (name == "bloom")
 
     losses, norms, trained = plain_loop(folder, pairs, lora, steps=10, batch=3)
     assert column(output) == pytest.approx(losses, abs=1e-4)
@@ -72,7 +72,7 @@ def test_ten_steps_match_a_plain_loop(name, lora, finetune, tiny_model, pairs, c
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_5_text", "bloom"])
 def test_micro_batch_and_recompute_change_nothing(name, lora, finetune, tiny_model, tmp_path):
     common = {"model.path": tiny_model(name), "train.steps": 3} | ({} if lora else {"lora": None})
     expected = finetune(common).output

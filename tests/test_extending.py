@@ -93,7 +93,7 @@ def test_bad_rows(passed, message, finetune, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "qwen3_5_text", "bloom"])
 def test_cross_entropy_as_an_objective_is_the_usual_run(name, finetune, tiny_model, tmp_path):
     changes = {"model.path": tiny_model(name), "lora": None, "train.steps": 3}
     output = finetune(changes, objective=lambda logprobs, batch: -logprobs).output

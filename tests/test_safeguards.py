@@ -94,7 +94,7 @@ def test_a_fault_that_every_path_shares_stops_the_run(factor, reason, finetune, 
 
 
 @pytest.mark.parametrize("method", [{"lora": None}, {}, {"lora": None, "ternary.norm": "all"}], ids=str)
-@pytest.mark.parametrize("name", sorted(helpers.ARCHITECTURES.keys() - {"qwen3_5_text"}))
+@pytest.mark.parametrize("name", sorted(helpers.ARCHITECTURES.keys() - {"bloom"}))
 def test_rounding_alone_turns_nothing_off(name, method):
     from treadle.model.device_check import disagreement
 

@@ -1,8 +1,14 @@
 """The errors that end a command with a message and no traceback."""
 
+import errno
 import re
 from importlib import import_module
 from typing import Any
+
+DISK_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "Free some space, then run the same command again."),
+    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], "Fix the permissions, or name another place."),
+}
 
 
 class TreadleError(Exception):

@@ -1,6 +1,7 @@
 """Writing that survives a kill at any moment, and content hashes that are computed once."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -100,6 +101,12 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def free_name(path: Path) -> Path:
+    """The first `<path>.old-N` that is not taken."""
+    names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
 def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.draft")
 
@@ -111,9 +118,9 @@ def new_draft(folder: Path) -> None:
 
 def publish(folder: Path) -> None:
     """Put the folder's draft in its place. After a kill, `recover` finds the old version or the new one."""
-    draft, previous = draft_of(folder), folder.with_name(f".{folder.name}.previous")
-    for path in [*draft.rglob("*"), draft]:
-        if path.is_file():  # safetensors 0.8 writes with mode 600, where the umask should decide
+    draft, previous = draft_of(folder), _previous(folder)
+    for path in [*(path for path in draft.rglob("*") if not path.is_symlink()), draft]:
+        if path.suffix == ".safetensors":  # version 0.8 writes with mode 600, where the umask should decide
             path.chmod(draft.stat().st_mode & 0o666)
         sync(path)
     if folder.exists():
@@ -137,11 +144,20 @@ def recover(parent: Path) -> None:
         else:
             draft.unlink()
     for previous in parent.glob(".*.previous"):
-        folder = previous.with_name(previous.stem[1:])
-        if folder.exists():
-            discard(previous)
-        else:
-            previous.rename(folder)
+        recover_folder(previous.with_name(previous.stem[1:]))
+
+
+def recover_folder(folder: Path) -> None:
+    """As `recover`, for a folder among others that are not treadle's."""
+    shutil.rmtree(draft_of(previous := _previous(folder)), ignore_errors=True)
+    if previous.exists() and folder.exists():
+        discard(previous)
+    elif previous.exists():
+        previous.rename(folder)
+
+
+def _previous(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.previous")
 
 
 def build_once(

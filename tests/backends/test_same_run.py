@@ -129,7 +129,14 @@ def test_from_scratch_without_clipping(layout, size, compare, pretraining):
     ("layout", "model", "lora"),
     matrix(
         ["fsdp", "zero3", "ddp"],
-        [("gpt2", True), ("gpt_neox", False), ("mixtral", False), ("mixtral", True), ("qwen3_5_text", False)],
+        [
+            ("gpt2", True),
+            ("gpt_neox", False),
+            ("mixtral", False),
+            ("mixtral", True),
+            ("qwen3_5_text", False),
+            ("bloom", False),
+        ],
     ),
 )
 def test_other_architectures_with_recompute(model, lora, layout, compare, finetuning, tiny_model):

@@ -2,17 +2,19 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import treadle
 from tests import helpers
+from treadle.export import gguf_file
 from treadle.inference.saved import Saved
 
 pytestmark = [pytest.mark.llama_cpp, helpers.needs_shared]
@@ -21,7 +23,14 @@ CONTEXT = 128
 AWKWARD = "  It's 12345 o'CLOCK,\tnaïve 布 🧵!\r\n\n   x=1;  they'll\n"
 
 
-def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
+def _let_the_log_keep_up():
+    """llama.cpp exits without waiting for its logging thread. On one core, that thread runs as soon as it is woken."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+def assert_llama_cpp_agrees(model, text, scratch, dtype=None, tolerance=0.02):
     """The same ids, and a perplexity within 2% as llama.cpp measures it: on the second half of each window."""
     file = treadle.export_model(model, "gguf", scratch / "model.gguf", dtype=dtype, overwrite=True)
     saved = Saved.find(model, treadle.Recipe())
@@ -29,7 +38,9 @@ def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
     def run(program, text, *options):
         (scratch / "text.txt").write_bytes(text.encode())
         command = [program, "-m", file, "-f", scratch / "text.txt", "--no-escape", *options]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", preexec_fn=_let_the_log_keep_up
+        )
         assert done.returncode == 0, done.stderr
         return done
 
@@ -37,7 +48,7 @@ def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
     for sample in (text, AWKWARD.lstrip() if is_sentencepiece else AWKWARD):
         assert json.loads(run("llama-tokenize", sample, "--ids").stdout) == saved.tokenizer.encode(sample)
     text = text.rstrip()
-    for _ in range(5):  # on a tiny model it can exit before its log is written out
+    for _ in range(20):  # on a tiny model it can exit before its log is written out
         done = run("llama-perplexity", text, "-c", str(CONTEXT), "--device", "none", "--no-op-offload", "-t", "1")
         if estimate := re.search(r"Final estimate: PPL = ([\d.]+) ", done.stdout + done.stderr):
             break
@@ -52,7 +63,7 @@ def assert_llama_cpp_agrees(model, text, scratch, dtype=None):
         logits = saved.load(torch.device("cpu"), torch.float32)(windows).logits[:, CONTEXT // 2 : -1]
     ours = math.exp(torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, CONTEXT // 2 + 1 :].flatten()))
     print(f"Perplexity: {theirs:.3f} in llama.cpp, {ours:.3f} in treadle")
-    assert theirs == pytest.approx(ours, rel=0.02)
+    assert theirs == pytest.approx(ours, rel=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +91,12 @@ def test_smollm2(dtype, tmp_path):
     assert_llama_cpp_agrees("HuggingFaceTB/SmolLM2-135M", text, tmp_path, dtype)
 
 
+def test_q4_k_m(tmp_path):
+    text = (helpers.SHARED / "wikitext2-valid.txt").read_text()[:5000]
+    assert_llama_cpp_agrees("HuggingFaceTB/SmolLM2-135M", text, tmp_path, "q4_k_m", tolerance=0.06)
+    assert (tmp_path / "model.gguf").stat().st_size < 110e6 and gguf_file.is_export(tmp_path / "model.gguf")
+
+
 def llama_3_tokenizer(text):
     backend = Tokenizer(models.BPE(ignore_merges=True))
     split = pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated")
@@ -102,6 +119,38 @@ def llama_2_tokenizer(text):
     return LlamaTokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], add_bos_token=True)
 
 
+def gemma_tokenizer(text):
+    model = json.loads(llama_2_tokenizer(text).backend_tokenizer.to_str())["model"]
+    names = {
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": "<unk>",
+        "mask_token": "<unk>",
+        "add_bos_token": True,
+    }
+    return GemmaTokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], **names)
+
+
+def phi_3_tokenizer(text):
+    """With the older way to add SentencePiece's space, and special tokens that strip the spaces after them."""
+    backend = Tokenizer.from_str(llama_2_tokenizer(text).backend_tokenizer.to_str())
+    backend.pre_tokenizer = None
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    stripping = [AddedToken(token, rstrip=True, special=True, normalized=False) for token in ("</s>", "<|end|>")]
+    backend.add_special_tokens(["<|endoftext|>", *stripping])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<|endoftext|>")
+
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.5, 3.0],
+    "long_factor": [4.0, 9.0],
+}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -114,6 +163,16 @@ LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "h
         ("mistral", {"sliding_window": None}, None),
         ("qwen2", {}, None),
         ("qwen3", {}, None),
+        ("qwen3_moe", {}, None),
+        ("gemma3_text", {}, gemma_tokenizer),
+        ("gemma3_text", {"rope_parameters": GEMMA_ROPE}, None),
+        ("phi3", {"sliding_window": 200}, phi_3_tokenizer),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64}, None),
+        (
+            "phi3",
+            {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 256, "max_position_embeddings": 1024},
+            None,
+        ),
     ],
 )
 def test_each_architecture_and_tokenizer(name, changes, tokenizer, plays, tmp_path):

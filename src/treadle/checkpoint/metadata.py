@@ -16,7 +16,7 @@ BUFFERS = "buffers.safetensors"
 class ModelMetadata:
     """What treadle knows of a model that its other files don't say."""
 
-    format_version: int = 1
+    format_version: int = 2  # version 1 lacks the last two fields
     step: int | None = None
     seq_len: int | None = None
     chat: bool | None = None  # false if it was trained on plain text alone
@@ -25,6 +25,8 @@ class ModelMetadata:
     exported: bool = False  # by `treadle export`, which may so replace it
     files: list[str] = field(default_factory=list)  # that the export wrote; any others are the user's
     recipe: dict[str, Any] | None = None  # for the model card, without local paths
+    base_fingerprint: str | None = None  # of the weights that an adapter was trained on
+    checksums: dict[str, str | None] = field(default_factory=dict)  # of the files that treadle wrote; weights have none
 
     @classmethod
     def read(cls, folder: Path) -> "ModelMetadata":
@@ -32,11 +34,16 @@ class ModelMetadata:
             return cls()
         try:
             values = json.loads((folder / METADATA).read_bytes())
-            if values["format_version"] != cls.format_version:
+            if values["format_version"] not in (1, cls.format_version):
                 raise InputError(f"{folder} was written by a newer treadle. Upgrade treadle.")
-            return cls(**values)
+            return cls(**values | {"format_version": cls.format_version})
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{folder / METADATA} is damaged. Restore it, or delete it.") from None
 
     def write(self, folder: Path) -> None:
         write_text(folder / METADATA, json.dumps(asdict(self), indent=2))
+
+
+def has_its_weights(folder: Path) -> bool:
+    recorded = [folder / name for name in ModelMetadata.read(folder).checksums if name.endswith(".safetensors")]
+    return all(map(Path.is_file, recorded)) and any(folder.glob("*.safetensors"))

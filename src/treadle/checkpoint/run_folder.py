@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import itertools
 import logging
 import os
 import socket
@@ -12,11 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import RUN_LOCK, recover
+from treadle.files import RUN_LOCK, free_name, recover, writing
 
 log = logging.getLogger(__name__)
 
 RECIPE = "recipe.yaml"  # in each checkpoint too
+DIVERGED = ".diverged"
 HARMLESS = {"lost+found", ".DS_Store"}
 
 
@@ -50,7 +50,7 @@ class RunFolder:
                     f"The output folder {folder} holds files that are not treadle's ({', '.join(strangers[:3])}). "
                     "Set output to a new or empty folder."
                 )
-            lock = self._lock.open("a+")
+            lock = self._lock.open("ab", buffering=0)
         except OSError as error:
             raise InputError(
                 f"Can't use {folder} as the output folder: {error.strerror}. Set another output."
@@ -65,12 +65,12 @@ class RunFolder:
                     f"The output folder {folder} is in use by another run ({self._lock.read_text()}). "
                     "Wait for it, stop it, or set another output."
                 ) from None
-            lock.truncate(0)
-            lock.write(f"process {os.getpid()} on {socket.gethostname()}")
-            lock.flush()
-            recover(folder)
-            recover(self.checkpoints)
             try:
+                with writing(folder):
+                    lock.truncate(0)
+                    lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+                    recover(folder)
+                    recover(self.checkpoints)
                 yield
             finally:
                 if self._names() == {RUN_LOCK}:  # refused before it began
@@ -100,24 +100,39 @@ class RunFolder:
                 raise InputError(f"{path} is an input of this run, and inside its output {folder}. Set another output.")
 
     def set_aside(self) -> None:
-        """Move the run to the first free `<folder>.old-N`."""
-        if contents := self._names() - {RUN_LOCK, self.rows.name, self.out_of_memory.name}:
-            (aside := _free_name(self.path)).mkdir()
+        """Move the run to the first free `<folder>.old-N`, or, if the folder is a disk of its own, within it."""
+        real = self.path.resolve()
+        older = {path.name for path in real.glob("run.old-*")}
+        if contents := self._names() - {RUN_LOCK, self.rows.name, self.out_of_memory.name, *older}:
+            is_alone = real.is_mount() or not os.access(real.parent, os.W_OK)
+            (aside := free_name(real / "run" if is_alone else real)).mkdir()
             (aside / RUN_LOCK).touch()
             # Checkpoints go last: after a kill half way, the old run can still be resumed.
             for name in sorted(contents, key=lambda name: name == self.checkpoints.name):
                 (self.path / name).rename(aside / name)
             log.info("Moved the old run to %s", aside)
 
+    def note_divergence(self, step: int) -> None:
+        """The weights after this step give no finite loss, so no other learning rate can save a checkpoint of them."""
+        if (self.checkpoints / f"step-{step:08d}").is_dir():
+            with suppress(OSError):
+                (self.checkpoints / f"step-{step:08d}{DIVERGED}").touch()
+
+    def set_diverged_aside(self) -> None:
+        for note in self.checkpoints.glob(f"step-*{DIVERGED}"):
+            if (checkpoint := note.with_suffix("")).is_dir():
+                aside = checkpoint.rename(free_name(checkpoint))
+                log.warning(
+                    "The run diverged on the weights of %s, so it goes back before them. They are now %s.",
+                    checkpoint.name,
+                    aside,
+                )
+            note.unlink()
+
     def reopen(self) -> None:
         """Only a finished run has a `final/`, so one that goes on keeps its former model under another name."""
         if self.final.exists():
-            log.info("The model that the run ended with before is now %s", self.final.rename(_free_name(self.final)))
+            log.info("The model that the run ended with before is now %s", self.final.rename(free_name(self.final)))
 
     def _names(self) -> set[str]:
         return {path.name for path in self.path.iterdir()} - HARMLESS
-
-
-def _free_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
-    return next(name for name in names if not name.exists())

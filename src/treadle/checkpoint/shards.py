@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle import hardware
+from treadle.checkpoint import users_files
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.files import digest, discard, draft_of, new_draft, publish, sha256, sync, writing
@@ -170,12 +171,23 @@ class CheckpointWriter:
             files |= {file.name: sha256(file) for file in draft.iterdir() if file.is_file() and file.name not in files}
             manifest = {"format_version": FORMAT_VERSION, "state": state, "files": files, "tensors": tensors}
             (draft / MANIFEST).write_text(json.dumps(manifest | {"checksum": digest(manifest)}))
+            if path.exists():
+                _spare_users_files(path, draft)
             publish(path)
             # Any later ones are damaged, or this run would have resumed from them. They are replaced in their turn.
             whole = [other for other in list_checkpoints(self._folder) if _step(other) <= _step(path)]
             for old in whole[: -self._keep] if self._keep and prune else []:
+                _spare_users_files(old, path)
                 discard(old)
         log.debug("Saved %s", path)
+
+
+def _spare_users_files(old: Path, successor: Path) -> None:
+    try:
+        written = _manifest(old)["files"] | {MANIFEST: None}
+    except DamagedError:
+        written = users_files.like(old, successor)
+    users_files.move_aside(users_files.users_files(old, written), old)
 
 
 def _parts(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:

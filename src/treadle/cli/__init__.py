@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli.help import common_keys
-from treadle.errors import InputError, TreadleError, printable
+from treadle.errors import DISK_REMEDIES, InputError, TreadleError, printable
 
 app = typer.Typer(
     help="Train any Hugging Face causal language model from one recipe.",
@@ -332,3 +332,8 @@ def main(arguments: list[str] | None = None) -> None:
     except TreadleError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if not (remedy := DISK_REMEDIES.get(error.errno)):
+            raise
+        print(printable(f"Error: {error.filename or 'A file'}: {error.strerror}. {remedy}"), file=sys.stderr)
+        sys.exit(1)

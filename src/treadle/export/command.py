@@ -11,11 +11,11 @@ from treadle.checkpoint.metadata import ModelMetadata
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, import_extra
 from treadle.export import gguf_file
-from treadle.export.folder import ModelWriter, stop_ids
+from treadle.export.folder import ModelWriter, added_or_edited, companion_files, stop_ids
 from treadle.export.formats import unsupported_reasons
 from treadle.export.hub import Destination
 from treadle.export.weight_files import FILE_BYTES
-from treadle.files import replacing, writing
+from treadle.files import recover_folder, replacing, writing
 from treadle.inference.saved import Saved, command_settings
 from treadle.metrics import logs
 from treadle.model.ternary.layout import TernaryLayout
@@ -52,9 +52,12 @@ def export_model(
         raise InputError("--public is for an upload. Add --push REPO, or leave it out.")
     if format == "gguf":
         import_extra("gguf")
+        gguf_file.require_quantiser(dtype)
     with logs.console(info_on_stdout=True):
         destination = None if push is None else Destination.find(push, public)
         saved = Saved.find(model, command_settings(overrides, "export"))
+        with writing(out):
+            recover_folder(out)
         _check_destination(out, format, saved, overwrite)
         layout = TernaryLayout.of(saved.config)
         reasons = unsupported_reasons(saved.config, saved.tokenizer, layout, saved.trust_remote_code)
@@ -64,6 +67,8 @@ def export_model(
             raise InputError(f"{saved.path} can't be exported to {format}: {reasons[format]}. {advice}")
         if layout and (format, dtype) == ("hf", "f16"):
             raise InputError("transformers' BitNet layer overflows in f16, and gives zeros. Use --dtype bf16 or f32.")
+        if layout and dtype in gguf_file.K_QUANTS:
+            raise InputError(f"{dtype} would round the ternary weights, and make them larger. Use --dtype q8_0.")
         if saved.tokenizer.vocab_size > saved.vocab_size:
             sizes = f"{saved.tokenizer.vocab_size:,} tokens, and the model {saved.vocab_size:,} embeddings"
             raise InputError(f"The tokenizer has {sizes}. Check tokenizer.path.")
@@ -73,9 +78,18 @@ def export_model(
                 stops = stop_ids(network, saved.tokenizer, [])
                 gguf_file.write(network, saved.tokenizer, stops, draft, out.stem, dtype)
         else:
-            metadata = replace(saved.metadata, config={}, vocab_size=None, exported=True)
+            metadata = replace(saved.metadata, config={}, vocab_size=None, base_fingerprint=None, exported=True)
+            files = companion_files(saved.base, saved.tokenizer) | companion_files(saved.path, saved.tokenizer)
             writer = ModelWriter(
-                network, saved.tokenizer, None, [], metadata, FILE_BYTES[1], FOLDER_DTYPES[dtype], with_latent=False
+                network,
+                saved.tokenizer,
+                None,
+                [],
+                metadata,
+                FILE_BYTES[1],
+                FOLDER_DTYPES[dtype],
+                with_latent=False,
+                files=files,
             )
             writer.save(out, metadata.step, network.get_parameter, Ranks())
         size = sum(path.stat().st_size for path in (out.iterdir() if out.is_dir() else [out]))
@@ -95,7 +109,9 @@ def _check_destination(out: Path, format: str, saved: Saved, overwrite: bool) ->
         raise InputError(f"{out} holds the model that is being exported. Set another --out.")
     if not (ModelMetadata.read(out).exported if out.is_dir() else gguf_file.is_export(out)):
         raise InputError(f"{out} exists and is not an earlier export. Set another --out.")
-    if out.is_dir() and (added := sorted({path.name for path in out.iterdir()} - set(ModelMetadata.read(out).files))):
-        raise InputError(f"{out} holds {added[0]}, which no export wrote. Move it away, or set another --out.")
+    if out.is_dir() and (added := added_or_edited(out, out)):
+        raise InputError(
+            f"{out} holds {added[0].name}, which no export wrote as it is. Move it away, or set another --out."
+        )
     if not overwrite:
         raise InputError(f"{out} exists. Add --overwrite to replace it, or set another --out.")

@@ -1,8 +1,9 @@
 """Hugging Face model folders and PEFT adapter folders, written a few tensors at a time."""
 
 import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,20 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
+from treadle.checkpoint import users_files
 from treadle.checkpoint.metadata import BUFFERS, ModelMetadata
 from treadle.distributed.ranks import Ranks
 from treadle.export import bitnet
 from treadle.export.card import CARD, model_card
+from treadle.export.older_readers import add_older_names
 from treadle.export.weight_files import WeightFiles, narrowed
 from treadle.files import draft_of, new_draft, publish, write_text, writing
-from treadle.model.adapter_files import WEIGHTS, adapter_tensors
+from treadle.model.adapter_files import WEIGHTS, adapter_tensors, model_file
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import LATENT, find_blocks
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TOKENIZER_FILES = ("tokenizer.model", "tekken.json")
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,12 @@ class ModelWriter:
     shard_bytes: int  # what one rank holds of the weights; a file is gathered in memory, so it is kept near that
     dtype: torch.dtype = torch.float32
     with_latent: bool = True  # a ternary model's float weights, from which training can go on
+    frozen: Mapping[str, Tensor] = field(default_factory=dict)  # the weights that do not train, such as a tower's
+    files: Mapping[str, bytes] = field(default_factory=dict)  # that are passed on from the base
 
     def describe(self, folder: Path, step: int | None) -> None:
         """Write everything but the weights."""
+        config = None
         if self.adapter_config:
             self.adapter_config.save_pretrained(str(folder))
         else:
@@ -49,7 +58,10 @@ class ModelWriter:
             config.save_pretrained(folder)
         # Not `save_pretrained`, which refuses harmless settings that published models have.
         self._generation_config().to_json_file(folder / "generation_config.json")
+        for name, contents in self.files.items():
+            (folder / name).write_bytes(contents)
         self.tokenizer.save_pretrained(folder)
+        add_older_names(folder, config)
         replace(self.metadata, step=step).write(folder)
 
     def describe_checkpoint(self, folder: Path, step: int) -> None:
@@ -69,9 +81,11 @@ class ModelWriter:
                         draft_of(folder) / CARD, model_card(self.metadata.recipe, step, bool(self.adapter_config))
                     )
                 (self._write_adapter if self.adapter_config else self._write_model)(draft_of(folder), groups)
-                if self.metadata.exported:
-                    files = sorted(path.name for path in draft_of(folder).iterdir())
-                    replace(self.metadata, step=step, files=files).write(draft_of(folder))
+                checksums = users_files.record(draft := draft_of(folder))
+                files = list(checksums) if self.metadata.exported else []
+                replace(self.metadata, step=step, files=files, checksums=checksums).write(draft)
+                if folder.exists():
+                    users_files.carry_over(added_or_edited(folder, draft), draft)
                 publish(folder)
 
         groups = ({name: full_tensor(name) for name in names} for names in self._names_by_block())
@@ -91,7 +105,7 @@ class ModelWriter:
         block_of = {p: number for number, block in enumerate(find_blocks(self.model)) for p in block.parameters()}
         groups: dict[int | str, list[str]] = {}
         for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad or not self.adapter_config:
+            if parameter.requires_grad or not (self.adapter_config or name in self.frozen):
                 groups.setdefault(block_of.get(parameter, name), []).append(name)
         return list(groups.values())
 
@@ -128,7 +142,8 @@ class ModelWriter:
         }
 
     def _buffers(self) -> dict[str, Tensor]:
-        return {
+        """All that no backend holds a share of."""
+        return dict(self.frozen) | {
             f"{prefix}.{name}".lstrip("."): buffer.detach().to("cpu", copy=True)
             for prefix, module in self.model.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
@@ -141,6 +156,23 @@ class ModelWriter:
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         config._from_model_config = False
         return config
+
+
+def companion_files(base: str | None, tokenizer: Any) -> dict[str, bytes]:
+    """What other programs want beside a model and transformers would not write: a processor's settings, and a
+    tokenizer in its maker's own format."""
+    places = dict.fromkeys(PROCESSOR_FILES, base) | dict.fromkeys(TOKENIZER_FILES, tokenizer.name_or_path)
+    return {name: file.read_bytes() for name, path in places.items() if path and (file := model_file(path, name))}
+
+
+def added_or_edited(folder: Path, successor: Path) -> list[Path]:
+    """The user's files in a model folder."""
+    metadata = ModelMetadata.read(folder)
+    written = dict(metadata.checksums or dict.fromkeys(metadata.files) or users_files.like(folder, successor))
+    if not metadata.checksums and metadata.recipe:  # version 1 has none, but its card follows from the rest
+        card = model_card(metadata.recipe, metadata.step, (folder / WEIGHTS).exists())
+        written[CARD] = hashlib.sha256(card.encode()).hexdigest()
+    return users_files.users_files(folder, written)
 
 
 def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:

@@ -1,7 +1,11 @@
-"""GGUF for llama.cpp: Llama and Qwen models, float or ternary."""
+"""GGUF for llama.cpp: a model's tensors, float or ternary."""
 
 import logging
+import shutil
+import subprocess
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,40 +13,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.errors import import_extra
-from treadle.export import gguf_vocabulary
+from treadle.errors import InputError, TreadleError, import_extra
+from treadle.export import gguf_settings, gguf_vocabulary
 from treadle.export.weight_files import narrowed
+from treadle.model.architecture import backbone
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.ternary.quantize import ternary_weights
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-DTYPES = ("f16", "q8_0", "bf16", "f32")
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "phi3": "phi3",
+}
+K_QUANTS = ("q4_k_m", "q5_k_m", "q6_k")  # which llama.cpp's own quantiser makes
+DTYPES = ("f16", "q8_0", "bf16", "f32", *K_QUANTS)
+QUANTISER = "llama-quantize"
 MARK = "treadle.format_version"
 BLOCK, TERNARY_BLOCK = 32, 256  # weights that share a scale in Q4_0 and Q8_0, and in TQ2_0
 
 
 def unsupported_reason(config: Any, tokenizer: Any, layout: TernaryLayout | None) -> str | None:
     """Why llama.cpp could not run this model as it was trained, or None if it can."""
-    if config.model_type not in ARCHITECTURES:
+    if (config := config.get_text_config()).model_type not in ARCHITECTURES:
         return f"treadle writes GGUF for {', '.join(ARCHITECTURES)}, and this model is {config.model_type}"
     if layout and layout.norm == "all":
         return "llama.cpp has no place for the extra norms of ternary.norm=all"
-    if config.hidden_act not in ("silu", "swish"):
-        return f"llama.cpp would use SiLU in place of {config.hidden_act}"
-    window = getattr(config, "sliding_window", None)
-    is_windowed = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
-    if config.model_type != "llama" and is_windowed and window and window < config.max_position_embeddings:
-        return "llama.cpp would ignore its sliding window"
-    rope = config.rope_parameters["rope_type"]
-    if rope not in ("default", "linear") and (rope, config.model_type) != ("llama3", "llama"):
-        return f"treadle does not write {rope} rotary scaling to GGUF"
-    if config.model_type == "qwen3" and config.attention_bias:
-        return "llama.cpp's qwen3 has no attention biases"
-    if config.model_type == "qwen2" and _head_size(config) * config.num_attention_heads != config.hidden_size:
-        return "llama.cpp's qwen2 takes no head_dim of its own"
-    return gguf_vocabulary.unsupported_reason(tokenizer)
+    return gguf_settings.unsupported_reason(config) or gguf_vocabulary.unsupported_reason(tokenizer)
+
+
+def require_quantiser(dtype: str) -> None:
+    if dtype in K_QUANTS and not shutil.which(QUANTISER):
+        raise InputError(f"--dtype {dtype} needs llama.cpp's {QUANTISER} on the PATH. Install it, or use --dtype q8_0.")
 
 
 def is_export(path: Path) -> bool:
@@ -53,31 +60,37 @@ def is_export(path: Path) -> bool:
 
 def write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str, dtype: str) -> None:
     """`dtype` is that of the matrices which are not ternary. `model` is in fp32, with latent weights if ternary."""
+    if dtype not in K_QUANTS:
+        return _write(model, tokenizer, stop_ids, path, name, dtype)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".draft", dir=path.parent) as scratch:
+        _write(model, tokenizer, stop_ids, whole := Path(scratch) / "f16.gguf", name, "f16")
+        done = subprocess.run([QUANTISER, whole, path, dtype.upper()], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise TreadleError(f"{QUANTISER} failed: {' '.join(done.stderr.splitlines()[-2:])}")
+    log.info("%s has rounded them to %s.", QUANTISER, dtype.upper())
+
+
+def _write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str, dtype: str) -> None:
     gguf = import_extra("gguf")
-    config, layout = model.config, TernaryLayout.of(model.config)
+    config, layout = model.config.get_text_config(), TernaryLayout.of(model.config)
+    if config is not model.config:
+        log.warning("The GGUF file holds the language model alone, without its vision tower.")
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_uint32(MARK, 1)
-    writer.add_name(name)
-    _write_settings(writer, config)
+    writer.add_name(gguf_vocabulary.model_name(name, tokenizer))
+    gguf_settings.write(writer, config, backbone(model).rotary_emb)
     gguf_vocabulary.write(writer, tokenizer, config.vocab_size, stop_ids)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     ternary = {layer.weight for layer in layout.layers(model).values()} if layout else set()
     counts: Counter[str] = Counter()
     odd = 0
-    for key, parameter in model.named_parameters():
-        tensor = parameter.detach()
-        if architecture == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
-            tensor = _pairs_side_by_side(tensor, _head_size(config))
+    for key, parameter, tensor in _tensors(model, architecture, gguf_settings.head_size(config)):
         data, kind = _ternary(tensor) if parameter in ternary else _float(key, tensor, dtype)
         counts[kind] += tensor.ndim > 1
         odd += kind == "F16" and (parameter in ternary or dtype == "q8_0")
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    if config.rope_parameters["rope_type"] == "llama3":
-        size = _head_size(config)
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
     commonest = counts.most_common(1)[0][0]
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if commonest == "F32" else f"MOSTLY_{commonest}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -94,26 +107,22 @@ def write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: str
         log.warning("%d matrices have a width that does not divide by %d, and so are written in F16.", odd, BLOCK)
 
 
-def _write_settings(writer: Any, config: Any) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
-    writer.add_rope_dimension_count(_head_size(config))
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if config.rope_parameters["rope_type"] == "linear":
-        writer.add_rope_scaling_type(import_extra("gguf").RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(config.rope_parameters["factor"])
-
-
-def _head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def _tensors(model: Any, architecture: str, head_size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each name that gguf knows, the parameter behind it, and its values as llama.cpp wants them."""
+    parameters = dict(backbone(model).named_parameters("model"))
+    if (head := model.get_output_embeddings().weight) is not model.get_input_embeddings().weight:
+        parameters["lm_head.weight"] = head
+    for key, parameter in parameters.items():
+        tensor, (holder, _, last) = parameter.detach(), key.rpartition(".")
+        if last == "gate_up_proj":
+            for name, half in zip(("gate_proj", "up_proj"), tensor.chunk(2, 1), strict=True):
+                yield f"{holder}.{name}.weight", parameter, half.contiguous()
+        elif last == "down_proj":
+            yield f"{key}.weight", parameter, tensor
+        elif architecture == "llama" and holder.endswith(("q_proj", "k_proj")):
+            yield key, parameter, _pairs_side_by_side(tensor, head_size)
+        else:  # Gemma's norms hold their gain less one
+            yield key, parameter, tensor + 1 if architecture == "gemma3" and holder.endswith("norm") else tensor
 
 
 def _pairs_side_by_side(rows: Tensor, head_size: int) -> Tensor:
@@ -123,7 +132,8 @@ def _pairs_side_by_side(rows: Tensor, head_size: int) -> Tensor:
 
 def _float(key: str, tensor: Tensor, dtype: str) -> tuple[np.ndarray, str]:
     gguf = import_extra("gguf")
-    kind = "F32" if tensor.ndim == 1 else "F16" if dtype == "q8_0" and tensor.shape[1] % BLOCK else dtype.upper()
+    is_exact = tensor.ndim == 1 or key.endswith(".gate.weight")  # rounding a router would choose other experts
+    kind = "F32" if is_exact else "F16" if dtype == "q8_0" and tensor.shape[-1] % BLOCK else dtype.upper()
     if kind == "F16":
         return narrowed(key, tensor, torch.float16).numpy(), kind
     return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind]), kind

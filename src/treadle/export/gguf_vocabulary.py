@@ -16,6 +16,8 @@ _SPLITTERS = {  # the steps of the pre-tokenizer, and whether a word that is a t
     ((_CONTRACTIONS + r"\p{N}" + _PUNCTUATION_AND_SPACES, "bytes"), False): "qwen2",
 }
 _SENTENCEPIECE = "default"
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_ADD_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
 def unsupported_reason(tokenizer: Any) -> str | None:
@@ -23,11 +25,18 @@ def unsupported_reason(tokenizer: Any) -> str | None:
     description = _description(tokenizer)
     if not _splitter(description):
         return "llama.cpp is not known to split text as this tokenizer does"
-    if stripping := [token["content"] for token in description["added_tokens"] if token["lstrip"] or token["rstrip"]]:
+    stripping = [token["content"] for token in description["added_tokens"] if token["lstrip"] or token["rstrip"]]
+    if stripping and not _strips_as_phi_3(description):
         return f"llama.cpp would not strip the spaces around the token {stripping[0]}"
     if _additions(tokenizer) is None:
         return "the tokenizer adds more than a BOS and an EOS token to a text"
     return None
+
+
+def model_name(name: str, tokenizer: Any) -> str:
+    """llama.cpp strips the spaces after special tokens if a model's name has phi3 in it, and else does not."""
+    name = re.sub("(?i)(phi)-?(3)", r"\1 \2", name)
+    return f"{name} (phi3)" if _strips_as_phi_3(_description(tokenizer)) else name
 
 
 def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
@@ -54,11 +63,12 @@ def write(writer: Any, tokenizer: Any, rows: int, stop_ids: list[int]) -> None:
     if splitter == _SENTENCEPIECE:  # which merges the pair that makes the token of the highest score
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(description["pre_tokenizer"]["prepend_scheme"] != "never")
-        log.warning(
-            "llama.cpp puts SentencePiece's space before every text, even one that starts with a space, and after "
-            "every special token. Ids in those places may differ from those trained on."
-        )
+        writer.add_add_space_prefix(bool(adds_space := _adds_space(description)))
+        if adds_space:
+            log.warning(
+                "llama.cpp puts SentencePiece's space before every text, even one that starts with a space, and after "
+                "every special token. Ids in those places may differ from those trained on."
+            )
     else:
         writer.add_token_merges([" ".join(pair) for pair in merges])
 
@@ -94,11 +104,36 @@ def _splitter(description: dict[str, Any]) -> str | None:
     model, before = description["model"], description["pre_tokenizer"] or {}
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         return None
-    if description["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
-        return None
-    if model["byte_fallback"] and before.get("type") == "Metaspace" and not before["split"]:
+    if model["byte_fallback"] and _adds_space(description) is not None:
         return _SENTENCEPIECE
+    if _normalizers(description) not in ([], [{"type": "NFC"}]):
+        return None
     return _SPLITTERS.get((tuple(map(_step, before.get("pretokenizers", [before]))), model["ignore_merges"]))
+
+
+def _normalizers(description: dict[str, Any]) -> list[dict[str, Any]]:
+    return (normalizer := description["normalizer"] or {"normalizers": []}).get("normalizers", [normalizer])
+
+
+def _adds_space(description: dict[str, Any]) -> bool | None:
+    """Whether a text gets SentencePiece's space before it, or None if spaces are not marked as it marks them."""
+    steps, before = _normalizers(description), description["pre_tokenizer"] or {}
+    if before.get("type") == "Metaspace" and not before["split"] and steps in ([], [{"type": "NFC"}]):
+        return before["prepend_scheme"] != "never"
+    # Gemma's tokenizer splits at spaces, when none is left.
+    if steps in ([_MARK_SPACES], [_ADD_SPACE, _MARK_SPACES]) and (
+        not before or before.get("pattern") == {"String": " "}
+    ):
+        return _ADD_SPACE in steps
+    return None
+
+
+def _strips_as_phi_3(description: dict[str, Any]) -> bool:
+    added, kept = description["added_tokens"], {"<unk>", "<s>", "<|endoftext|>"}
+    has_its_tokens = {*kept, "</s>"} <= {token["content"] for token in added}
+    return has_its_tokens and all(
+        token["rstrip"] != (token["content"] in kept) and not token["lstrip"] for token in added
+    )
 
 
 def _step(step: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,26 @@ import torch
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 
-from treadle.checkpoint.metadata import BUFFERS, ModelMetadata
+from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, has_its_weights
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import Checkpoint, is_checkpoint, newest_checkpoint, open_checkpoint
+from treadle.data.encoding import cache_of
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
-from treadle.model.adapter_files import adapter_base, adapter_tensors, adapter_weights, model_file, stored_metadata
-from treadle.model.config import stored_config
+from treadle.model.adapter_files import (
+    adapter_base,
+    adapter_names,
+    adapter_tensors,
+    adapter_weights,
+    model_file,
+    require_own_base,
+    stored_metadata,
+)
+from treadle.model.architecture import as_trained
+from treadle.model.config import is_tied, set_tied, stored_config
 from treadle.model.four_bit import preload_bitsandbytes
+from treadle.model.stored_embeddings import has_head
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.ternary.quantize import plainest_latent, ternary_weights
@@ -30,7 +42,7 @@ from treadle.recipe.schema import known_keys
 
 log = logging.getLogger(__name__)
 
-LOADING_KEYS = ("model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
+LOADING_KEYS = ("model.path", "model.config", "model.trust_remote_code", "tokenizer.path", "tokenizer.chat_template")
 RUNNING_KEYS = ("train.device", "train.precision")
 
 Location = str | os.PathLike[str]
@@ -60,8 +72,13 @@ class Saved:
         """Open all but the weights. `recipe` brings the `model` and `tokenizer` keys of the command line."""
         path, checkpoint = _resolve(str(location))
         trust, metadata = recipe.model.trust_remote_code, stored_metadata(path)
-        base = adapter_base(path)
+        base = _base_of(path, recipe)
         config = stored_config(path if base is None else base, metadata.config | recipe.model.config, trust)
+        if base is not None:
+            config = as_trained(config, checkpoint.tensors if checkpoint else adapter_names(path))
+            require_own_base(path, base, cache_of(recipe.data))
+        elif checkpoint and is_tied(config) and has_head(config, checkpoint.tensors, trust):
+            set_tied(config, False)
         own = path if base is None or model_file(path, "tokenizer_config.json") else base
         tokenizer = load_tokenizer(recipe.tokenizer.path or own, trust)
         if recipe.tokenizer.chat_template:
@@ -91,13 +108,14 @@ class Saved:
         if self.checkpoint and self.base is None:
             model = build_empty(self.config, self.trust_remote_code)
             initialize(model, 0, list(modules_outside(model, [])))  # for the buffers that are not stored
-            buffers = self.checkpoint.path / BUFFERS
-            stored, wanted = self.checkpoint.weights(), dict(model.named_parameters())
-            for name in sorted(stored.keys() | wanted.keys()):
+            buffers = load_file(file) if (file := self.checkpoint.path / BUFFERS).exists() else {}
+            trained, wanted = self.checkpoint.weights(), dict(model.named_parameters())
+            stored = buffers | trained
+            for name in sorted(trained.keys() | wanted.keys()):
                 if name not in wanted or name not in stored or stored[name].shape != wanted[name].shape:
                     problem = f"{self.path} has no weights" if name in wanted else "The model has no place"
                     raise InputError(f"{problem} for {name}, in that shape. Check model.config.")
-            model.load_state_dict(stored | (load_file(buffers) if buffers.exists() else {}), strict=False)
+            model.load_state_dict(stored, strict=False)
         else:
             model = load_pretrained(
                 self.base or self.path, self.config, torch.float32, self.trust_remote_code, self.metadata.vocab_size
@@ -114,11 +132,11 @@ class Saved:
                 layer.weight = torch.nn.Parameter(plainest_latent(*ternary_weights(layer.weight, layout.dtype)))
             replace(layout, precision="fp32", tied=layout.tied and not layout.head).store_in(model.config)
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+            set_tied(model.config, False)
         return model.requires_grad_(False).eval()
 
     def _merged(self, model: Any) -> Any:
-        from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+        from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 
         if not self.checkpoint:
             adapter_weights(self.path)
@@ -128,15 +146,19 @@ class Saved:
         try:
             if self.checkpoint:
                 tensors = adapter_tensors(model, self.checkpoint.weights(), config.modules_to_save)
-                set_peft_model_state_dict(adapted := get_peft_model(model, config), tensors)
+                report = set_peft_model_state_dict(adapted := get_peft_model(model, config), tensors)
             else:
-                adapted = PeftModel.from_pretrained(model, self.path)
+                report = (adapted := get_peft_model(model, config)).load_adapter(
+                    self.path, "default", torch_device="cpu"
+                )
         except Exception as error:  # a truncated file, or another base than it was trained on
             raise InputError(f"Can't put the adapter {self.path} on {self.base}: {first_line(error)}") from None
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        if any(hasattr(end, "base_layer") for end in ends):  # merging into one would change its tied twin too
-            head = getattr(ends[1], "base_layer", ends[1])
-            head.weight = torch.nn.Parameter(head.weight.clone())
+        if homeless := [key for key in report.unexpected_keys if ".lora_" in key]:
+            raise InputError(f"The adapter {self.path} has {homeless[0]}, for which {self.base} has no place.")
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        for layer in [module.base_layer for module in model.modules() if hasattr(module, "lora_A")]:
+            if uses[vars(layer)["_parameters"].get("weight")] > 1:  # merging would change its tied twin too
+                layer.weight = torch.nn.Parameter(layer.weight.clone())
         model = adapted.merge_and_unload()
         # PEFT's copies of `modules_to_save` have configs of their own, which a change of attention would not reach.
         shared = {type(each): each for each in (model.config, model.config.get_text_config())}
@@ -144,6 +166,16 @@ class Saved:
             if type(own := vars(module).get("config")) in shared:
                 module.config = shared[type(own)]
         return model
+
+
+def _base_of(path: str, recipe: Recipe) -> str | None:
+    """An adapter's base, which `model.path` names if it has moved."""
+    base, moved = adapter_base(path), recipe.model.path
+    if moved and base is None:
+        raise InputError(f"model.path names an adapter's base, and {path} is no adapter. Leave it out.")
+    if base and not moved and Path(base).is_absolute() and not Path(base).exists():
+        raise InputError(f"The base of the adapter {path} is no longer at {base}. Add model.path=ITS_NEW_PLACE.")
+    return _resolve(moved)[0] if moved else base
 
 
 def _resolve(path: str) -> tuple[str, Checkpoint | None]:
@@ -154,7 +186,7 @@ def _resolve(path: str) -> tuple[str, Checkpoint | None]:
         return str(folder), open_checkpoint(folder, Ranks())
     if not (run := RunFolder(folder)).is_run:
         return str(folder) if folder.exists() else path, None
-    checkpoint = None if run.final.is_dir() else newest_checkpoint(run.checkpoints, Ranks())
+    checkpoint = None if has_its_weights(run.final) else newest_checkpoint(run.checkpoints, Ranks())
     chosen = checkpoint.path if checkpoint else run.final
     if not chosen.is_dir():
         raise InputError(f"The run {path} has neither final/ nor a checkpoint yet.")

@@ -19,6 +19,7 @@ from treadle.metrics.trackers import require_trackers
 from treadle.model import device_check
 from treadle.model.assembly import build_model, make_trainee
 from treadle.model.four_bit import preload_bitsandbytes
+from treadle.model.lora_targets import adapted_kinds
 from treadle.model.ternary.choice import choose_layout
 from treadle.model.transforms import Transform
 from treadle.model.weights import hidden_matrices
@@ -73,6 +74,8 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
     counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
     name = model.path or ("from scratch" if model.config else str(model.preset))
     log.info("Model: %s (%s), %s", name, plan.models.config.model_type, counts)
+    if plan.models.config.get_text_config() is not plan.models.config:
+        log.info("Only the language model trains. The rest, such as a vision tower, is kept as it is.")
     log.info("Running on %s", plan.summary())
     if not plan.fits:
         sizes = gibibytes(plan.peak_memory), gibibytes(plan.machine.memory)
@@ -103,6 +106,9 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
     hardware.tune_allocator(device, frugal=True)  # so that what loading needs is given back
     how = device, plan.packed, plan.workload.ragged, layout
     wrapped, transforms = ranks.together(partial(build_model, recipe, models, *how))
+    if recipe.lora:
+        kinds = adapted_kinds(wrapped.model)
+        log.info("LoRA adapts %s.", ", ".join(f"{count} of {kind}" for kind, count in kinds.items()))
     trainee = make_trainee(wrapped, ranks.together)
     muon_dtype = torch.bfloat16 if precision != "fp32" and plan.machine.has_bf16 else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(wrapped.model), muon_dtype)

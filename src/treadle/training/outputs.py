@@ -10,10 +10,13 @@ from typing import Any
 from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import list_checkpoints
+from treadle.data.encoding import cache_of
 from treadle.errors import first_line
 from treadle.export.card import shareable
-from treadle.export.folder import ModelWriter
+from treadle.export.folder import ModelWriter, companion_files
 from treadle.files import replacing, sha256, write_text, writing
+from treadle.model.weights import weights_fingerprint
+from treadle.model.wrapper import ModelWithLoss
 from treadle.planning.auto import Plan
 from treadle.planning.job import Job
 from treadle.recipe import Recipe
@@ -47,15 +50,27 @@ def _place_of(rows: Path, folder: RunFolder) -> Path:
     return folder.rows / sha256(rows)[:12] / rows.name
 
 
-def model_writer(model: Any, job: Job, plan: Plan, stored: Recipe) -> ModelWriter:
+def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -> ModelWriter:
     template, parallel = job.corpus.template, plan.recipe.parallel
     stop_tokens = [*template.closers, *template.call_closers] if template else []
-    changes: dict = {"config": stored.model.config, "vocab_size": job.models.grown_vocab_size} if stored.lora else {}
+    model, base, changes = wrapped.model, stored.model.path, dict[str, Any]()
+    if stored.lora:
+        changes = {"config": stored.model.config, "vocab_size": job.models.grown_vocab_size}
+        changes["base_fingerprint"] = weights_fingerprint(str(base), cache_of(stored.data))
     metadata = ModelMetadata(seq_len=job.models.seq_len, chat=job.corpus.has_chats, recipe=shareable(stored), **changes)
     shards = (parallel.shard_size or plan.machine.ranks) if parallel.shards_weights else 1
     adapter_config = model.peft_config["default"] if stored.lora else None
     shard_bytes = 4 * plan.footprint.parameters // shards
-    return ModelWriter(model, job.tokenizer, adapter_config, stop_tokens, metadata, shard_bytes)
+    return ModelWriter(
+        model,
+        job.tokenizer,
+        adapter_config,
+        stop_tokens,
+        metadata,
+        shard_bytes,
+        frozen=wrapped.frozen,
+        files=companion_files(base, job.tokenizer),
+    )
 
 
 def report(job: Job, plan: Plan, folder: RunFolder, step: int, finished: bool) -> None:

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from treadle import user_code
-from treadle.checkpoint.metadata import ModelMetadata
+from treadle.checkpoint.metadata import ModelMetadata, has_its_weights
 from treadle.checkpoint.run_folder import RECIPE, RunFolder
 from treadle.checkpoint.shards import Checkpoint, CheckpointWriter
 from treadle.data.batches import Batcher
@@ -79,7 +79,11 @@ def run_rank(request: Request) -> Outcome:
         assert job
         folder.protect_inputs(_inputs(plan.recipe, {}), restart)  # again, now that an adapter's base is known
         _require_same_inputs(job, ranks)
-        if progress.step == job.steps == ModelMetadata.read(folder.final).step and not restart:
+        if (
+            progress.step == job.steps == ModelMetadata.read(folder.final).step
+            and has_its_weights(folder.final)
+            and not restart
+        ):
             log.info("The run is finished: its model is %s. Raise train.steps to extend it.", folder.final)
             return _outcome(folder, progress, None, ranks)
 
@@ -151,7 +155,7 @@ class Training:
         self, progress: Progress, resumed: Checkpoint | None, scorers: dict, hooks: list[UserFunction], stopper: Stopper
     ) -> Pause | None:
         job, recipe, folder, ranks, backend = self.job, self.stored, self.folder, self.ranks, self.learner.backend
-        models = outputs.model_writer(self.learner.wrapped.model, job, self.plan, recipe)
+        models = outputs.model_writer(self.learner.wrapped, job, self.plan, recipe)
 
         def describe(checkpoint: Path, step: int) -> None:
             models.describe_checkpoint(checkpoint, step)
@@ -196,6 +200,7 @@ class Training:
                         return pause
             except DivergedError:
                 writer.commit_pending(wait=True, prune=False)  # its weights gave this loss, so the one before stays too
+                ranks.on_main(partial(folder.note_divergence, progress.step))
                 raise
             checkpoints.save(progress, wait=True)
             metrics.write(validate.line("test", progress.step))
