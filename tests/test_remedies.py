@@ -77,16 +77,28 @@ def test_a_kill_during_an_overwrite(renames, tiny_model, tmp_path, monkeypatch):
     assert helpers.weights(out)["model.norm.weight"].dtype == torch.bfloat16 and list(out.parent.iterdir()) == [out]
 
 
-def test_a_divergence_just_after_a_checkpoint(pretrain):
+@pytest.mark.parametrize("every", [2, 4])
+def test_a_divergence_just_after_a_checkpoint(every, pretrain, tmp_path):
     def spoil(run):
         if run.step == 4:
             next(run.model.parameters()).data.fill_(torch.inf)
 
     with pytest.raises(TreadleError, match=r"step 5: .*train\.accept_changes=optim\.lr"):
-        pretrain({"checkpoint.every": 2}, hooks=spoil)
-    output = pretrain({"checkpoint.every": 2, "optim.lr": 1e-3, "train.accept_changes": "optim.lr"}).output
+        pretrain({"checkpoint.every": every}, hooks=spoil)
+    remedy, before = {"optim.lr": 1e-3, "train.accept_changes": "optim.lr"}, helpers.snapshot(tmp_path / "run")
+    with pytest.raises(InputError, match="seed was 0"):
+        pretrain(remedy | {"seed": 1})
+    assert helpers.snapshot(tmp_path / "run") == before
+    output = pretrain(remedy).output
     assert helpers.column(output, "step") == list(range(1, 13))
-    assert "Resuming after step 2" in (output / "train-rank0.log").read_text()
+    assert ("Resuming after step 2" in (output / "train-rank0.log").read_text()) == (every == 2)
+
+
+def test_an_export_with_edited_weights_is_not_overwritten(tiny_model, tmp_path):
+    out = treadle.export_model(tiny_model(), "hf", tmp_path / "out")
+    (out / "model.safetensors").write_bytes(b"pruned by hand")
+    with pytest.raises(InputError, match=r"model\.safetensors, which no export wrote as it is"):
+        treadle.export_model(tiny_model(), "hf", out, overwrite=True)
 
 
 def test_restart_through_a_link_to_another_disk(pretrain, tmp_path):

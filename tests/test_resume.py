@@ -55,6 +55,7 @@ def train_until_file_operation(recipe, countdown):
     treadle.train(recipe)
 
 
+@pytest.mark.exhaustive
 def test_a_kill_in_any_file_operation_leaves_no_trace(pretrain, pretraining, tmp_path):
     common = BUSY | {"train.steps": 4, "eval.every": 2, "checkpoint.every": 2, "data.split": [80, 10, 10]}
     whole = pretrain(common | {"output": tmp_path / "whole"}).output

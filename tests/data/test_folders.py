@@ -40,6 +40,8 @@ def test_a_books_title_names_no_split(tmp_path):
     books = ["books/emma.txt", "books/the-acid-test.txt", "books/the-great-train-robbery.txt"]
     write(tmp_path, *books, "wiki/wiki.train.txt", "wiki/wiki.test.txt", "cut/train-00-of-02.txt", "cut/my_test.txt")
     assert found(tmp_path / "books", tmp_path) == books
+    write(tmp_path, "plays/tiny_shakespeare_train.txt", "plays/tiny_shakespeare_valid.txt")
+    assert found(tmp_path / "plays", tmp_path) == ["plays/tiny_shakespeare_train.txt"]
     assert found(tmp_path / "wiki", tmp_path) == ["wiki/wiki.train.txt"]
     assert found(tmp_path / "cut", tmp_path, "valid") == ["cut/my_test.txt"]
 

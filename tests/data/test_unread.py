@@ -12,6 +12,8 @@ from tests import helpers
 from tests.helpers import write_jsonl
 from treadle import InputError
 from treadle.data import encoding, readers
+from treadle.data.corpus import Corpus
+from treadle.recipe.schema import Data
 
 HI, RED, WOOL = (
     {"role": role, "content": text} for role, text in [("user", "hi"), ("assistant", "red"), ("assistant", "wool")]
@@ -36,6 +38,9 @@ def source(tmp_path, row, columns=None):
         ({"messages": [HI | {"image": "a.png"}, RED]}, "trains on text", "image"),
         ({"messages": [HI, RED], "sample_weight": 0.5}, "mask or weight", "sample_weight"),
         ({"messages": [HI, RED], "mask": [0, 1]}, "mask or weight", "mask"),
+        ({"messages": [HI, RED | {"mask": True}]}, "looks like a mask", "mask"),
+        ({"messages": [HI, RED | {"label": False}]}, "looks like a mask", "label"),
+        ({"messages": [HI | {"content": {"text": "hi", "image": "a.png"}}, RED]}, "trains on text", "image"),
         ({"messages": [HI, RED | {"mask_loss": 0}]}, "looks like a mask", "mask_loss"),
         ({"messages": [HI, RED | {"train_detail": [{"begin_offset": 0}]}]}, "looks like a mask", "train_detail"),
         ({"messages": [HI, RED | {"content": [{"text": "red", "loss_scale": 2}]}]}, "a part has", "loss_scale"),
@@ -76,6 +81,7 @@ def test_harmless_fields_are_only_named(more, shown, capsys):
         {"prompt": [HI], "chosen": [RED], "rejected": [WOOL]},
         {"chosen": [HI, RED], "rejected": [HI, WOOL]},
         {"text": "hi", "label": "red"},
+        {"question": "hi", "answers": ["red", "wool"], "correct": 0},
         {"text": str([HI, RED])},
     ],
 )
@@ -113,7 +119,12 @@ def parts(*texts):
             },
             "^user hi$ ^assistant [a] wool[ red$] ",
         ),
-        ({"input": "hi", "output": "red"}, PLAIN),
+        ({"input": "hi", "output": "red", "functions": "parse, main", "toolConfig": {"mode": "AUTO"}}, PLAIN),
+        ({"input": "hi", "output": [{"text": "a"}]}, '^user hi$ ^assistant [[{"text": "a"}]$] '),
+        ({"input": "hi", "output": {"type": "textbook"}}, '^user hi$ ^assistant [{"type": "textbook"}$] '),
+        ({"messages": [HI, RED | {"content": {"content_type": "text", "parts": ["red"]}}]}, PLAIN),
+        ({"question": "hi", "answers": [{"text": "red", "answer_start": 3}]}, PLAIN),
+        ({"system_prompt": "b", "messages": [{"role": "system", "content": "a"}, HI, RED]}, "^system a$ " + PLAIN),
         ({"input": "hi", "output": {"a": [1]}}, '^user hi$ ^assistant [{"a": [1]}$] '),
         ({"prompt": parts("h", "i"), "completion": parts("red")}, PLAIN),
         ({"question": "hi", "answers": {"text": ["red", "wool"], "answer_start": [0, 1]}}, PLAIN),
@@ -141,7 +152,7 @@ def test_columns_reach_nested_fields(inspect, tmp_path):
     expected = inspect(source(tmp_path, {"messages": [HI, RED]}))[1]
     for answer in ("answers.text", "replies.0.say"):
         assert inspect(source(tmp_path, row, {"question": "item.ask", "answer": answer}))[1] == expected
-    with pytest.raises(InputError, match="several texts"):
+    with pytest.raises(InputError, match="list of texts"):
         inspect(source(tmp_path, row, {"question": "item.ask", "answer": "replies.say"}))
 
 
@@ -250,3 +261,21 @@ def test_a_header_is_sought_in_a_bounded_part_of_a_table(tmp_path, monkeypatch):
     assert [
         len(row.fields["text"]) for row in readers.records(tmp_path / "long.csv", lambda names: "text" in names)
     ] == [180] * 5
+
+
+def test_a_class_of_zero_beside_mapped_columns_is_no_verdict(inspect, tmp_path):
+    row, columns = {"text": "hi", "label": 0, "label_text": "red"}, {"prompt": "text", "completion": "label_text"}
+    assert inspect(source(tmp_path, row, columns))[0]["examples"] == 1
+
+
+def test_a_store_of_version_1_is_built_again_as_it_was(tmp_path):
+    def ids(row, version):
+        data = Data(train=write_jsonl(tmp_path / "rows.jsonl", [row]), split=(1, 0, 0))
+        store = Corpus(data, helpers.make_tokenizer(), 99, 999, store_version=version).sources[0].store
+        return store.tokens.tolist(), None if store.is_target is None else store.is_target.tolist()
+
+    marked = RED | {"trainable": False, "content": [{"type": "text", "text": "red", "weight": 0}]}
+    assert ids({"system_prompt": "a", "functions": [SPIN], "messages": [HI, marked]}, 1) == ids(
+        {"messages": [HI, RED]}, 2
+    )
+    assert ids({"text": "red<|im_end|>"}, 1)[0] == [*ids({"text": "red"}, 2)[0], 2]

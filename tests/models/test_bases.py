@@ -137,6 +137,26 @@ def test_a_tied_model_whose_stored_head_differs(jobs, finetuning, on_rows, tmp_p
     )
 
 
+@pytest.mark.parametrize("changes", [{"lora.train_tokens": "<|im_end|>"}, {"tokenizer.special_tokens": "<new>"}])
+def test_an_adapter_on_such_a_model(changes, finetune, on_rows, tmp_path):
+    base = helpers.save_tiny_model("llama", tmp_path / "base")
+    edited(base, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}))
+    finetune(on_rows | changes | {"model.path": base, "train.stop_at": 1})
+    output = finetune(on_rows | changes | {"model.path": base}).output
+    assert treadle.evaluate(output, on_rows["data.valid"], FP32).loss == pytest.approx(
+        column(output, split="valid")[-1], rel=1e-4
+    )
+
+
+def test_a_run_that_began_without_its_named_experts_goes_on_so(finetune, tmp_path, monkeypatch):
+    changes = {"model.path": tiny.save_tiny("gpt_oss", tmp_path / "base"), "lora.targets": ["q_proj", "gate_up_proj"]}
+    changes |= {"lora.dropout": 0.05, "train.steps": 2}
+    with monkeypatch.context() as patch:  # as the first release did
+        patch.setattr("treadle.model.lora.peft_targets", lambda model, targets: {"target_modules": targets})
+        finetune(changes | {"train.stop_at": 1})
+    assert all("q_proj" in name for name in helpers.weights(finetune(changes).output / "final"))
+
+
 def test_a_tokenizer_that_is_only_a_sentencepiece_model(finetune, text, tmp_path):
     base = helpers.save_tiny_model("llama", tmp_path / "base")
     for name in ("tokenizer.json", "chat_template.jinja"):

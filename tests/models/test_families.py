@@ -13,7 +13,7 @@ from tests import helpers
 from tests.models import sweep, tiny
 from treadle import InputError
 from treadle.data.batches import collate
-from treadle.model import architecture, self_check
+from treadle.model import architecture, device_check, self_check
 from treadle.model.wrapper import ModelWithLoss
 from treadle.types import Row
 
@@ -123,3 +123,12 @@ def test_what_was_trained_without_the_tower_still_opens_and_resumes(with_tower, 
     )
     data = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row} for row in sweep.ROWS])
     assert treadle.evaluate(tmp_path / "peft", data, ["train.precision=fp32"]).loss == sweep.loss_of(theirs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*FAST, *OTHERS, "gpt_neo", "mamba", "gemma3n_text", "deepseek_v32"])
+def test_at_full_size_they_pass_the_self_check_in_bf16(name):
+    """The last four magnify rounding."""
+    packed = sweep.recorded()[name].verdict == sweep.FAST
+    recipe = treadle.Recipe.load("finetune", {"train.precision": "bf16"})
+    assert device_check.disagreement(tiny.published_config(name), recipe, torch.device("cpu"), packed, True) is None

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImage
 from transformers.models.auto import modeling_auto
 
 from tests import helpers
-from treadle.model.small_copy import shrunken
+from treadle.model.small_copy import shrunken, steady
 
 CAUSAL, WITH_IMAGES = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -72,7 +72,6 @@ TEXT_CHANGES = {  # where the defaults make no model, none that can be made smal
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
     },
     **dict.fromkeys(["cohere_compass", "cohere_compass_text"], _MROPE_BY_LAYER),
-    "gemma3n_text": {"head_dim": 8},  # its scores are not scaled, so with random weights, wide heads magnify rounding
     "xmod": {"default_language": "en_XX"},
 }
 _IMAGE_TOKENS = {"<image>": 3, "<|extra_200|>": 4, "<|image token|>": 5, "<|image start|>": 6, "<|image end|>": 7}
@@ -160,6 +159,7 @@ def save_tiny(name, folder):
             parameter += torch.randn_like(parameter) * (
                 0.05 if parameter.ndim < 2 else 0.5 * parameter.shape[-1] ** -0.5
             )
+        steady(model)
     model.save_pretrained(folder)
     helpers.make_tokenizer().save_pretrained(folder)
     return folder

@@ -26,7 +26,9 @@ class ModelMetadata:
     files: list[str] = field(default_factory=list)  # that the export wrote; any others are the user's
     recipe: dict[str, Any] | None = None  # for the model card, without local paths
     base_fingerprint: str | None = None  # of the weights that an adapter was trained on
-    checksums: dict[str, str | None] = field(default_factory=dict)  # of the files that treadle wrote; weights have none
+    checksums: dict[str, str | None] = field(
+        default_factory=dict
+    )  # of the files that treadle wrote; a run's weights have none
 
     @classmethod
     def read(cls, folder: Path) -> "ModelMetadata":

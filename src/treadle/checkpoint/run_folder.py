@@ -16,7 +16,7 @@ from treadle.files import RUN_LOCK, free_name, recover, writing
 log = logging.getLogger(__name__)
 
 RECIPE = "recipe.yaml"  # in each checkpoint too
-DIVERGED = ".diverged"
+DIVERGED = "diverged-at-"  # before the name of a checkpoint
 HARMLESS = {"lost+found", ".DS_Store"}
 
 
@@ -116,18 +116,21 @@ class RunFolder:
         """The weights after this step give no finite loss, so no other learning rate can save a checkpoint of them."""
         if (self.checkpoints / f"step-{step:08d}").is_dir():
             with suppress(OSError):
-                (self.checkpoints / f"step-{step:08d}{DIVERGED}").touch()
+                (self.checkpoints / f"{DIVERGED}step-{step:08d}").touch()
+
+    def diverged(self) -> list[Path]:
+        return [note.with_name(note.name.removeprefix(DIVERGED)) for note in self.checkpoints.glob(f"{DIVERGED}*")]
 
     def set_diverged_aside(self) -> None:
-        for note in self.checkpoints.glob(f"step-*{DIVERGED}"):
-            if (checkpoint := note.with_suffix("")).is_dir():
+        for checkpoint in self.diverged():
+            if checkpoint.is_dir():
                 aside = checkpoint.rename(free_name(checkpoint))
                 log.warning(
                     "The run diverged on the weights of %s, so it goes back before them. They are now %s.",
                     checkpoint.name,
                     aside,
                 )
-            note.unlink()
+            checkpoint.with_name(DIVERGED + checkpoint.name).unlink()
 
     def reopen(self) -> None:
         """Only a finished run has a `final/`, so one that goes on keeps its former model under another name."""

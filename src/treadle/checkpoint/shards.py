@@ -184,7 +184,8 @@ class CheckpointWriter:
 
 def _spare_users_files(old: Path, successor: Path) -> None:
     try:
-        written = _manifest(old)["files"] | {MANIFEST: None}
+        files = _manifest(old)["files"]
+        written = files | dict.fromkeys([MANIFEST, *(name for name in files if name.endswith(".safetensors"))])
     except DamagedError:
         written = users_files.like(old, successor)
     users_files.move_aside(users_files.users_files(old, written), old)

@@ -15,8 +15,9 @@ Written = Mapping[str, str | None]
 """The files that treadle wrote into a folder, each with its checksum if that is known and quick to check."""
 
 
-def record(folder: Path) -> dict[str, str | None]:
-    return {path.name: None if _is_unchecked(path) else sha256(path) for path in sorted(folder.iterdir())}
+def record(folder: Path, with_weights: bool) -> dict[str, str | None]:
+    unchecked = (METADATA,) if with_weights else (METADATA, ".safetensors")
+    return {path.name: None if path.name.endswith(unchecked) else sha256(path) for path in sorted(folder.iterdir())}
 
 
 def like(folder: Path, successor: Path) -> dict[str, None]:
@@ -28,7 +29,7 @@ def users_files(folder: Path, written: Written) -> list[Path]:
     def is_ours(path: Path) -> bool:
         if path.name not in written or not path.is_file():
             return False
-        return _is_unchecked(path) or written[path.name] in (None, sha256(path))
+        return written[path.name] is None or written[path.name] == sha256(path)
 
     return [path for path in sorted(folder.iterdir()) if not is_ours(path)]
 
@@ -54,10 +55,6 @@ def move_aside(files: list[Path], folder: Path) -> None:
         for file in files:
             file.rename(aside / file.name)
         log.warning("%s is deleted. What treadle did not write there is now in %s.", folder, aside)
-
-
-def _is_unchecked(path: Path) -> bool:
-    return path.suffix == ".safetensors" or path.name == METADATA
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

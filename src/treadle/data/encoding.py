@@ -54,7 +54,7 @@ class Encoder:
         heeded: Collection[str] = (),
         version: int = FORMAT_VERSION,
     ) -> None:
-        """`heeded` are the levels of objection that refuse a source. A store of `version` is used if it exists."""
+        """`heeded` are the levels of objection that refuse a source. `version` is that of the stores to use."""
         self._heeded, self._ignored, self._version = heeded, set(map(field_name, data.ignore_fields)), version
         self._tokenizer, self._loss_on_all, self._cache = tokenizer, data.loss_on == "all", cache_of(data)
         self._system = data.system
@@ -77,9 +77,7 @@ class Encoder:
         if len(source.files) >= MANY_FILES:
             log.info("Checking the %s files of %s", f"{len(source.files):,}", source.name)
         options = shares if source.container == "text" else self._chat_key
-        key = self._key, content_key(source, self._cache), options
-        if not (folder := self._cache / "stores" / digest(self._version, *key)).exists():
-            folder = folder.with_name(digest(FORMAT_VERSION, *key))
+        folder = self._cache / "stores" / digest(self._version, self._key, content_key(source, self._cache), options)
         store = TokenStore.open(build_once(folder, partial(self._compile, source, shares), matches_its_fingerprint))
         for objection in (Objection(*fields) for fields in store.objections):
             self._heed(objection)
@@ -104,11 +102,11 @@ class Encoder:
 
     def _compile(self, source: Located, shares: Shares, folder: Path) -> None:
         log.info("Tokenising %s", source)
-        with StoreWriter(folder) as writer:
+        with StoreWriter(folder, self._version) as writer:
             if source.container == "text":
                 writer.start(self._id_limit)
                 return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
-            items = Items(source, self._system, unread := Unread(self._heed))
+            items = Items(source, self._system, unread := Unread(self._heed), as_version_1=self._version == 1)
             rows: Any = iter(items)
             first = next(rows)
             rows = chain([first], rows)
@@ -128,27 +126,27 @@ class Encoder:
 
     def _write_stream(self, stream: Iterable[Passage], writer: StoreWriter) -> list[int]:
         """Returns the token offsets between which the three splits lie."""
-        split_offsets = [0, 0, 0, 0]
+        split_offsets, adds_once = [0, 0, 0, 0], self._version > 1
         for group in _groups(stream, lambda passage: len(passage.text)):
             # Encoding with the text before keeps tokenizers from adding their start-of-text space at every cut.
             encodings = self._backend.encode_batch_fast([passage.context + passage.text for passage in group])
             for passage, encoding in zip(group, encodings, strict=True):
                 ids = encoding.ids
                 if not passage.context:
-                    ids[:0] = [] if ids[:1] == self._start else self._start
+                    ids[:0] = [] if ids[:1] == self._start and adds_once else self._start
                 elif ids[: len(before := self._backend.encode(passage.context).ids)] == before:
                     del ids[: len(before)]
                 else:  # the cut fell inside a token
                     ids = self._backend.encode(passage.text).ids
-                if passage.ends_document and (end := self.end_of_document) is not None and ids[-1:] != [end]:
-                    ids.append(end)
+                if passage.ends_document and (end := self.end_of_document) is not None:
+                    ids += [] if ids[-1:] == [end] and adds_once else [end]
                 writer.append(ids, passage.place, passage.ends_document)
                 split_offsets[passage.split + 1 :] = [writer.length] * (3 - passage.split)
         return split_offsets
 
     def _write_documents(self, documents: Iterable[Document], writer: StoreWriter) -> int:
         """Returns how many were empty."""
-        empty, end = 0, self._tokenizer.eos_token
+        empty, end = 0, self._tokenizer.eos_token if self._version > 1 else None
 
         def stream() -> Iterator[Passage]:
             nonlocal empty
@@ -163,7 +161,8 @@ class Encoder:
     def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> int:
         """Returns how many turns and pieces of reasoning the template left out."""
         renderer, left_out = ChatRenderer(self.template), 0
-        chats = map(self.template.without_own_marks, map(_within_limit, chats))
+        if self._version > 1:
+            chats = map(self.template.without_own_marks, map(_within_limit, chats))
         rendered = ((chat.place, renderer.render(chat, self._loss_on_all)) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1].text)):
             encodings = self._backend.encode_batch([as_text(chat.text, place) for place, chat in group])

@@ -12,6 +12,7 @@ import numpy as np
 from treadle.data.fields import as_list, by_name, field_name, nested, spells_turns, unpacked
 from treadle.data.readers import Record, records
 from treadle.data.sources import Located
+from treadle.data.store_version_1 import as_read_then
 from treadle.data.turns import Turn, is_part, is_turn, read_text, read_tools, read_turns
 from treadle.data.unread import Unread, other_task
 from treadle.errors import InputError
@@ -65,7 +66,9 @@ class Tokens:
 class Items:
     """The rows of a source, which are all of one kind. `shape` and `unread` fill in as they are read."""
 
-    def __init__(self, source: Located, system: str | None = None, unread: Unread | None = None) -> None:
+    def __init__(
+        self, source: Located, system: str | None = None, unread: Unread | None = None, as_version_1: bool = False
+    ) -> None:
         """`system` is the prompt for chats that have none."""
         self._source, self._system = source, system
         self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
@@ -79,6 +82,7 @@ class Items:
         if not self._shapes:
             raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
         self._unseen_columns = set(self._columns.values())
+        self._as_version_1 = as_version_1
         self.shape = ""
         self.unread = unread or Unread()
         self.other_columns: dict[str, Any] = {}  # of the row that was read last
@@ -110,6 +114,7 @@ class Items:
 
     def _interpret(self, record: Record) -> tuple[str, Document | Chat | Tokens]:
         place, row = record.place, by_name(record.fields, record.place)
+        row = as_read_then(row, self._columns.values()) if self._as_version_1 else row
         reached = {path: value for path in self._columns.values() if (value := nested(row, path, place)) is not None}
         present = row | reached
         if not (found := self._shape_of(present)):
@@ -125,9 +130,10 @@ class Items:
         self._unseen_columns -= present.keys()
         fields = {name: present[column] for name, column in columns.items() if column in present}
         self.other_columns = others = {name: value for name, value in row.items() if name not in columns.values()}
-        self.unread.beside(
-            {n: v for n, v in others.items() if not any(p.startswith(f"{n}.") for p in reached)}, shape, place
-        )
+        unreached = {
+            name: value for name, value in others.items() if not any(p.startswith(f"{name}.") for p in reached)
+        }
+        self.unread.beside(unreached, shape, place, is_mapped=bool(self._columns))
         if shape == "tokens":
             return shape, _tokens(fields, place)
         if shape == "text":
@@ -141,18 +147,33 @@ class Items:
             turns = self._prompt(fields, needed[0], place) + self._reply(fields, needed, columns[needed[1]], place)
         if turns[-1].role != "assistant":
             self.unread.unanswered(others, columns[needed[0]], place)
-        for system in filter(None, (read_text(fields.get(name, ""), place, self.unread) for name in _SYSTEM)):
-            if turns[0].role != "system":
-                turns.insert(0, Turn("system", system))
-            elif turns[0].content != system:
-                raise InputError(f"{place}: the system field and the first turn give two system prompts. Keep one.")
-        if self._system and turns[0].role != "system":
-            turns.insert(0, Turn("system", self._system))
-        tools = (read_tools(fields[name], place) for name in _TOOLS if name in fields)
-        return shape, Chat(place, turns, [tool for some in tools for tool in some])
+        return shape, Chat(place, self._with_system(turns, fields, place), self._tools(fields, place))
+
+    def _with_system(self, turns: list[Turn], fields: dict[str, Any], place: str) -> list[Turn]:
+        for name in _SYSTEM:
+            if (system := read_text(fields.get(name, ""), place, self.unread)) and turns[0].role != "system":
+                turns = [Turn("system", system), *turns]
+            elif system and turns[0].content != system:
+                if name == "system":
+                    raise InputError(f"{place}: the system field and the first turn give two system prompts. Keep one.")
+                self.unread.name([f"{name} (where there is another system prompt)"])
+        return [Turn("system", self._system), *turns] if self._system and turns[0].role != "system" else turns
+
+    def _tools(self, fields: dict[str, Any], place: str) -> list[dict[str, Any]]:
+        tools: list[dict[str, Any]] = []
+        for name in (name for name in _TOOLS if name in fields):
+            value = unpacked(fields[name])
+            listed = value.get("tools") if isinstance(value, dict) else value  # as in Bedrock's toolConfig
+            if name == "tools" or (
+                isinstance(listed, list) and all(isinstance(unpacked(each), dict) for each in listed)
+            ):
+                tools += [tool for tool in read_tools(value, place) if tool not in tools]
+            else:
+                self.unread.name([name])
+        return tools
 
     def _listed_turns(self, value: Any, name: str, place: str) -> list[Turn]:
-        if not (turns := read_turns(as_list(value, name, place), place, self.unread)):
+        if not (turns := read_turns(as_list(value, name, place), place, self.unread, not self._as_version_1)):
             raise InputError(f"{place}: {name} has no turns. Remove the row.")
         return turns
 
@@ -173,9 +194,11 @@ class Items:
         return [*turns, Turn("user", "\n\n".join(filter(None, parts)))]
 
     def _reply(self, fields: dict[str, Any], names: tuple[str, str], column: str, place: str) -> list[Turn]:
-        reply, has_alternatives = fields[names[1]], column.startswith("answers")
-        if has_alternatives and isinstance(reply := unpacked(reply), dict):  # as in SQuAD
-            reply = reply.get("text", reply)
+        reply = fields[names[1]]
+        if (answers := _squad_answers(reply, column)) is not None:
+            self.unread.name([f"{column} (all but the first)"] * (len(set(map(str, answers))) > 1))
+            self.unread.name([f"{column} (where there is none, so that the reply is empty)"] * (not answers))
+            reply = answers[0] if answers else ""
         if _holds_turns(fields[names[0]]) and is_turn(unpacked(reply)):
             reply = [unpacked(reply)]
         # Text that is JSON may be an answer, unless the prompt is written so too.
@@ -183,16 +206,28 @@ class Items:
         if _holds_turns(reply) and not is_json:
             return self._listed_turns(reply, names[1], place)
         if isinstance(reply, list) and all(isinstance(each, str) for each in reply):
-            if len(set(reply)) > 1 and not has_alternatives:
-                raise InputError(
-                    f"{place}: {column} is a list of several texts. To train on the first, give the source "
-                    f"columns: {{{names[1]}: {column}.0}}. To train on the list, store it as JSON text."
-                )
-            self.unread.name([f"{column} (all but the first)"] * (len(set(reply)) > 1))
-            reply = reply[0] if reply else ""
-        elif isinstance(reply, list) and not all(map(is_part, reply)):
-            reply = json.dumps(reply, ensure_ascii=False)
+            raise InputError(
+                f"{place}: {column} is a list of texts, {reply!r:.40}. To train on the first, give the source "
+                f"columns: {{{names[1]}: {column}.0}}. To train on the list, store it as JSON text."
+            )
+        if isinstance(reply, list | dict):
+            parts = reply if isinstance(reply, list) else [reply]
+            if not all(is_part(part) and "type" in part for part in parts):
+                reply = json.dumps(reply, ensure_ascii=False)
         return read_turns([{"role": "assistant", "content": reply}], place, self.unread)
+
+
+def _squad_answers(value: Any, column: str) -> list | None:
+    """Answers that are all right, as `{"text": [...]}` or `[{"text": ...}]`. A plain list may hold wrong choices."""
+    if column not in ("answers", "answers.text"):
+        return None
+    if isinstance(value := unpacked(value), dict) and isinstance(value.get("text"), list):
+        return value["text"]
+    if not isinstance(value, list):
+        return None
+    if all(isinstance(each, dict) and {"text", "answer_start"} <= each.keys() for each in value):
+        return [each["text"] for each in value]
+    return value if column == "answers.text" or (len(value) == 1 and isinstance(value[0], str)) else None
 
 
 def _holds_turns(value: Any) -> bool:

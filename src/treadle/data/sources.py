@@ -157,8 +157,10 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({', '.join(CONTAINERS)}). For others, use a glob.")
     splits: dict[str, list[Path]] = {}
-    for file in files:
-        splits.setdefault(_split_named_by(file.relative_to(folder)), []).append(file)
+    paths = [file.relative_to(folder) for file in files]
+    are_titles = _are_titles(paths)
+    for file, path in zip(files, paths, strict=True):
+        splits.setdefault(_split_named_by(path.parent if are_titles else path), []).append(file)
     splits = (
         {name: splits[name] for name in sorted(splits) if name}
         if "train" in splits and len(splits.keys() - {""}) > 1
@@ -169,13 +171,21 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
     )
 
 
-def _split_named_by(file: Path) -> str:
-    """The split that a file's path names, or "". A book's title, of three words or more, names none."""
-    title = [word for word in re.split(r"[-_ ]+", file.name.partition(".")[0]) if word.isalpha() and word != "of"]
-    path = file.parent if container_of(file) == "text" and len(title) >= 3 else file
-    return next(
-        (word for word in re.findall("[a-z]+", str(path).lower()) if word in ("train", *SPLIT_NAMES["valid"])), ""
-    )
+def _split_named_by(path: Path) -> str:
+    words = re.findall("[a-z]+", str(path).lower())
+    return next((word for word in words if word in ("train", *SPLIT_NAMES["valid"])), "")
+
+
+def _are_titles(files: list[Path]) -> bool:
+    """Whether the names with a split's word in them are those of books: texts, long, and otherwise unlike."""
+    splits_by_stem: dict[tuple[str, ...], set[str]] = {}
+    for file in files:
+        if split := _split_named_by(Path(file.name)):
+            words = [word for word in re.findall("[a-z]+", file.name.partition(".")[0].lower()) if word != "of"]
+            if container_of(file) != "text" or len(words) < 3:
+                return False
+            splits_by_stem.setdefault(tuple(word for word in words if word != split), set()).add(split)
+    return all(len(splits) == 1 for splits in splits_by_stem.values())
 
 
 def _is_megatron_prefix(path: Path) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.files import content_hash, digest, sha256
 
-FORMAT_VERSION = 2  # version 1 has the same layout, without objections
+FORMAT_VERSION = 2  # version 1 has the same layout, and reads fewer fields
 NO_TARGET = 2**31 - 1
 
 
@@ -55,9 +55,9 @@ def matches_its_fingerprint(folder: Path) -> bool:
 class StoreWriter(ExitStack):
     """Appends to a store's files, so memory does not grow with the source."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, version: int = FORMAT_VERSION) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._version = folder, version
         self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4"}
         self._files: dict[str, Any] = {}
         self._largest = (-1, "")
@@ -97,7 +97,7 @@ class StoreWriter(ExitStack):
             "largest_id_place": self._largest[1],
             **more_facts,
         }
-        meta = {"format_version": FORMAT_VERSION, "arrays": arrays, "facts": facts}
+        meta = {"format_version": self._version, "arrays": arrays, "facts": facts}
         (self._folder / "store.json").write_text(json.dumps(meta))
 
     def _write(self, name: str, values: Any) -> np.ndarray:

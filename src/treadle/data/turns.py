@@ -30,6 +30,7 @@ _TURN_FIELDS = (
     *TRAINING_FIELDS,
 )
 _PART_FIELDS = ("type", "text", "content", "thought", "id", "name", "input", "tool_use_id")
+_TEXT_PART_FIELDS = ("type", "text", "content", "annotations", "cache_control")
 _TURN_KEYS = ({"role", "content"}, {"role", "parts"}, {"role", "tool_calls"}, {"from", "value"})
 _CALL_PARTS, _RESULT_PARTS = ("tooluse", "functioncall"), ("toolresult", "functionresponse")
 
@@ -53,11 +54,11 @@ class Turn:
     parts: tuple[tuple[int, int, bool], ...] = ()  # the spans of `content` of which the data says so, and what it says
 
 
-def read_turns(values: list, place: str, unread: Unread) -> list[Turn]:
+def read_turns(values: list, place: str, unread: Unread, joins_calls: bool = True) -> list[Turn]:
     turns: list[Turn] = []
     for turn in (turn for value in values for turn in _read_turn(value, place, unread)):
         # A model makes its calls in one turn. Apart, it would learn to stop after the first.
-        if turns and turns[-1].calls and turn.calls and not (turn.content or turn.reasoning):
+        if joins_calls and turns and turns[-1].calls and turn.calls and not (turn.content or turn.reasoning):
             if turns[-1].trained != turn.trained:
                 raise InputError(f"{place}: of two tool calls in a row, only one is to be trained on. Mark both alike.")
             turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
@@ -85,9 +86,10 @@ def is_turn(value: Any) -> bool:
 
 def is_part(value: Any) -> bool:
     names = set(map(field_name, value)) if isinstance(value, dict) else set()
-    if "type" in names:
-        return re.search("text|image|audio|video|^thinking|^tool_", str(by_name(value, "").get("type"))) is not None
-    return "text" in names and names <= {"text", *TRAINING_FIELDS}
+    kind = field_name(by_name(value, "").get("type", "text")) if names else ""
+    if kind in TEXT_PARTS:
+        return bool(names & {"text", "content"}) and names <= {*_TEXT_PART_FIELDS, *TRAINING_FIELDS}
+    return bool(re.fullmatch("(input_)?(image|audio|video)(_url)?|thinking|reasoning|tool_use|tool_result", kind))
 
 
 def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
@@ -146,12 +148,19 @@ def _content(content: Any, role: str, place: str, unread: Unread, are_parts: boo
         return [Turn(role, "" if content is None else as_text(content, place))]
     parts = content if isinstance(content, list) else [content]
     if role == "tool":  # a result may be any JSON
-        are_parts |= isinstance(content, list) and all(is_part(part) and "type" in part for part in content)
-    else:
-        are_parts |= isinstance(content, list) or is_part(content)
+        are_parts |= isinstance(content, list) and all(_is_typed(part) for part in content)
+    elif isinstance(content, dict) and "parts" in (fields := by_name(content, place)):
+        unread.within(fields, ("parts", "role"), "turn", place)
+        return _from_parts(as_list(fields["parts"], "parts", place), role, place, unread)
+    else:  # of objects, only an answer may be JSON
+        are_parts |= isinstance(content, list) or is_part(content) or role != "assistant"
     return (
         _from_parts(parts, role, place, unread) if are_parts else [Turn(role, json.dumps(content, ensure_ascii=False))]
     )
+
+
+def _is_typed(part: Any) -> bool:
+    return isinstance(part, dict) and (part.get("type") in TEXT_PARTS or (is_part(part) and "type" in part))
 
 
 def _from_parts(parts: list, role: str, place: str, unread: Unread) -> list[Turn]:

@@ -48,18 +48,19 @@ class Unread:
             elif name in ("tools", "functions", "function_calls"):
                 remedy = "Put definitions in the row's `tools`, and calls in a turn's `tool_calls`."
                 self._object(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
-            elif _MASK.search(name) and not _is_neutral(name, value):
-                remedy = "Use `weight` of 0 or 1."
+            elif name == "mask" or ((_MASK.search(name) or _is_verdict(name, value)) and not _is_neutral(name, value)):
+                remedy = "Give the turn, or a part of text, a `weight` of 0 or 1 in its place."
                 self._object(
                     name, "turn", place, f"a {what} has {name}={value!r:.40}, which looks like a mask. {remedy}"
                 )
 
-    def beside(self, others: dict[str, Any], shape: str, place: str) -> None:
-        """`others` are a row's fields that are no part of its shape."""
+    def beside(self, others: dict[str, Any], shape: str, place: str, is_mapped: bool) -> None:
+        """`others` are a row's fields that are no part of its shape. `is_mapped` says that `columns` chose that."""
         self.name(others)
         level = "text" if shape == "text" else "row"
         for name, value in others.items():
-            if not _is_empty(value) and (message := _objection(name, value, shape)):
+            is_a_class = is_mapped and name == "label" and str(value).isdecimal()
+            if not _is_empty(value) and not is_a_class and (message := _objection(name, value, shape)):
                 self._object(name, level, place, message)
 
     def beside_text(self, text: str, others: dict[str, Any], place: str) -> None:
@@ -106,7 +107,7 @@ def _objection(name: str, value: Any, shape: str) -> str | None:
         return "the row is one message of a tree, by parent_id. Join each thread into a row of `messages`."
     if _MEDIA.fullmatch(name):
         return f"the row has {name}, but treadle trains on text. Remove such rows."
-    if name in ("label", "kto_tag") and shape != "text" and _flag(value) is False:
+    if shape != "text" and _is_verdict(name, value):
         return (
             f"the row has {name}={value}, which marks a reply to avoid, as for KTO. Keep only the rows to learn from."
         )
@@ -120,6 +121,11 @@ def _objection(name: str, value: Any, shape: str) -> str | None:
         remedy = "Remove the rows to leave out, or weigh them with an objective (docs/extending.md)."
         return f"the row has {name}={value!r:.40}, which looks like a mask or weight. {remedy}"
     return None
+
+
+def _is_verdict(name: str, value: Any) -> bool:
+    """Against the reply."""
+    return name in ("label", "kto_tag") and _flag(value) is False
 
 
 def _flag(value: Any) -> bool | None:

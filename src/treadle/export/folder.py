@@ -81,7 +81,7 @@ class ModelWriter:
                         draft_of(folder) / CARD, model_card(self.metadata.recipe, step, bool(self.adapter_config))
                     )
                 (self._write_adapter if self.adapter_config else self._write_model)(draft_of(folder), groups)
-                checksums = users_files.record(draft := draft_of(folder))
+                checksums = users_files.record(draft := draft_of(folder), with_weights=self.metadata.exported)
                 files = list(checksums) if self.metadata.exported else []
                 replace(self.metadata, step=step, files=files, checksums=checksums).write(draft)
                 if folder.exists():

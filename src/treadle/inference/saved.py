@@ -77,6 +77,8 @@ class Saved:
         if base is not None:
             config = as_trained(config, checkpoint.tensors if checkpoint else adapter_names(path))
             require_own_base(path, base, cache_of(recipe.data))
+            if metadata.config.get("tie_word_embeddings") is False:
+                set_tied(config, False)
         elif checkpoint and is_tied(config) and has_head(config, checkpoint.tensors, trust):
             set_tied(config, False)
         own = path if base is None or model_file(path, "tokenizer_config.json") else base
@@ -153,7 +155,7 @@ class Saved:
                 )
         except Exception as error:  # a truncated file, or another base than it was trained on
             raise InputError(f"Can't put the adapter {self.path} on {self.base}: {first_line(error)}") from None
-        if homeless := [key for key in report.unexpected_keys if ".lora_" in key]:
+        if homeless := [key for key in report.unexpected_keys if ".lora_" in key or ".token_adapter." in key]:
             raise InputError(f"The adapter {self.path} has {homeless[0]}, for which {self.base} has no place.")
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         for layer in [module.base_layer for module in model.modules() if hasattr(module, "lora_A")]:

@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.utils import cached_file
 
 from treadle.checkpoint.metadata import METADATA, ModelMetadata
+from treadle.checkpoint.shards import is_checkpoint
 from treadle.errors import InputError, first_line
 from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import weights_fingerprint
@@ -56,11 +57,17 @@ def adapter_names(path: str) -> list[str]:
     return [key.removeprefix(PREFIX) for key in _shapes(path)]
 
 
+def adapted_stacks(path: str) -> tuple[str, ...]:
+    return tuple(read_mapping(model_file(path, CONFIG) or Path(path, CONFIG)).get("target_parameters") or ())
+
+
 def require_own_base(adapter: str, base: str, cache: Path) -> None:
     if (expected := stored_metadata(adapter).base_fingerprint) and weights_fingerprint(base, cache) != expected:
+        anyway = f"To put it on these all the same, remove base_fingerprint from its {METADATA}."
+        anyway = "" if is_checkpoint(Path(adapter)) else anyway  # whose files must stay as they are
         raise InputError(
             f"The adapter {adapter} was trained on other weights than {base} now holds. Name its base with "
-            f"model.path=. To put it on these weights all the same, remove base_fingerprint from its {METADATA}."
+            f"model.path=. {anyway}"
         )
 
 

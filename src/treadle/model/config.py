@@ -30,7 +30,8 @@ class Models:
     seq_len: int
     grown_vocab_size: int | None = None  # the embeddings needed, if the tokenizer has tokens that are new to the model
     token_ids: tuple[int, ...] = ()  # of `lora.train_tokens`
-    resumed_tensors: frozenset[str] | None = None  # the names in the checkpoint that the run goes on from
+    adapted_stacks: tuple[str, ...] | None = None  # of an adapter that goes on training: PEFT's `target_parameters`
+    is_untied: bool = False  # against its configuration, as the files hold a head of its own
 
 
 def preset_config(preset: str, changes: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:

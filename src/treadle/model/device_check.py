@@ -3,6 +3,7 @@ with its adapters or ternary layers, and through the compiler if that is on."""
 
 import copy
 import logging
+import math
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ EVEN_LENGTHS = (96, 96)
 TERNARY_TOLERANCE = 0.1  # a difference in the last bit can move an activation to the next level
 ROUNDING_FACTOR = 4  # times the error of the model's own forward pass, in the same precision on the same device
 # That pass has treadle's LoRA, experts and ternary layers too, so a fault in them must not count as rounding.
-MOST_ROUNDING = 0.4  # of the gradient's norm; sound paths stay under 0.03
+MOST_ROUNDING = 0.4  # of the gradient's norm; sound paths mostly stay under 0.1
 
 
 class NoReferenceError(TreadleError):
@@ -68,11 +69,22 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
             actual = results(fast, device)
         except Exception as error:  # a kernel that this device lacks, or a compiler that does not work here
             return f"it fails ({first_line(error):.120})"
-    tolerance = TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE
-    return _difference(actual, rounded, exact, tolerance, is_narrow=dtype == torch.float16)
+        tolerance = TERNARY_TOLERANCE if recipe.ternary else self_check.TOLERANCE
+        difference = partial(_difference, actual, rounded, exact, tolerance, dtype == torch.float16)
+        if (reason := difference(MOST_ROUNDING)) and dtype != torch.float32:
+            # A copy whose fp32 gradients jump when its weights move in their last bit has no usual size of error.
+            for parameter in model.parameters():
+                parameter.data *= 1 + torch.finfo(dtype).eps / 2 * torch.randn_like(parameter)
+            moved = results(_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
+            after, before = (torch.cat(list(each.values())) for each in (moved, exact))
+            if ROUNDING_FACTOR * (after - before).norm() > MOST_ROUNDING * before.norm():
+                return difference(math.inf)
+    return reason
 
 
-def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance: float, is_narrow: bool) -> str | None:
+def _difference(
+    actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance: float, is_narrow: bool, most_rounding: float
+) -> str | None:
     """`is_narrow` is for fp16, where a sound pass can underflow or overflow, as there is no loss scale here."""
     for name, value in exact.items():
         if value.any() and not actual[name].any() and (rounded[name].any() or not is_narrow):
@@ -84,7 +96,7 @@ def _difference(actual: dict, rounded: dict, exact: dict[str, Tensor], tolerance
         # A single number can be rounded well by luck, so the loss may be off by a hundredth in any case.
         floor = max(tolerance, 0.01) if what == "loss" else tolerance
         rounding, error = ((values - expected).norm() / expected.norm() for values in (theirs, ours))
-        if not error <= floor + min(MOST_ROUNDING, ROUNDING_FACTOR * rounding):
+        if not error <= floor + min(most_rounding, ROUNDING_FACTOR * rounding):
             return f"it changes the {what} by {error:.1%}" if error.isfinite() else f"it gives NaN for the {what}"
     return None
 

@@ -34,11 +34,11 @@ class Adapters(Transform):
     base_path: str
     trains_embeddings: bool
     token_ids: tuple[int, ...] = ()  # whose rows train
-    resumed: frozenset[str] | None = None  # the names of a checkpoint's tensors, which are all that may train
+    stacks: tuple[str, ...] | None = None  # in place of those that the targets name
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         model = wrapped.model
-        config = add_adapters(model, self.settings, self.seed, self.base_path)
+        config = add_adapters(model, self.settings, self.seed, self.base_path, self.stacks)
         for parameter in embedding_parameters(model) if self.trains_embeddings else ():
             parameter.requires_grad = True
         if self.token_ids:
@@ -47,9 +47,6 @@ class Adapters(Transform):
             wrapped.loaders += [read_rows, *[_measure_magnitudes] * self.settings.dora]
         if self.settings.start_from:
             wrapped.loaders.append(adapter_loader(model, self.settings.start_from))
-        for name, parameter in model.named_parameters() if self.resumed else ():
-            if name not in (self.resumed or ()) and "lora_" in name:  # an adapter that stays at zero
-                parameter.requires_grad = False
 
 
 def _measure_magnitudes(modules: list[nn.Module]) -> None:
@@ -61,9 +58,10 @@ def _measure_magnitudes(modules: list[nn.Module]) -> None:
             layer.lora_magnitude_vector[ADAPTER].weight.data = weight.norm(dim=0 if is_transposed else 1)
 
 
-def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
+def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: tuple[str, ...] | None = None) -> Any:
     """Freeze the model and adapt it in place. Returns the configuration that PEFT needs to open the result."""
     targets, barred = peft_targets(model, settings.targets), unadaptable(model)
+    targets |= {} if stacks is None else {"target_parameters": list(stacks) or None}
     whole = _trained_whole(model, settings.train_also)
     preload_bitsandbytes()
     config = LoraConfig(
@@ -83,7 +81,10 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str) -> Any:
             torch.default_generator.manual_seed(seed)
             config = get_peft_model(model, config).peft_config[ADAPTER]
     except (ValueError, NotImplementedError) as error:
-        raise InputError(f"PEFT can't adapt this model: {first_line(error)} Set lora.targets.") from None
+        remedy = "Use lora.dropout=0, or" if "lora_dropout" in str(error) else "Try to"
+        raise InputError(
+            f"PEFT can't adapt this model: {first_line(error)} {remedy} name other lora.targets."
+        ) from None
     for module in model.modules():
         if type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D) and not settings.dora:
             module.__class__ = _FusedLinear

@@ -138,4 +138,17 @@ def random_model(config: Any, trust_remote_code: bool) -> Any:
         for parameter in model.parameters():  # nothing stays at zero or one, where a mistake could hide
             parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else parameter.shape[-1] ** -0.5)
         model.get_output_embeddings().weight *= 3
+        steady(model)
     return model.eval()
+
+
+def steady(model: Any) -> None:
+    """Tame the parts that, with random weights, would magnify rounding a hundredfold."""
+    for module in model.modules():
+        if isinstance(rates := getattr(module, "A_log", None), nn.Parameter):
+            # A recurrent state that fades at once would also hide a leak from one example into the next.
+            rates.data -= 6
+            if hasattr(getattr(module, "norm", None), "variance_epsilon"):
+                module.norm.variance_epsilon = 1e-2  # it would blow an output near zero up to full size
+        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+            module.q_norm.weight.data *= module.head_dim**-0.5  # scores that are not scaled, as from Gemma 3n on

@@ -39,7 +39,7 @@ def transforms_for(
     if recipe.lora and models:
         from treadle.model.lora import Adapters  # PEFT takes seconds to import
 
-        beside = bool(models.grown_vocab_size), models.token_ids, models.resumed_tensors
+        beside = bool(models.grown_vocab_size), models.token_ids, models.adapted_stacks
         transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), *beside))
     if models:
         transforms.append(

@@ -322,7 +322,7 @@ def check_layout(recipe: Recipe, ranks: int) -> None:
 
 def _footprint(recipe: Recipe, models: Models) -> Footprint:
     model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
-    if recipe.lora and names_targets(recipe.lora.targets) and not (recipe.lora.start_from or models.resumed_tensors):
+    if recipe.lora and names_targets(recipe.lora.targets) and models.adapted_stacks is None:
         _require_called(model, recipe.lora.targets, idle_linears(models.config, recipe.model.trust_remote_code))
     return Footprint.of(model, *map(Footprint.of, teacher))
 

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.checkpoint.shards import Checkpoint
 from treadle.data.encoding import cache_of
 from treadle.errors import InputError
-from treadle.model.adapter_files import adapter_names, model_file, require_own_base
+from treadle.model.adapter_files import adapted_stacks, adapter_names, model_file, require_own_base
 from treadle.model.architecture import as_trained
 from treadle.model.config import Models, is_tied, set_tied
 from treadle.model.stored_embeddings import has_head, has_head_of_its_own, untrained_rows
@@ -34,12 +34,16 @@ def as_stored(recipe: Recipe, models: Models, checkpoint: Checkpoint | None, wit
         config = _untied_if_stored_apart(path, config, trust)
     if recipe.distill and _can_read(teacher := str(recipe.distill.teacher), with_weights):
         teacher_config = _untied_if_stored_apart(teacher, teacher_config, trust)
+    is_untied = is_tied(models.config) and not is_tied(config)
     if checkpoint:
         config = as_trained(config, checkpoint.tensors)
-        if not recipe.lora and is_tied(models.config) != is_tied(config):  # the first release tied them under sharding
-            set_tied(config, not has_head(config, checkpoint.tensors, trust))
-    resumed = frozenset(checkpoint.tensors) if checkpoint else None
-    return replace(models, config=config, teacher_config=teacher_config, resumed_tensors=resumed)
+        if is_untied and (not recipe.lora or models.grown_vocab_size) and checkpoint.tensors:
+            # The first release tied the two under sharding, and when it added tokens.
+            is_untied = has_head(config, [name.replace(".base_layer", "") for name in checkpoint.tensors], trust)
+            set_tied(config, not is_untied)
+    going_on = recipe.lora and (str(checkpoint.path) if checkpoint else recipe.lora.start_from)
+    stacks = adapted_stacks(going_on) if going_on else None
+    return replace(models, config=config, teacher_config=teacher_config, adapted_stacks=stacks, is_untied=is_untied)
 
 
 def with_trained_tokens(job: Job, is_new: bool, with_weights: bool) -> Job:
@@ -89,6 +93,10 @@ def _can_read(path: str, with_weights: bool) -> bool:
 
 def _untied_if_stored_apart(path: str, config: Any, trust_remote_code: bool) -> Any:
     if is_tied(config) and not TernaryLayout.of(config) and has_head_of_its_own(path, config, trust_remote_code):
-        log.warning("%s says tie_word_embeddings, but has a head of its own. As in transformers, that is used.", path)
+        log.warning(
+            "%s says tie_word_embeddings, but has a head of its own. As in transformers, that is used. To put an "
+            "adapter with token rows on it in PEFT, load it with tie_word_embeddings=False.",
+            path,
+        )
         set_tied(config := copy.deepcopy(config), False)
     return config

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint.run_folder import RunFolder
-from treadle.checkpoint.shards import Checkpoint, newest_checkpoint, open_checkpoint
+from treadle.checkpoint.shards import Checkpoint, list_checkpoints, newest_checkpoint, open_checkpoint
 from treadle.data.store import FORMAT_VERSION
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
@@ -41,14 +41,12 @@ DERIVED = (
 
 def starting_point(recipe: Recipe, folder: RunFolder, restart: bool, ranks: Ranks) -> Checkpoint | None:
     if not restart:
-        if recipe.train.accept_changes:
-            ranks.on_main(folder.set_diverged_aside)
         if checkpoint := newest_checkpoint(folder.checkpoints, ranks):
             if recipe.train.resume:
                 log.warning(
                     "train.resume has no effect, as %s has a checkpoint. To go back, set another output.", folder.path
                 )
-            return checkpoint
+            return _before_divergence(checkpoint, folder, ranks) if recipe.train.accept_changes else checkpoint
         if ranks.on_main(folder.final.exists):
             raise InputError(
                 f"{folder.path} holds a finished run with no checkpoint. Add --restart, or set another output."
@@ -58,6 +56,18 @@ def starting_point(recipe: Recipe, folder: RunFolder, restart: bool, ranks: Rank
     folder.protect_inputs([recipe.train.resume], restart)
     path = Path(recipe.train.resume).absolute()
     return newest_checkpoint(RunFolder(path).checkpoints, ranks) or open_checkpoint(path, ranks)
+
+
+def _before_divergence(newest: Checkpoint, folder: RunFolder, ranks: Ranks) -> Checkpoint:
+    """With no sound checkpoint, one without tensors stands for the start, so that the run is still compared with it."""
+    if newest.path not in (diverged := ranks.on_main(folder.diverged)):
+        return newest
+    earlier = ranks.on_main(
+        lambda: [path for path in list_checkpoints(folder.checkpoints) if path < newest.path and path not in diverged]
+    )
+    if earlier:
+        return open_checkpoint(earlier[-1], ranks)
+    return Checkpoint(newest.path, newest.state | {"progress": {"step": 0}, "hooks": {}}, {})
 
 
 def checkpoint_state(job: Job, stored: Recipe, resumed: Checkpoint | None) -> dict[str, Any]:

@@ -39,6 +39,8 @@ def open_folder(folder: RunFolder, recipe: Recipe, rows: dict[str, Path], restar
         is_same = folder.recipe.exists() and folder.recipe.read_text("utf-8") == recipe.to_yaml()
         if restart or (folder.best.exists() and not list_checkpoints(folder.checkpoints) and not is_same):
             folder.set_aside()
+        if recipe.train.accept_changes:
+            folder.set_diverged_aside()
         folder.reopen()
         for file in rows.values():
             with replacing(_place_of(file, folder)) as draft:
@@ -55,7 +57,8 @@ def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -
     stop_tokens = [*template.closers, *template.call_closers] if template else []
     model, base, changes = wrapped.model, stored.model.path, dict[str, Any]()
     if stored.lora:
-        changes = {"config": stored.model.config, "vocab_size": job.models.grown_vocab_size}
+        untied = {"tie_word_embeddings": False} if job.models.is_untied else {}
+        changes = {"config": stored.model.config | untied, "vocab_size": job.models.grown_vocab_size}
         changes["base_fingerprint"] = weights_fingerprint(str(base), cache_of(stored.data))
     metadata = ModelMetadata(seq_len=job.models.seq_len, chat=job.corpus.has_chats, recipe=shareable(stored), **changes)
     shards = (parallel.shard_size or plan.machine.ranks) if parallel.shards_weights else 1

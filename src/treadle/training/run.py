@@ -91,7 +91,7 @@ def run_rank(request: Request) -> Outcome:
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
         learner = build(plan, ranks, device)
-        if checkpoint:
+        if checkpoint and checkpoint.tensors:
             read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
             learner.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
