@@ -26,9 +26,10 @@ ON_GPU := PYTHONPATH="$(CURDIR)/src$(if $(NEEDS_WHEELS),:$(abspath $(WHEEL_SITE)
 FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/versions/3.12*/bin/python; do \
 	$$python -V >/dev/null 2>&1 && echo $$python && exit; done; echo $(PYTHON))
 # The floor has wheels of its own, as its Python or platform may not be the host's. Like the host, it has no DeepSpeed.
+# In its transformers, LFM2 and DeepSeek V3.2 do not run packed, and the self-check turns the fast path off.
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
-	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not deepspeed'
+	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32)'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py
 
 .PHONY: demo browser test test-all test-gpu test-llama-cpp test-models lint bench bench-gpu gpu gpu-wheels install-wheels

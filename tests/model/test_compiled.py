@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import treadle.model
 from tests import helpers
 from tests.model.test_ternary import converted, random_model
+from tests.models import tiny
 from treadle.model import attention, device_check, head, matmul, self_check
 from treadle.model.assembly import with_loss
 from treadle.model.cuda.regions import compile_regions
@@ -129,12 +130,11 @@ def test_the_loss(softcap, kind, compiler, monkeypatch):
         ("qwen3", {"_whole", "_gated", "_rotated"}),
         ("gemma2", {"_whole", "_gated", "_rotated"}),
         ("phi3", {"_whole", "_halves_gated", "_rotated"}),
-        ("mixtral", {"_whole", "_forward", "_rotated"}),
+        ("mixtral", {"_whole", "_rotated"}),
         ("phi", {"_whole", "_rotated"}),
     ],
 )
-def test_regions(name, regions, compiler, monkeypatch):
-    monkeypatch.setitem(helpers.ARCHITECTURES, "phi3", helpers.ARCHITECTURES["qwen2"])
+def test_regions(name, regions, compiler):
     model, batch, called = random_model(name, attn_implementation="eager"), self_check._batch(), set()
 
     def noting(function):
@@ -170,3 +170,17 @@ def test_whole_compiled_blocks_pass_the_self_check(changes, monkeypatch):
     monkeypatch.setattr(ternary, "prefers_lookups", lambda device: False)
     recipe = Recipe().replace({"train.precision": "fp32", "train.compile": True} | changes)
     assert device_check.disagreement(helpers.tiny_config("llama"), recipe, CPU, True, True) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "precision"),
+    [
+        ("mixtral", "compile_regions", "bf16"),  # in which alone experts are compiled
+        ("gpt_oss", "compile", "bf16"),
+        pytest.param("qwen3_5_text", "compile", "fp32", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_compiled_experts_sinks_and_recurrence_pass_the_self_check(name, key, precision, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    recipe = Recipe().replace({"train.precision": precision, f"train.{key}": True})
+    assert device_check.disagreement(tiny.published_config(name), recipe, CPU, True, True) is None

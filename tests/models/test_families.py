@@ -58,7 +58,7 @@ def test_packed_examples_are_as_each_alone(name, tmp_path):
     torch.testing.assert_close(packed()[64:], before[64:], atol=1e-5, rtol=0)
 
 
-def test_an_argument_that_attention_does_not_know_turns_the_fast_path_off():
+def test_the_argument_by_which_deepseek_v32_chooses_keys_turns_the_fast_path_off():
     assert "takes indices" in self_check.unsupported_reason(tiny.published_config("deepseek_v32"), 2048, False)
 
 

@@ -77,6 +77,7 @@ def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in PACKAGES:
         found[package] = next((each.version for each in metadata.distributions(name=package)), "not installed")
+    found["torch"] = str(torch.__version__)  # with its build, which the package's metadata may lack
     return found | ({"CUDA": torch.version.cuda} if torch.version.cuda else {})
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
@@ -33,7 +34,7 @@ def compile_regions(model: nn.Module, compiler: Compiler) -> None:
         elif runs_as(module, Phi3MLP):
             module.forward = partial(_joined_mlp, compiler(_halves_gated), module)
         elif is_experts(module):
-            module.forward = compiler(module.forward)
+            module.forward = partial(_experts, module.forward, compiler(module.forward))
         elif forward := _with_compiled_rotation(type(module).forward, compiler):
             module.forward = partial(forward, module)
 
@@ -48,6 +49,11 @@ def _is_norm(module: nn.Module) -> bool:
 def _whole(layer: Any, x: Tensor) -> Tensor:
     # In the compute type, or autocast would make and keep a copy for each layer that reads it.
     return type(layer).forward(layer, x).to(compute_dtype(x))
+
+
+def _experts(eager: Callable, compiled: Callable, x: Tensor, *routing: Any, **options: Any) -> Tensor:
+    """In another type than bf16 they are a loop, which gains nothing, and which transformers 5.17 can't compile."""
+    return (compiled if compute_dtype(x) == torch.bfloat16 else eager)(x, *routing, **options)
 
 
 def _gated(activation: Callable, gate: Tensor, up: Tensor) -> Tensor:
