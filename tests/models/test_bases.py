@@ -176,6 +176,34 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(finetune, text, tmp_path
     assert treadle.data.tokenizer.load_tokenizer(out).encode("red wool 布", add_special_tokens=False) == expected
 
 
+@pytest.mark.parametrize("changes", [{}, {"lora": None}, {"lora": None, "parallel.backend": "fsdp"}], ids=str)
+def test_gpt_oss_as_it_is_published(changes, jobs, finetuning, on_rows, tmp_path):
+    """Its experts are in MXFP4: blocks of 32 four-bit values, with a power of two for each."""
+    wide = tiny.save_tiny("gpt_oss", tmp_path / "wide")
+    packed, stored = shutil.copytree(wide, tmp_path / "packed"), {}
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).repeat(2) * torch.tensor([1, -1]).repeat_interleave(8)
+
+    def widened(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            codes = torch.randint(16, tensors[name].mT.shape).unflatten(-1, (-1, 32))
+            powers = torch.randint(-6, -3, codes.shape[:-1])
+            tensors[name] = (values[codes] * 2.0 ** powers[..., None]).flatten(-2).mT.contiguous()
+            stored[f"{name}_blocks"], stored[f"{name}_scales"] = (
+                (codes[..., ::2] | codes[..., 1::2] << 4).byte(),
+                (powers + 127).byte(),
+            )
+        stored.update({name: tensor for name, tensor in tensors.items() if f"{name}_blocks" not in stored})
+
+    edited(wide, widened)
+    save_file(stored, packed / "model.safetensors", {"format": "pt"})
+    config = json.loads((packed / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (packed / "config.json").write_text(json.dumps(config))
+    settings = on_rows | changes | {"model.path": packed, "eval.at_start": True}
+    output = jobs[1].train(helpers.recipe("finetune", finetuning, settings)).output
+    out = treadle.export_model(output, "hf", tmp_path / "out")
+    assert column(output, split="valid") == [sweep.loss_of(sweep.opened("gpt_oss", each)) for each in (wide, out)]
+
+
 def test_four_bits_on_a_mixture_gives_the_sizes(finetune, tiny_model, capsys):
     finetune({"model.path": tiny_model("mixtral"), "model.load_in_4bit": True, "train.steps": 1})
     kept, quantised = re.search(

@@ -14,6 +14,7 @@ from treadle.errors import InputError, first_line
 from treadle.model.architecture import is_language_model
 from treadle.model.presets import PRESETS
 from treadle.model.ternary.layout import TernaryLayout
+from treadle.model.weights import is_mxfp4
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,9 @@ def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool
     if layout := TernaryLayout.of(config):  # treadle runs its own ternary models on latent weights
         vars(config).pop("quantization_config", None)
         set_tied(config, layout.tied)
+    elif is_mxfp4(getattr(config, "quantization_config", None)):
+        log.info("The MXFP4 weights of %s are widened as they are loaded.", path)
+        del config.quantization_config
     elif getattr(config, "quantization_config", None):
         raise InputError(f"{path} holds quantised weights. Use the model that it was made from.")
     return _changed(config, config.to_dict(), changes) if changes else config

@@ -1,5 +1,6 @@
 """Where a model's weights come from: safetensors files, or a seed."""
 
+import copy
 import json
 import logging
 import re
@@ -76,6 +77,11 @@ def weights_fingerprint(path: str, cache: Path) -> str:
     return digest([content_hash(file, cache) for file in weight_files(path)])
 
 
+def is_mxfp4(quantization: Any) -> bool:
+    """gpt-oss is published in no other form, and a float holds each of its values exactly."""
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+
+
 def load_pretrained(
     path: str,
     config: Any,
@@ -92,6 +98,11 @@ def load_pretrained(
     variant, layout = variant_of(path, config), TernaryLayout.of(config)
     files = weight_files(path, variant)
     kind = amended(part or type(build_empty(config, trust_remote_code)), layout.add_norms) if layout else part
+    if widens := is_mxfp4(json.loads(Path(cached_file(path, "config.json")).read_bytes()).get("quantization_config")):
+        if "quantization_config" in options:
+            raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
+        config = copy.deepcopy(config)
+        config.quantization_config = {"quant_method": "mxfp4", "dequantize": True}
     try:
         is_packed = layout and not variant
         model, report = (kind or auto_class(config)).from_pretrained(
@@ -118,6 +129,10 @@ def load_pretrained(
         log.warning(
             "%d tensors of %s have no place in the model and are left out, such as %s.", len(unused), path, unused[0]
         )
+    if widens:
+        for parameter in model.parameters():  # transformers widens to bf16, whatever is asked for
+            parameter.data = parameter.data.to(dtype)
+        model._weight_conversions = None  # or saving would undo the widening
     if vocab_size:
         _grow_embeddings(model, vocab_size)
     return model
