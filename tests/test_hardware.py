@@ -12,7 +12,7 @@ from treadle.training import samples
 ON = "expandable_segments:True"
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # which is of whatever an earlier test left open
 @pytest.mark.parametrize("torch_reports_settings", [True, False])
 @pytest.mark.parametrize(
     ("environ", "expected"),
