@@ -32,7 +32,7 @@ FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32)'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py
 
-.PHONY: demo browser test test-all test-gpu test-llama-cpp test-models lint bench bench-gpu gpu gpu-wheels install-wheels
+.PHONY: demo browser clang test test-all test-gpu test-llama-cpp test-models lint bench bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu
 
 demo: .venv/installed
@@ -42,7 +42,7 @@ demo: .venv/installed
 test: lint browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-all: test .transformers-4/installed
+test-all: test clang .transformers-4/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
 
 # For the report's test: the system's chromium if there is one or root can install it, and else Playwright's own.
@@ -51,6 +51,11 @@ browser: .venv/installed
 	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
 		apt-get update -qq && apt-get install -qq -y chromium >/dev/null; \
 	else $(BIN)/playwright install --only-shell chromium; fi
+
+# For the test that the CPU kernels compile as they must on macOS.
+clang:
+	@command -v clang++ >/dev/null || { apt-get update -qq && apt-get install -qq -y --no-install-recommends clang; } \
+		>/dev/null || { echo "make test-all needs clang++. Install it, and try again."; false; }
 
 test-gpu: install-wheels
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA GPU here.")'

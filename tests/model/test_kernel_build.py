@@ -29,7 +29,7 @@ def test_macos_uses_only_the_openmp_runtime_that_torch_has_loaded(tmp_path, monk
     assert opened == [(str(runtime), os.RTLD_GLOBAL | os.RTLD_NOLOAD), (str(tmp_path / "kernels.so"),)]
 
 
-@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+@pytest.mark.exhaustive
 def test_clang_accepts_the_sources():
     command = kernels._command("Darwin", platform.machine())
     subprocess.run([*command, "-fsyntax-only", *kernels.FOLDER.glob("*.cpp")], check=True)
