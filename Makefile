@@ -55,7 +55,7 @@ browser: .venv/installed
 # For the test that the CPU kernels compile as they must on macOS.
 clang:
 	@command -v clang++ >/dev/null || { apt-get update -qq && apt-get install -qq -y --no-install-recommends clang; } \
-		>/dev/null || { echo "make test-all needs clang++. Install it, and try again."; false; }
+		>/dev/null || { echo "The tests need clang++. Install it, and try again."; false; }
 
 test-gpu: install-wheels
 	$(ON_GPU) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA GPU here.")'
@@ -89,7 +89,7 @@ endif
 # Opt-in, as the GPU host's stack is a download of about 6 GB.
 test-floor: test-floor-values test-floor-traced test-floor-gpu
 
-test-floor-values: floor
+test-floor-values: floor clang
 	$(FLOOR_PYTEST) $(FLOOR_TESTS)
 
 test-floor-traced: floor
