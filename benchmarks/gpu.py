@@ -19,11 +19,29 @@ HERE = Path(__file__).resolve().parent
 # These run side by side: they mostly compile on the host, and need little of the GPU. All others have it alone.
 TOGETHER = ["doctor", "tests", "models"]
 RACES = ["pretraining", "lora"]
-STAGES = [*TOGETHER, *RACES, "profile", "memory"]
+STAGES = [*TOGETHER, *RACES, "sampling", "profile", "memory"]
 # They only share out the budget. Those for CUDA are estimates for an H100 with 16 cores, and not measurements.
 EXPECTED_SECONDS = {
-    "cuda": {"doctor": 60, "tests": 100, "models": 80, "pretraining": 120, "lora": 145, "profile": 20, "memory": 85},
-    "cpu": {"doctor": 60, "tests": 240, "models": 20, "pretraining": 50, "lora": 50, "profile": 10, "memory": 50},
+    "cuda": {
+        "doctor": 60,
+        "tests": 100,
+        "models": 80,
+        "pretraining": 120,
+        "lora": 145,
+        "sampling": 50,
+        "profile": 20,
+        "memory": 85,
+    },
+    "cpu": {
+        "doctor": 60,
+        "tests": 240,
+        "models": 20,
+        "pretraining": 50,
+        "lora": 50,
+        "sampling": 25,
+        "profile": 10,
+        "memory": 50,
+    },
 }
 PROBE_SECONDS = 90
 CLEANING_SECONDS = 10  # for make's own start, and to delete tens of GB of models
@@ -81,6 +99,7 @@ def make_rounds(names, device, cores, scratch):
         Stage("tests", pytest, expected["tests"], for_tests, must_print=r"\d+ passed"),
         script("models", "gpu_models.py"),
         *(script(race, "gpu_race.py", race) for race in RACES),
+        script("sampling", "gpu_sampling.py"),
         script("profile", "gpu_profile.py"),
         script("memory", "gpu_memory.py"),
     ]

@@ -27,6 +27,10 @@ class DivergedError(TreadleError):
     """A loss or gradient is no longer a number. Every rank finds this at the same step."""
 
 
+class MetricError(TreadleError):
+    """A task metric failed. The model is sound, so a run saves a checkpoint before it ends."""
+
+
 class RetryError(TreadleError):
     """The first step ran out of memory, and the next launch will ask for less."""
 

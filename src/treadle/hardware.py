@@ -68,8 +68,10 @@ def precision_for(name: str, device_type: str, with_bf16: bool, config: Any) -> 
     return "fp16" if device_type == "cuda" else "fp32"
 
 
-def device_and_dtype(device_name: str, precision: str, config: Any) -> tuple[torch.device, torch.dtype]:
-    device = choose_device(device_name)
+def device_and_dtype(
+    device_name: str, precision: str, config: Any, local_rank: int = 0
+) -> tuple[torch.device, torch.dtype]:
+    device = choose_device(device_name, local_rank)
     return device, DTYPES[precision_for(precision, device.type, has_bf16(device), config)]
 
 

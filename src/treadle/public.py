@@ -21,6 +21,10 @@ NAMES = {  # the module that defines each, and any other from which a release ha
     "Score": ("evaluation.held_out", "evaluation"),
     "generate": ("inference.chat", "inference"),
     "Chat": ("inference.chat", "inference"),
+    "load": ("inference.generation", None),
+    "predict": ("inference.prediction", None),
+    "evaluate_tasks": ("evaluation.harness", None),
+    "sweep": ("training.grid", None),
     "export_model": ("export.command", "exporting"),
 }
 

@@ -163,7 +163,9 @@ class Progress:
     seconds: float = 0.0
     empty_steps: int = 0
     overflow_steps: int = 0
-    best_loss: float | None = None
+    best_loss: float | None = None  # of `best/`: its loss, or the negative of the metric that chose it
+    stale_validations: int = 0  # since the one that chose `best/`
+    owes_validation: bool = False  # this step's failed, so a resumed run makes it first
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Users' own functions: loading one that a recipe names, and reporting its failure by file and line."""
 
+import asyncio
 import inspect
 import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +36,11 @@ class UserFunction:
         return found
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.guarded(lambda: self.function(*arguments))
+
+    def guarded(self, call: Callable[[], Any]) -> Any:
         try:
-            return self.function(*arguments)
+            return call()
         except (Exception, SystemExit) as error:
             if is_out_of_memory(error):
                 raise
@@ -99,6 +104,10 @@ def loader() -> Iterator[Callable[[str, str], Any]]:
 def _where(error: BaseException) -> str:
     """The traceback, without treadle's own frames."""
     report = traceback.TracebackException.from_exception(error)
-    ours = str(Path(__file__).parent) + "/", "<frozen runpy>"
+    ours = (
+        str(Path(__file__).parent) + "/",
+        "<frozen runpy>",
+        *(str(Path(each.__file__ or "").parent) for each in (asyncio, futures)),
+    )
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format(chain=False)).removeprefix("Traceback (most recent call last):\n").rstrip()

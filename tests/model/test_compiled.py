@@ -88,7 +88,7 @@ def test_a_ternary_head(compiler):
 
 def test_onednn_products(compiler, monkeypatch):
     monkeypatch.setattr(matmul, "ONEDNN", True)
-    matmul.use_onednn_linears(layer := torch.nn.Linear(32, 8))
+    matmul.use_fastest_linears(layer := torch.nn.Linear(32, 8))
     assert_compiles_alike(compiler, layer, activations(), layer.parameters())
 
 

@@ -25,13 +25,16 @@ class RunFolder:
         self.path, self._lock, self.recipe = path, path / RUN_LOCK, path / RECIPE
         self.checkpoints, self.best, self.final = path / "checkpoints", path / "best", path / "final"
         self.metrics, self.report, self.samples = path / "metrics.jsonl", path / "report.html", path / "samples.json"
-        self.comparison = path / "comparison.html"
+        self.comparison, self.replies = path / "comparison.html", path / "replies"
         self.trackers = {name: path / name for name in ("tensorboard", "wandb", "mlflow")}
         # These two stay in place for a restarted run. Rows are filed by checksum, so the old run still finds its own.
         self.rows, self.out_of_memory = path / "data", path / "out-of-memory.json"
 
     def log_file(self, rank: int) -> Path:
         return self.path / f"train-rank{rank}.log"
+
+    def replies_file(self, split: str, step: int) -> Path:
+        return self.replies / f"{split}-{step:08d}.json"
 
     @property
     def is_run(self) -> bool:
@@ -92,7 +95,7 @@ class RunFolder:
     def protect_inputs(self, inputs: Iterable[str | Path], restart: bool) -> None:
         """Refuse a run that would replace or move one of its own inputs."""
         folder, products = self.path.resolve(), [self.checkpoints, self.best, self.final, *self.trackers.values()]
-        products += [self.metrics, self.report, self.samples, self.out_of_memory]
+        products += [self.metrics, self.report, self.samples, self.replies, self.out_of_memory]
         at_risk = [folder] if restart else [folder / product.name for product in products]
         for path in (Path(each).resolve() for each in inputs):
             is_at_risk = path == folder or any(map(path.is_relative_to, at_risk))

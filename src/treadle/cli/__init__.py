@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -39,6 +39,10 @@ MaxTokens = Annotated[int, typer.Option(help="The most tokens to write.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End a reply before this text. Repeat it for several.")]
+TOP_P_HELP = "Draw among the likeliest tokens that have this much probability together."
+AdvisedTopP = Annotated[float | None, typer.Option(help=f"{TOP_P_HELP} Default: the model's own.")]
+SOURCE_HELP = "A source, taken whole: a path, or {path: ..., columns: ...}."
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -164,21 +168,98 @@ def tokenize(
     inspection.tokenize(recipe, out)
 
 
+@app.command(epilog=common_keys("train"))
+def sweep(
+    recipe: Annotated[str, typer.Argument(help="A YAML file or a name from `treadle recipes`.")],
+    over: Annotated[list[str], typer.Option(metavar="KEY=[A,B]", help="A key and its values. Repeat it for a grid.")],
+    overrides: Overrides = None,
+    restart: Restart = False,
+    nproc: Nproc = None,
+    backend: BackendName = None,
+) -> None:
+    """Train a grid of runs and rank them: treadle sweep finetune --over 'optim.lr=[1e-4,1e-3]' ..."""
+    from treadle.cli.views import show_ranking
+    from treadle.distributed.supervisor import is_first_rank
+    from treadle.training import grid
+
+    overrides = [*(overrides or ()), *([f"parallel.backend={backend}"] if backend else [])]
+    ranking = grid.sweep(recipe, over, overrides, nproc=nproc, restart=restart)
+    if is_first_rank():
+        show_ranking(ranking)
+    raise typer.Exit(ranking.exit_code)
+
+
 @app.command("eval", epilog=common_keys("eval"))
 def evaluate(
     model: ModelName,
-    data: Annotated[str, typer.Option(help="The source to score, whole: a path, or {path: ..., columns: ...}.")],
     overrides: Overrides = None,
+    data: Annotated[str | None, typer.Option(help=SOURCE_HELP)] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(help="exact_match, contains, final_number, json_match or FILE.py:name. Repeat it for several."),
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: 256, or a task's own.")] = None,
+    stop: Stop = None,
+    tasks: Annotated[str | None, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness.")] = None,
+    include_path: Annotated[str | None, typer.Option(help="A folder of your own tasks.")] = None,
+    limit: Annotated[int | None, typer.Option(help="The most rows of each task.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(help="Solved examples before each of a task's rows.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put tasks through the chat template.")] = False,
+    run_task_code: Annotated[
+        bool, typer.Option("--run-task-code", help="Allow tasks that run the code which the model writes.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's loss on a file."""
+    """Measure a model's loss and task metrics on a file, or its scores in lm-evaluation-harness."""
+    from treadle.cli.views import show_score, show_tasks
+
+    of_tasks: dict = {"include_path": include_path, "limit": limit, "num_fewshot": num_fewshot}
+    of_tasks |= {"chat": chat or None, "run_task_code": run_task_code or None}
+    of_tasks = {name: value for name, value in of_tasks.items() if value is not None}
+    if (data is None) == (tasks is None):
+        raise InputError("Give either --data FILE or --tasks A,B.")
+    if tasks is not None:
+        if metric or stop:
+            raise InputError("--metric and --stop are for --data. A task has its own.")
+        from treadle.evaluation.harness import evaluate_tasks
+
+        return show_tasks(evaluate_tasks(model, tasks, overrides, max_tokens=max_tokens, **of_tasks), as_json)
+    if of_tasks:
+        raise InputError(f"--{next(iter(of_tasks)).replace('_', '-')} is for --tasks. Leave it out.")
     from treadle.evaluation import command
+
+    options: dict = {"metrics": metric or (), "max_tokens": max_tokens, "stop": stop or ()}
+    show_score(command.evaluate(model, _source(str(data)), overrides, **options), as_json)
+
+
+@app.command(epilog=common_keys("predict"))
+def predict(
+    model: ModelName,
+    data: Annotated[str, typer.Option(help=SOURCE_HELP)],
+    out: Annotated[str, typer.Option(metavar="FILE.jsonl", help="Gets each row, with a `prediction`.")],
+    overrides: Overrides = None,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 0.0,
+    top_p: Annotated[float, typer.Option(help=TOP_P_HELP)] = 1.0,
+    stop: Stop = None,
+    seed: Annotated[int, typer.Option(help="Decides the draws, above temperature 0.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue rows of plain text, though the model chats.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what --out holds.")] = False,
+    nproc: Nproc = None,
+) -> None:
+    """Write a model's reply to each row of a file. The same command again resumes."""
+    from treadle.inference import prediction
+
+    options: dict = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "stop": stop or ()}
+    prediction.predict(
+        model, _source(data), out, overrides, seed=seed, raw=raw, overwrite=overwrite, nproc=nproc, **options
+    )
+
+
+def _source(text: str) -> Any:
     from treadle.recipe.parsing import parse_overrides
 
-    score = command.evaluate(model, parse_overrides([f"data.valid={data}"])["data.valid"], overrides)
-    figures = {name: value for name, value in asdict(score).items() if name not in ("sources", "metrics")}
-    lines = (f"{name:<14} {round(value, 4):,}" for name, value in figures.items() if value is not None)
-    print(json.dumps(figures) if as_json else "\n".join(lines))
+    return parse_overrides([f"data.valid={text}"])["data.valid"]
 
 
 @app.command(epilog=common_keys("generate"))
@@ -190,11 +271,12 @@ def generate(
     temperature: Temperature = 0.8,
     raw: Raw = False,
     seed: Seed = None,
+    top_p: AdvisedTopP = None,
 ) -> None:
     """Print a model's reply to a prompt, or its continuation."""
     from treadle.inference import chat
 
-    options: dict = {"max_tokens": max_tokens, "temperature": temperature, "raw": raw, "seed": seed}
+    options: dict = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "raw": raw, "seed": seed}
     print(printable(chat.generate(model, prompt, overrides=overrides, **options)))
 
 
@@ -207,6 +289,7 @@ def chat(
     temperature: Temperature = 0.8,
     raw: Raw = False,
     seed: Seed = None,
+    top_p: AdvisedTopP = None,
 ) -> None:
     """Talk to a model."""
     from treadle.cli.talk import talk
@@ -220,6 +303,7 @@ def chat(
             temperature=temperature,
             raw=raw,
             seed=seed,
+            top_p=top_p,
             overrides=overrides,
         )
     )

@@ -14,6 +14,7 @@ COMMON_KEYS = {
     "inspect": f"{_INPUTS} data.pack data.loss_on data.system tokenizer.chat_template",
     "tokenize": "data.train tokenizer.path tokenizer.vocab_size",
     "eval": f"data.seq_len data.loss_on {_RUNNING}",
+    "predict": f"data.system eval.micro_batch {_RUNNING}",
     "generate": _RUNNING,
     "chat": _RUNNING,
     "export": _LOADING,

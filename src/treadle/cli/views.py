@@ -1,5 +1,7 @@
-"""`treadle inspect`, `plan` and `doctor` for a person."""
+"""What commands found, for a person."""
 
+import json
+import math
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -7,7 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import printable
+from treadle.metrics.records import task_metrics, with_error
 
 SHOWN_TOKENS = 2048
 
@@ -52,6 +56,53 @@ def show_plan(plan: dict[str, Any]) -> None:
     print(*(f"{name:<12}{text}" for name, text in facts.items()), "\nMemory of one rank, in GiB", sep="\n")
     print(*(f"  {name:<16}{size / 2**30:>9,.2f}" for name, size in sizes.items()), sep="\n")
     print("\nIt fits." if plan["fits"] else "\nIt does not fit. To need less:", *plan["advice"], sep="\n  ")
+
+
+def show_score(score: Any, as_json: bool) -> None:
+    names = "loss", "perplexity", "bits_per_byte", "target_tokens"
+    figures = {name: None if math.isnan(score.loss) else getattr(score, name) for name in names}
+    means = {name: score.metrics[name] for name in score.standard_errors}
+    if as_json:
+        return print(
+            json.dumps(figures | ({"metrics": means, "standard_errors": score.standard_errors} if means else {}))
+        )
+    line = means | {f"{name}_stderr": error for name, error in score.standard_errors.items()}
+    texts = {name: with_error(line, name) for name in means}
+    texts |= {name: f"{round(value, 4):,}" for name, value in figures.items() if value is not None}
+    print(*(f"{name:<14} {text}" for name, text in texts.items()), sep="\n")
+
+
+def show_tasks(tasks: dict[str, dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        return print(json.dumps({"tasks": tasks}, default=float))
+    rows = [["task", "metric", "filter", "value"]]
+    for task, figures in tasks.items():
+        for name, _, kind in (key.partition(",") for key in figures if "_stderr," not in key):
+            line = {"value": figures[f"{name},{kind}"], "value_stderr": figures.get(f"{name}_stderr,{kind}")}
+            rows.append([task, name, kind, with_error(line, "value")])
+    _print_columns(rows)
+
+
+def show_ranking(ranking: Any) -> None:
+    keys, first = list(ranking.trials[0].settings), ranking.trials[0]
+    figures = list(dict.fromkeys([ranking.by, "loss", *task_metrics(first.best or {})]))
+    rows = [["rank", *keys, *figures, "at step", "state"]]
+    for place, trial in enumerate(ranking.trials, 1):
+        settings = [json.dumps(trial.settings[key], ensure_ascii=False).strip('"') for key in keys]
+        best = [*(with_error(trial.best, name) for name in figures), f"{trial.best['step']:,}"] if trial.best else []
+        rows.append([str(place) if best else "", *settings, *(best or [""] * (len(figures) + 1)), trial.state[:80]])
+    print()
+    _print_columns(rows)
+    if first.best:
+        print(printable(f"\nThe best model is {RunFolder(first.output).best}"))
+    if ranking.report:
+        print(printable(f"The report is {ranking.report}"))
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
 
 
 def show_machine(versions: dict[str, str], devices: list[str]) -> None:

@@ -13,6 +13,7 @@ from treadle.data.documents import ShuffledDocuments
 from treadle.data.encoding import Encoder, cache_of
 from treadle.data.extras import Extras
 from treadle.data.order import Blend, Epochs
+from treadle.data.overlap import Documents, count_repeated
 from treadle.data.packing import best_fit, in_order
 from treadle.data.rows import DocumentEnds, Examples, Windows
 from treadle.data.sources import Located, Sources, locate_all
@@ -25,6 +26,8 @@ from treadle.recipe.schema import Data
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
+LARGEST_RAISED_SHARE = 0.2  # to which `data.min_valid` raises the validation share
+FEW_HELD_OUT = 30  # examples; an accuracy on fewer may be off by 20 points
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,14 @@ class Part:
 
     compiled: Compiled
     span: slice
+
+    @property
+    def examples(self) -> np.ndarray:
+        """The numbers of its examples, or of a stream's whole documents."""
+        if self.compiled.usable is not None:
+            return self.compiled.usable[self.span]
+        start, stop, _ = self.span.indices(len(self.compiled.store.tokens))
+        return np.arange(*np.searchsorted(self.compiled.store.offsets, [start, stop]))
 
     def rows(
         self, training: bool, pack: bool, shuffle: bool = False, documents_seed: int | None = None
@@ -116,8 +127,10 @@ class Corpus:
             split: [] if split == "train" else [Part(whole, slice(None)) for whole in self._by_split[split]]
             for split in SPLITS
         }
-        shares = training_shares(self._data)
+        examples = sum(len(whole.usable) for whole in self._by_split["train"] if whole.usable is not None)
         for whole in self._by_split["train"]:
+            shares = training_shares(self._data)
+            shares = shares if whole.usable is None else _raised(shares, self._data.min_valid / examples)
             points = _bounds(whole, shares)
             for number, split in enumerate(SPLITS):
                 if shares[number]:
@@ -191,6 +204,31 @@ class Corpus:
             log.warning("data.system has no effect: the data holds no chats.")
         if self.ends.matter and all(whole.usable is not None for whole in self.sources):
             log.warning("The end-of-document options have no effect: examples are always kept apart.")
+
+    def report_held_out(self) -> None:
+        """Say what would make validation mislead."""
+
+        def documents(split: str) -> list[Documents]:
+            of_rows = (part for part in self.parts[split] if part.compiled.source.container not in ("text", "megatron"))
+            return [(part.compiled.store, part.examples) for part in of_rows]
+
+        for split in ("valid", "test"):
+            count = sum(len(numbers) for _, numbers in documents(split))
+            if count and (repeated := count_repeated(documents(split), documents("train"))):
+                message = "%d of the %d %s rows also occur in training, so their scores flatter the model."
+                log.warning(message, repeated, count, split)
+            if split == "valid" and count and all(part.compiled.usable is not None for part in self.parts[split]):
+                if count < FEW_HELD_OUT:
+                    message = "Validation has only %d examples, too few to mean much. Add data, or set data.valid."
+                    log.warning(message, count)
+                elif not self._data.valid:
+                    log.info("Held out for validation: the last %s examples.", f"{count:,}")
+
+
+def _raised(shares: Shares, least: float) -> Shares:
+    """With the validation share, if there is one, at least that part of the whole."""
+    more = min(min(least, LARGEST_RAISED_SHARE) * sum(shares) - shares[1], shares[0] / 2)
+    return (shares[0] - more, shares[1] + more, shares[2]) if shares[1] and more > 0 else shares
 
 
 def training_shares(data: Data) -> Shares:

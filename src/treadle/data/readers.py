@@ -59,6 +59,11 @@ def text_blocks(path: Path) -> Iterator[str]:
             yield block
 
 
+def text_lines(path: Path) -> Iterator[str]:
+    with _open_text(path) as file:
+        yield from _lines(path, file)
+
+
 def records(path: Path, recognises: Recognises) -> Iterator[Record]:
     container = container_of(path)
     if container in ("parquet", "arrow"):

@@ -67,9 +67,14 @@ class Items:
     """The rows of a source, which are all of one kind. `shape` and `unread` fill in as they are read."""
 
     def __init__(
-        self, source: Located, system: str | None = None, unread: Unread | None = None, as_version_1: bool = False
+        self,
+        source: Located,
+        system: str | None = None,
+        unread: Unread | None = None,
+        as_version_1: bool = False,
+        needs_answers: bool = True,
     ) -> None:
-        """`system` is the prompt for chats that have none."""
+        """`system` is the prompt for chats that have none. Without `needs_answers`, a missing one is empty."""
         self._source, self._system = source, system
         self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
         if unknown := self._columns.keys() - KNOWN:
@@ -82,16 +87,18 @@ class Items:
         if not self._shapes:
             raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
         self._unseen_columns = set(self._columns.values())
-        self._as_version_1 = as_version_1
+        self._as_version_1, self._needs_answers = as_version_1, needs_answers
         self.shape = ""
         self.unread = unread or Unread()
         self.other_columns: dict[str, Any] = {}  # of the row that was read last
+        self.fields: dict[str, Any] = {}  # all of that row's, as they are stored
 
     def __iter__(self) -> Iterator[Document | Chat | Tokens]:
         kind = None
         for record in chain.from_iterable(records(file, self._recognises) for file in self._source.files):
             if all(value in (None, "") for value in record.fields.values()):  # a blank row
                 continue
+            self.fields = record.fields
             shape, item = self._interpret(record)
             kind, self.shape = kind or type(item), self.shape or shape
             if type(item) is not kind:
@@ -110,7 +117,11 @@ class Items:
         )
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
-        return next((s for s in self._shapes if all(self._columns.get(name, name) in names for name in s[1])), None)
+        for count in (2,) if self._needs_answers else (2, 1):
+            for shape in self._shapes:
+                if all(self._columns.get(name, name) in names for name in shape[1][:count]):
+                    return shape
+        return None
 
     def _interpret(self, record: Record) -> tuple[str, Document | Chat | Tokens]:
         place, row = record.place, by_name(record.fields, record.place)
@@ -194,7 +205,7 @@ class Items:
         return [*turns, Turn("user", "\n\n".join(filter(None, parts)))]
 
     def _reply(self, fields: dict[str, Any], names: tuple[str, str], column: str, place: str) -> list[Turn]:
-        reply = fields[names[1]]
+        reply = fields.get(names[1], "")
         if (answers := _squad_answers(reply, column)) is not None:
             self.unread.name([f"{column} (all but the first)"] * (len(set(map(str, answers))) > 1))
             self.unread.name([f"{column} (where there is none, so that the reply is empty)"] * (not answers))

@@ -123,6 +123,10 @@ class Template:
         tokens = [token[0] for tail in (at_end, within) if (token := self._added.search(tail))]
         return tokens or ([at_end.strip()] if self.closes_last_reply else [])
 
+    @property
+    def stop_tokens(self) -> list[str]:
+        return [*self.closers, *self.call_closers]
+
     @cached_property
     def tokens(self) -> list[str]:
         """The added tokens that it writes around a question and an answer."""

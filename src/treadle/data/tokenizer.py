@@ -73,3 +73,11 @@ def token_bytes(tokenizer: Any) -> np.ndarray:
     for index, token in tokenizer.added_tokens_decoder.items():
         sizes[index] = 0 if token.special else len(token.content.encode())
     return sizes
+
+
+def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
+    known = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [*map(tokenizer.get_added_vocab().get, stop_tokens), tokenizer.eos_token_id]
+    return [
+        index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None
+    ]

@@ -43,7 +43,7 @@ class Unread:
             self.name([f"{name} (of a {what})"])
             if _is_empty(value := fields[name]):
                 continue
-            if _MEDIA.fullmatch(name):
+            if is_media(name):
                 self._object(name, "turn", place, f"a {what} has {name}, but treadle trains on text. Remove such rows.")
             elif name in ("tools", "functions", "function_calls"):
                 remedy = "Put definitions in the row's `tools`, and calls in a turn's `tool_calls`."
@@ -84,6 +84,10 @@ class Unread:
             self.on_objection(self.objections[name, level])
 
 
+def is_media(name: str) -> bool:
+    return bool(_MEDIA.fullmatch(name))
+
+
 def other_task(fields: dict[str, Any], prompt: str | None = None) -> str | None:
     """What a row is, if it is of a kind that supervised training can't take as it is, and how to go on."""
     if "parent_id" in fields:
@@ -105,7 +109,7 @@ def other_task(fields: dict[str, Any], prompt: str | None = None) -> str | None:
 def _objection(name: str, value: Any, shape: str) -> str | None:
     if name == "parent_id":
         return "the row is one message of a tree, by parent_id. Join each thread into a row of `messages`."
-    if _MEDIA.fullmatch(name):
+    if is_media(name):
         return f"the row has {name}, but treadle trains on text. Remove such rows."
     if shape != "text" and _is_verdict(name, value):
         return (

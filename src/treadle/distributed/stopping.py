@@ -24,6 +24,7 @@ class Outcome:
     finished: bool  # false if the run paused, and the same call would resume it
     exit_code: int = 0
     metrics: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)  # the lines of metrics.jsonl
+    paused_by: str = field(default="", compare=False)  # a key, a hook, or a signal's name
 
 
 class Pause(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from treadle.distributed.ranks import Ranks
 from treadle.types import Batch, Objective
 
 COUNTS = ("denominator", "targets", "bytes")
+MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # for a saved model
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Score:
     bits_per_byte: float | None  # None where the targets stand for no text
     target_tokens: int
     sources: dict[str, float]  # loss by source
-    metrics: dict[str, float] = field(default_factory=dict)  # the objective's others
+    metrics: dict[str, Any] = field(default_factory=dict)  # the objective's others, and task metrics
+    standard_errors: dict[str, float | None] = field(default_factory=dict)  # of the task metrics
 
 
 def score(

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from treadle.checkpoint.metadata import ModelMetadata
+from treadle.data.tokenizer import stop_ids
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, import_extra
 from treadle.export import gguf_file
-from treadle.export.folder import ModelWriter, added_or_edited, companion_files, stop_ids
+from treadle.export.folder import ModelWriter, added_or_edited, companion_files
 from treadle.export.formats import unsupported_reasons
 from treadle.export.hub import Destination
 from treadle.export.weight_files import FILE_BYTES

@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from treadle.checkpoint import users_files
 from treadle.checkpoint.metadata import BUFFERS, ModelMetadata
+from treadle.data.tokenizer import stop_ids
 from treadle.distributed.ranks import Ranks
 from treadle.export import bitnet
 from treadle.export.card import CARD, model_card
@@ -173,11 +174,3 @@ def added_or_edited(folder: Path, successor: Path) -> list[Path]:
         card = model_card(metadata.recipe, metadata.step, (folder / WEIGHTS).exists())
         written[CARD] = hashlib.sha256(card.encode()).hexdigest()
     return users_files.users_files(folder, written)
-
-
-def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
-    known = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ids = [*map(tokenizer.get_added_vocab().get, stop_tokens), tokenizer.eos_token_id]
-    return [
-        index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None
-    ]

@@ -2,20 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
 
-import torch
-
-from treadle.distributed.process import restoring_process
 from treadle.errors import InputError
-from treadle.inference.generation import Generator
+from treadle.files import seed_for
+from treadle.inference.draws import Sampling
+from treadle.inference.generation import Generator, fresh_seed
+from treadle.inference.sampler import Request
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.metrics import logs
 from treadle.recipe.parsing import Overrides
 
 log = logging.getLogger(__name__)
+
+USUAL_TOP_K = 50  # transformers' own, for a model whose generation_config.json has none
 
 
 def generate(
@@ -27,11 +29,11 @@ def generate(
     raw: bool = False,
     seed: int | None = None,
     overrides: Overrides | None = None,
+    top_p: float | None = None,
 ) -> str:
     """The reply to `prompt`, or what follows it if `raw` or the model was trained on plain text. 0 is greedy."""
-    return Chat(model, max_tokens=max_tokens, temperature=temperature, raw=raw, seed=seed, overrides=overrides).say(
-        prompt
-    )
+    options: dict = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "raw": raw, "seed": seed}
+    return Chat(model, overrides=overrides, **options).say(prompt)
 
 
 class Chat:
@@ -47,46 +49,62 @@ class Chat:
         raw: bool = False,
         seed: int | None = None,
         overrides: Overrides | None = None,
+        top_p: float | None = None,
     ) -> None:
-        if max_tokens < 1 or not temperature >= 0:
-            raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
+        self._sampling = Sampling(max_tokens, temperature, 1.0 if top_p is None else top_p)
         with logs.console():
             settings = command_settings(overrides, "generate` or `chat", *RUNNING_KEYS)
             self.generator = Generator(Saved.find(model, settings), settings, raw)
         if system and not self.generator.is_chat:
             raise InputError("--system needs a model that chats, and no --raw.")
         self._system = [{"role": "system", "content": system}] if system else []
-        self._max_tokens, self._temperature, self._seed = max_tokens, temperature, seed
-        self._random_state: torch.Tensor | None = None
+        self._top_p = top_p
+        self._seeds = (fresh_seed() if seed is None else seed_for(seed, number) for number in count())
         self.turns: list[dict[str, str]] = []
 
     def say(self, text: str, show: Callable[[str], None] = lambda text: None) -> str:
         """The reply, which `show` gets piece by piece as it is written."""
         with logs.console():
-            turns = [*self.turns, {"role": "user", "content": text}]
-            context = self.generator.context or math.inf
-            room = context - min(self._max_tokens, context / 2)
-            while len(ids := self.generator.encode(self._system + turns)) > room and len(turns) > 1:
+            turns, generator = [*self.turns, {"role": "user", "content": text}], self.generator
+            if any(
+                each["content"].encode(errors="replace").decode() != each["content"] for each in self._system + turns
+            ):
+                raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.")
+            context = generator.context or math.inf
+            room = context - min(self._sampling.max_tokens, context / 2)
+            while len(turns) > 1 and len(generator.encode(self._system + turns, fits=False)) > room:
                 turns = turns[2:]
             if forgotten := len(self.turns) + 1 - len(turns):
                 log.warning("The %d oldest turns no longer fit in the model's context, and are forgotten.", forgotten)
-            with restoring_process():
-                self.generator.load()  # which draws numbers of its own
-            with nullcontext() if self._seed is None else self._own_random_numbers(self._seed):
-                reply, is_whole = self.generator.generate(ids, self._max_tokens, self._temperature, show)
-            if not is_whole:
-                log.info("\nStopped at --max-tokens %d.", self._max_tokens)
-            self.turns = [*turns, {"role": "assistant", "content": reply}] if self.generator.is_chat else []
+            reply = self._stream(generator.encode(self._system + turns if generator.is_chat else text), show)
+            self.turns = [*turns, {"role": "assistant", "content": reply}] if generator.is_chat else []
             return reply
 
-    @contextmanager
-    def _own_random_numbers(self, seed: int) -> Iterator[None]:
-        """One seeded stream for the whole conversation, apart from the process's."""
-        device = self.generator.device
-        source: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-        with restoring_process():
-            torch.manual_seed(seed % 2**64)
-            if self._random_state is not None:
-                source.set_rng_state(self._random_state)
-            yield
-            self._random_state = source.get_rng_state()
+    def _stream(self, prompt: list[int], show: Callable[[str], None]) -> str:
+        """Past the model's context, the window slides on by half."""
+        sampler, shown = self.generator.sampler, ""
+        advised = sampler.served.wrapped.model.generation_config
+        top_k = USUAL_TOP_K if advised.top_k is None else max(0, advised.top_k)
+        sampling = replace(self._sampling, top_p=self._top_p or advised.top_p or 1.0, top_k=top_k)
+        ids: list[int] = []
+
+        def advance(text: str) -> None:
+            nonlocal shown
+            if len(text) > len(shown):
+                show(text[len(shown) :])
+                shown = text
+
+        def watch(token: int) -> None:
+            if token not in sampler.stop_ids:
+                ids.append(token)
+                advance(sampler.text_after(prompt, ids).rstrip("\ufffd"))  # the rest of a character may follow
+
+        window, ended = prompt, False
+        while not ended and (room := sampling.max_tokens - len(ids)):
+            request = Request(window, 0 if sampling.is_greedy else next(self._seeds))
+            (reply,) = sampler.sample([request], replace(sampling, max_tokens=room), watch)
+            window, ended = (prompt + ids)[-((sampler.context or 2) // 2) :], reply.ended
+        advance(text := sampler.text_after(prompt, ids))
+        if not ended:
+            log.info("\nStopped at --max-tokens %d.", sampling.max_tokens)
+        return text

@@ -1,115 +1,134 @@
-"""Generating text with a saved model."""
+"""`treadle.load`: a saved model that answers prompts."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from treadle import hardware
-from treadle.errors import InputError, first_line
-from treadle.inference.saved import Saved
+from treadle.data.prompts import Prompter
+from treadle.data.shapes import Chat
+from treadle.data.tokenizer import stop_ids
+from treadle.data.turns import Turn, read_turns
+from treadle.data.unread import Unread
+from treadle.distributed.process import restoring_process
+from treadle.distributed.ranks import Ranks
+from treadle.errors import InputError
+from treadle.files import seed_for
+from treadle.inference.draws import Sampling
+from treadle.inference.sampler import Request, Sampler
+from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
+from treadle.inference.served import Served
+from treadle.metrics import logs
+from treadle.model import device_check
+from treadle.model.assembly import takes_packed, with_loss
+from treadle.model.cache_check import takes_cache
 from treadle.model.config import context_length
 from treadle.recipe import Recipe
+from treadle.recipe.parsing import Overrides
 
 log = logging.getLogger(__name__)
 
+SAMPLING_KEYS = (*RUNNING_KEYS, "data.system", "data.ignore_fields", "train.micro_batch", "eval.micro_batch")
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def load(model: Location, overrides: Overrides | None = None, *, raw: bool = False) -> "Generator":
+    """Load a run, checkpoint, model or adapter folder, or hub id. With `raw`, texts are continued and not answered."""
+    with logs.console():
+        settings = command_settings(overrides, "load", *SAMPLING_KEYS)
+        (generator := Generator(Saved.find(model, settings), settings, raw)).load()
+    return generator
+
 
 class Generator:
-    def __init__(self, saved: Saved, settings: Recipe, raw: bool = False) -> None:
-        self._saved, self._tokenizer = saved, saved.tokenizer
+    """Weights are loaded only when they are first needed, so that bad input is refused before that."""
+
+    def __init__(
+        self, saved: Saved, settings: Recipe, raw: bool = False, seq_len: int = 1, ranks: Ranks | None = None
+    ) -> None:
+        """`seq_len` is that of any examples that are to be scored too."""
+        self.saved, self._settings, self._seq_len, self._ranks = saved, settings, seq_len, ranks or Ranks()
         self.is_chat = bool(saved.tokenizer.chat_template) and saved.metadata.chat is not False and not raw
         self.context = context_length(saved.config)
-        self.device, self._dtype = hardware.device_and_dtype(
-            settings.train.device, settings.train.precision, saved.config
-        )
-        self._model: Any = None
-
-    def encode(self, messages: list[dict[str, str]]) -> list[int]:
-        """The prompt's token ids. A model that does not chat gets the last message as it is."""
-        tokenizer, text = self._tokenizer, messages[-1]["content"]
-        if any(message["content"].encode(errors="replace").decode() != message["content"] for message in messages):
-            raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.")
-        if self.is_chat:
-            if self._saved.system and messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": self._saved.system}, *messages]
-            try:
-                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            except Exception as error:  # a template can raise anything
-                raise InputError(f"The chat template failed: {first_line(error)} --raw does without it.") from None
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        ids = tokenizer.encode(text, add_special_tokens=not self.is_chat) or [start]
-        if max(ids) >= self._saved.vocab_size:
-            raise InputError(f"The prompt has token id {max(ids)}, beyond the embeddings. Check tokenizer.path.")
-        return ids
-
-    def load(self) -> None:
-        self._model = self._model or self._saved.load(self.device, self._dtype)
+        system = settings.data.system if "data.system" in settings.stated_keys() else saved.system
+        ignored = settings.data.ignore_fields
+        self.prompter = Prompter(saved.tokenizer, saved.vocab_size, self.is_chat, system, saved.date, ignored)
+        local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks else 0
+        train = settings.train
+        self.device, self._dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
 
     def generate(
-        self, ids: list[int], max_tokens: int, temperature: float, show: Callable[[str], None] = lambda text: None
-    ) -> tuple[str, bool]:
-        """What follows `ids`, and whether it ended by itself. `show` gets it piece by piece.
+        self,
+        prompts: Sequence[str | Messages],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+    ) -> list[str]:
+        """A reply to each text or chat; 0 is greedy. For several samples of a prompt, repeat it."""
+        prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
+        if not isinstance(prompts, list) or any(isinstance(each, Mapping) for each in prompts):
+            raise InputError("generate takes a list of texts or of chats. Put a single one in a list.")
+        sampling = Sampling(max_tokens, temperature, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop))
+        seed = fresh_seed() if seed is None and not sampling.is_greedy else seed
+        with logs.console():
+            requests = [
+                Request(self.encode(prompt, f"Prompt {number}"), seed_for(seed, number))
+                for number, prompt in enumerate(prompts)
+            ]
+            replies = list(self.sampler.sample(requests, sampling))
+            if cut := sum(not reply.ended for reply in replies):
+                log.info("%d of %d replies were cut short by max_tokens or the context.", cut, len(replies))
+        return [reply.text for reply in replies]
 
-        Past the model's context, the window slides on by half.
-        """
-        context = self.context or len(ids) + max_tokens
-        if len(ids) >= context:
-            raise InputError(f"The prompt has {len(ids)} tokens, and the model's context is {context}. Shorten it.")
-        self.load()
-        stops = self._model.generation_config.eos_token_id
-        stream = _Stream(self._tokenizer, ids, stops if isinstance(stops, list) else [stops], show)
-        sampling = {"do_sample": True, "temperature": temperature}
-        options = sampling if temperature > 1e-5 else {"do_sample": False, "repetition_penalty": 1.0}
-        window = ids
-        while (room := min(max_tokens - len(stream.new), context - len(window))) and not stream.stopped:
-            inputs = torch.tensor([window], device=self.device)
-            with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32):
-                mask = torch.ones_like(inputs)
-                self._model.generate(
-                    inputs,
-                    attention_mask=mask,
-                    max_new_tokens=room,
-                    use_cache=True,
-                    num_beams=1,
-                    streamer=stream,
-                    **options,
-                )
-            window = (ids + stream.new)[-(context // 2) :]
-        return stream.finish(), stream.stopped
+    def encode(self, prompt: str | Messages, place: str = "The prompt", fits: bool = True) -> list[int]:
+        """A text's or a chat's token ids. With `fits`, they must leave room for a reply."""
+        if isinstance(prompt, str):
+            ids = self.prompter.of_text(prompt, place)
+        elif isinstance(prompt, list | tuple):
+            turns: list[Turn] = read_turns(list(prompt), place, Unread())
+            ids = self.prompter.of_chat(Chat(place, turns, []))
+        else:
+            raise InputError(f"{place} is {prompt!r:.40}. Give a text, or a list of turns with role and content.")
+        if fits and self.context and len(ids) >= self.context:
+            raise InputError(f"{place} has {len(ids)} tokens, and the model's context is {self.context}. Shorten it.")
+        return ids
 
+    def load(self) -> Sampler:
+        return self.sampler
 
-class _Stream:
-    """Streams text. transformers' own waits for a whole word, and decodes without the prompt, losing a space."""
+    @cached_property
+    def served(self) -> Served:
+        saved, device = self.saved, self.device
+        with restoring_process():  # as loading draws random numbers
+            is_packed = takes_packed(saved.config, self._seq_len, saved.trust_remote_code)
+            precision = next(name for name, each in hardware.DTYPES.items() if each == self._dtype)
+            resolved = self._settings.replace({"train.precision": precision})
+            if is_packed and (reason := device_check.unsupported_reason(saved.config, resolved, device, True, True)):
+                log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
+                is_packed = False
+            wrapped = with_loss(saved.load(device, self._dtype), is_packed, device, self._dtype)
+        return Served(wrapped.eval(), device, self._ranks)
 
-    def __init__(self, tokenizer: Any, prompt: list[int], stops: list[int], show: Callable[[str], None]) -> None:
-        self._tokenizer, self._tail, self._stops, self._show = tokenizer, prompt[-8:], stops, show
-        self.new: list[int] = []
-        self.stopped = False
-        self._shown = ""
-
-    def put(self, tokens: torch.Tensor) -> None:
-        if tokens.ndim > 1:  # the prompt
-            return
-        self.stopped = (token := int(tokens)) in self._stops
-        if not self.stopped:
-            self.new.append(token)
-            self._advance(self._text().rstrip("\ufffd"))  # the rest of a character may follow
-
-    def end(self) -> None:
-        """One window is over."""
-
-    def finish(self) -> str:
-        self._advance(text := self._text())
-        return text
-
-    def _text(self) -> str:
-        before, after = (
-            self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (self._tail, self._tail + self.new)
+    @cached_property
+    def sampler(self) -> Sampler:
+        saved, wrapped, settings = self.saved, self.served.wrapped, self._settings
+        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self._dtype)
+        closers = self.prompter.template.stop_tokens if self.is_chat else []
+        batch = settings.eval.micro_batch or (
+            None if settings.train.micro_batch == "auto" else settings.train.micro_batch
         )
-        return after.removeprefix(before)
+        return Sampler(self.served, saved.tokenizer, stop_ids(wrapped.model, saved.tokenizer, closers), cached, batch)
 
-    def _advance(self, text: str) -> None:
-        if len(text) > len(self._shown):
-            self._show(text[len(self._shown) :])
-            self._shown = text
+
+def fresh_seed() -> int:
+    """From torch's generator, so that `torch.manual_seed` decides it."""
+    return int(torch.randint(1 << 62, ()))

@@ -1,5 +1,6 @@
 """Opening whatever a command's MODEL names: a run, a checkpoint, a model or adapter folder, or a hub id."""
 
+import datetime
 import logging
 import os
 import warnings
@@ -19,6 +20,7 @@ from treadle.data.encoding import cache_of
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
+from treadle.files import content_hash, digest
 from treadle.model.adapter_files import (
     adapter_base,
     adapter_names,
@@ -35,7 +37,15 @@ from treadle.model.stored_embeddings import has_head
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.ternary.quantize import plainest_latent, ternary_weights
-from treadle.model.weights import build_empty, cast, initialize, load_pretrained, modules_outside
+from treadle.model.weights import (
+    base_fingerprint,
+    build_empty,
+    cast,
+    initialize,
+    load_pretrained,
+    modules_outside,
+    variant_of,
+)
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.recipe.schema import known_keys
@@ -95,6 +105,23 @@ class Saved:
     def system(self) -> str | None:
         """The system prompt that it was trained with."""
         return (self.metadata.recipe or {}).get("data", {}).get("system")
+
+    @property
+    def date(self) -> datetime.date | None:
+        """The day that its chat template was told it is, in training."""
+        day = (self.metadata.recipe or {}).get("tokenizer", {}).get("date")
+        return datetime.date.fromisoformat(day) if day else None
+
+    def fingerprint(self, cache: Path) -> str:
+        """Of its weights, and of an adapter's base."""
+        if self.checkpoint or self.base:
+            files = (
+                sorted(self.checkpoint.path.glob("*.safetensors")) if self.checkpoint else [adapter_weights(self.path)]
+            )
+            return digest(
+                [content_hash(file, cache) for file in files], self.base and base_fingerprint(self.base, cache)
+            )
+        return base_fingerprint(self.path, cache, variant_of(self.path, self.config))
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Any:
         """A transformers model that is ready to run."""

@@ -10,17 +10,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from treadle.metrics.logs import Unfailing
-from treadle.metrics.records import Line
+from treadle.metrics.records import Line, task_metrics, with_error
 
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 0.5
+PLAIN_LINE_SECONDS = 15
 
 
 class _TerminalBar:
-    def __init__(self, first_step: int, last_step: int) -> None:
+    def __init__(self, first_step: int, last_step: int, on_stderr: bool = False) -> None:
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        stream: Any = Unfailing(sys.stdout)
+        stream: Any = Unfailing(sys.stderr if on_stderr else sys.stdout)
         self._bar = Progress(*columns, console=Console(file=stream), refresh_per_second=1 / REFRESH_SECONDS)
         self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
         self._bar.start()
@@ -81,7 +82,9 @@ class Display:
             tail = f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  {self._time_left(line['step'])} left"
             log.log(logging.DEBUG if self._bar else logging.INFO, "%s  %s", head, tail)
             return
-        parts = [head, f"perplexity {line['perplexity']:.2f}"]
+        parts = [head, *(f"{name} {with_error(line, name)}" for name in task_metrics(line))]
+        parts += [f"{line['truncated_share']:.0%} of replies cut short"] if line.get("truncated_share") else []
+        parts += [f"perplexity {line['perplexity']:.2f}"]
         parts += [f"{line['bits_per_byte']:.3f} bits/byte"] if line["bits_per_byte"] is not None else []
         parts += [f"{name} {loss:.4f}" for name, loss in line["sources"].items() if len(line["sources"]) > 1]
         log.info("  ".join(parts))
@@ -92,3 +95,28 @@ class Display:
 
     def _time_left(self, step: int) -> timedelta:
         return timedelta(seconds=round((self._last_step - step) * self._step_seconds))
+
+
+class Tally:
+    """Progress through rows that are answered or scored, on stderr."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._done, self._total, self._tokens = done, done, total, 0
+        self._started = self._said_at = time.monotonic()
+        self._bar: Any = _NotebookBar(done, total) if _is_in_notebook() else None
+        self._bar = self._bar or (_TerminalBar(done, total, on_stderr=True) if sys.stderr.isatty() else None)
+
+    def add(self, tokens: int) -> None:
+        self._done, self._tokens, now = self._done + 1, self._tokens + tokens, time.monotonic()
+        seconds = max(now - self._started, 1e-9)
+        left = timedelta(seconds=round(seconds * (self._total - self._done) / (self._done - self._first)))
+        text = (f"{self._tokens / seconds:,.0f} tokens/s  " if self._tokens else "") + f"{left} left"
+        if self._bar:
+            self._bar.show(self._done, text)
+        elif now - self._said_at > PLAIN_LINE_SECONDS or self._done == self._total:
+            self._said_at = now
+            log.info("%s of %s  %s", f"{self._done:,}", f"{self._total:,}", text)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()

@@ -1,6 +1,7 @@
 """metrics.jsonl, which forgets what a resumed run is about to do again."""
 
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,10 +18,13 @@ class Sink(Protocol):
 
 
 class MetricsFile:
-    def __init__(self, path: Path, resumed_step: int) -> None:
+    def __init__(self, path: Path, resumed_step: int, validates_again: bool = False) -> None:
         self._path = path
         # The test split is scored after the last checkpoint, so it is scored again.
         kept = [line for line in read_lines(path) if line["step"] <= resumed_step and line["split"] != "test"]
+        kept = [
+            line for line in kept if not validates_again or (line["step"], line["split"]) != (resumed_step, "valid")
+        ]
         with writing(path):
             write_text(path, "".join(json.dumps(line) + "\n" for line in kept if resumed_step))
 
@@ -30,6 +34,24 @@ class MetricsFile:
 
     def close(self) -> None:
         """Each line is already written."""
+
+
+def badness(line: Line, key: str) -> float:
+    """What `eval.best` minimises: the loss, or the negative of a task metric."""
+    if not isinstance(value := line.get(key), int | float):
+        return math.inf
+    return value if key == "loss" else -value
+
+
+def task_metrics(line: Line) -> list[str]:
+    return [name for name in line if f"{name}_stderr" in line]
+
+
+def with_error(line: Line, key: str) -> str:
+    value, error = line.get(key), line.get(f"{key}_stderr")
+    if not isinstance(value, int | float):
+        return "not scored"
+    return f"{value:.4f}" + (f" ± {error:.4f}" if isinstance(error, int | float) else "")
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from treadle.model.cpu import kernels
 from treadle.model.cuda import flex
+from treadle.model.kv_cache import CacheStep, Scoring
 from treadle.model.shared_prefix import places
 from treadle.types import to_device
 
@@ -40,6 +41,8 @@ class Boundaries(NamedTuple):
     block_masks: dict[int, flex.Mask] | None = None  # FlexAttention's, by window
     by_chunk: "Boundaries | None" = None  # for layers that attend within chunks, each of which is like an example
     places: Tensor | None = None  # [tokens], within the example; for layers that scale queries by their place
+    cache: CacheStep | None = None  # in generation, where each example goes on from what the cache has of it
+    chunk: int = 0  # beside a cache, in place of `by_chunk`
 
 
 def has_sinks(model: nn.Module) -> bool:
@@ -109,6 +112,9 @@ def packed_attention(
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
+    if bounds.cache:
+        chunk = bounds.chunk if bounds.chunk and module.treadle_chunked else 0
+        return bounds.cache.attend(q, k, v, Scoring(scale, window, chunk, softcap, s_aux)).to(dtype)[None], None
     size = q.shape[-1]
     fusable = not dropout and size == v.shape[-1]
     if fusable and not softcap and q.is_cpu:

@@ -57,15 +57,15 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         try:
-            model = _small_model(config, recipe, dtype)
+            model = small_model(config, recipe, dtype)
             batch = _batch(RAGGED_LENGTHS if ragged else EVEN_LENGTHS, context_length(config))
             results = partial(_results, batch=batch, by_target=bool(recipe.objective))
-            exact = results(_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
-            rounded = results(_trainee(model, recipe, device, dtype), device)
+            exact = results(small_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
+            rounded = results(small_trainee(model, recipe, device, dtype), device)
         except Exception as error:  # any architecture, so any failure
             raise NoReferenceError(f"a small copy's own forward pass fails ({first_line(error):.120})") from None
         try:
-            fast = _trainee(model, recipe, device, dtype, packed, compile, regions, ragged)
+            fast = small_trainee(model, recipe, device, dtype, packed, compile, regions, ragged)
             actual = results(fast, device)
         except Exception as error:  # a kernel that this device lacks, or a compiler that does not work here
             return f"it fails ({first_line(error):.120})"
@@ -75,7 +75,7 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
             # A copy whose fp32 gradients jump when its weights move in their last bit has no usual size of error.
             for parameter in model.parameters():
                 parameter.data *= 1 + torch.finfo(dtype).eps / 2 * torch.randn_like(parameter)
-            moved = results(_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
+            moved = results(small_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
             after, before = (torch.cat(list(each.values())) for each in (moved, exact))
             if ROUNDING_FACTOR * (after - before).norm() > MOST_ROUNDING * before.norm():
                 return difference(math.inf)
@@ -101,7 +101,7 @@ def _difference(
     return None
 
 
-def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
+def small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
     small = small_copy.shrunken(config)
     text = small.get_text_config()
     if experts := expert_count(text):
@@ -122,7 +122,7 @@ def _small_model(config: Any, recipe: Recipe, dtype: torch.dtype) -> Any:
     return model
 
 
-def _trainee(
+def small_trainee(
     model: Any,
     recipe: Recipe,
     device: torch.device,

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.hardware import onednn_product, prefers_onednn
+from treadle.model.cpu import kernels
 
 ONEDNN = prefers_onednn(torch.device("cpu"))
+FEW_ROWS = 128
+SMALL_MATRIX = 1 << 16  # weights; it stays in the cache, and the call costs more than the product
 
 
 def uses_onednn(x: Tensor) -> bool:
@@ -17,9 +20,18 @@ def uses_onednn(x: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [m, k] times the transpose of weight [n, k], for use outside autograd."""
+    if _takes_few_rows_kernel(x, weight):
+        result = kernels.few_rows_product(x, weight)
+        return result if bias is None else result.add_(bias)
     if not uses_onednn(x):
         return nn.functional.linear(x, weight, bias)
     return (_opaque_onednn if torch.compiler.is_compiling() else onednn_product)(x, weight, bias)
+
+
+def _takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
+    if not kernels.can_take(x, weight) or not x.dtype == weight.dtype == compute_dtype(x) == torch.float32:
+        return False
+    return x.ndim == 2 and 0 < len(x) <= FEW_ROWS and weight.numel() >= SMALL_MATRIX and weight.stride(1) == 1
 
 
 def accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
@@ -57,13 +69,13 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-def use_onednn_linears(model: nn.Module) -> None:
-    """Run fp32 linear layers through oneDNN. Only their class changes, so names and weights stay as they are."""
+def use_fastest_linears(model: nn.Module) -> None:
+    """Run fp32 linear layers through `product`. Only their class changes, so names and weights stay as they are."""
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.__class__ = _OneDnnLinear
+            module.__class__ = _FastestLinear
         elif type(module) is Conv1D:
-            module.__class__ = _OneDnnConv1D
+            module.__class__ = _FastestConv1D
 
 
 class _Product(torch.autograd.Function):
@@ -86,14 +98,17 @@ class _Product(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
+    if torch.is_grad_enabled() and not ONEDNN:
+        return nn.functional.linear(x, weight, bias)
+    multiply = _Product.apply if torch.is_grad_enabled() else product
+    return multiply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
 
 
-class _OneDnnLinear(nn.Linear):
+class _FastestLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return _linear(input, self.weight, self.bias)
 
 
-class _OneDnnConv1D(Conv1D):
+class _FastestConv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
         return _linear(x, self.weight.T, self.bias)

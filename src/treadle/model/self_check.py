@@ -5,6 +5,7 @@ a few tokens, caps near 1 and large logits, so that each of them changes the res
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ TOLERANCE = 2e-4
 
 def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> str | None:
     """Why this architecture can't take packed batches, or None if it can."""
-    if _rescales_positions(config.get_text_config(), seq_len):
+    if seq_len > longest_packed(config):
         return "its rotary scaling depends on the longest example in a batch"
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -92,9 +93,10 @@ def _sees_ahead(model: Any) -> bool:
     return not torch.allclose(one, other, rtol=1e-3, atol=1e-3)
 
 
-def _rescales_positions(config: Any, seq_len: int) -> bool:
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0)
+def longest_packed(config: Any) -> float:
+    """The length past which one example would change the rotary scaling of all in its batch."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else math.inf
 
 
 def _batch() -> Batch:

@@ -97,8 +97,8 @@ class Matmuls(Transform):
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         autocast_experts(wrapped)
-        if matmul.ONEDNN and self.device.type == "cpu" and wrapped.compute_dtype == torch.float32:
-            matmul.use_onednn_linears(wrapped)
+        if self.device.type == "cpu" and wrapped.compute_dtype == torch.float32:
+            matmul.use_fastest_linears(wrapped)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from treadle.model import attention
 from treadle.model.architecture import backbone, language_model
 from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.head import ChunkedHead, Head
+from treadle.model.kv_cache import CacheStep
 from treadle.model.matmul import autocast
 from treadle.model.predictions import FromLogits, InChunks, Predictions
 from treadle.model.recurrent import chunks_of, pack_recurrent_layers
@@ -71,14 +72,20 @@ class ModelWithLoss(nn.Module):
         return self
 
     def forward(
-        self, batch: Batch, ask: Callable[..., dict[str, Tensor]] = _cross_entropy, companions: Sequence[str] = ()
+        self,
+        batch: Batch,
+        ask: Callable[..., dict[str, Tensor]] = _cross_entropy,
+        companions: Sequence[str] = (),
+        cache: CacheStep | None = None,
     ) -> dict[str, Tensor]:
         """What `ask` makes of the model's predictions and those of the named companions.
 
         A mixture of experts adds its router's `aux_loss`. That is not additive, so it is found for each example and
-        weighted by its targets.
+        weighted by its targets. With a `cache`, the examples go on from what that holds of them.
         """
         with autocast(batch.input_ids.device, self.compute_dtype):
+            if cache:
+                return ask(self._cached(batch, cache))
             with torch.no_grad():  # first, while the model's activations take no room
                 others = [self.companions[name]._predict(batch)[0] for name in companions]
             predictions, router_losses = self._predict(batch)
@@ -119,6 +126,17 @@ class ModelWithLoss(nn.Module):
             hidden = hidden.index_select(0, targets)
         predictions = InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
         return predictions, self._router_losses(batch, output.router_logits) if self._has_router else []
+
+    def _cached(self, batch: Batch, cache: CacheStep) -> Predictions:
+        ids, positions = batch.input_ids, batch.position_ids
+        places = positions if self._scales_by_place else None
+        bounds = attention.Boundaries(cache.offsets, None, 0, places=places, cache=cache, chunk=self._attention_chunk)
+        options: dict[str, Any] = {"use_cache": False, "treadle_boundaries": bounds}
+        if self._is_recurrent:
+            options["treadle_chunks"] = chunks_of(batch.lengths, ids.device, cache)
+        output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
+        hidden = output.last_hidden_state[0].index_select(0, batch.target_index)
+        return InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
 
     def _layout(self, lengths: tuple[int, ...], device: torch.device, prefix: int) -> dict[str, Any]:
         """What the layers that mix tokens need to keep the examples apart."""

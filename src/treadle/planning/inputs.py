@@ -63,6 +63,9 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
     changes["output"] = Path(recipe.output).absolute()
     changes["objective"] = recipe.objective and absolute_reference(recipe.objective, "objective")
     changes["hooks"] = [absolute_reference(hook, "hooks") for hook in recipe.hooks]
+    changes["eval.metrics"] = [
+        absolute_reference(name, "eval.metrics") if ":" in name else name for name in recipe.eval.metrics
+    ]
     for split in SPLITS:
         changes[f"data.{split}"] = [
             source.model_dump()

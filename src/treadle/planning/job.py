@@ -10,6 +10,7 @@ from typing import Any
 from treadle.data.corpus import Corpus
 from treadle.data.encoding import cache_of
 from treadle.data.order import Blend
+from treadle.data.prompts import Prompter
 from treadle.data.rows import Examples, Windows
 from treadle.errors import InputError
 from treadle.files import content_hash
@@ -90,6 +91,12 @@ class Job:
         return prints
 
     @cached_property
+    def prompter(self) -> Prompter:
+        data, is_chat = self.recipe.data, bool(self.tokenizer.chat_template) and self.corpus.has_chats is not False
+        size = self.models.grown_vocab_size or self.models.config.get_text_config().vocab_size
+        return Prompter(self.tokenizer, size, is_chat, data.system, self.recipe.tokenizer.date, data.ignore_fields)
+
+    @cached_property
     def _packed_sources(self) -> list[Windows | Examples]:
         return self.corpus.training_rows(True, self.recipe.seed)
 
@@ -103,6 +110,7 @@ class Job:
 
     def report(self) -> None:
         self.corpus.report()
+        self.corpus.report_held_out()
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
         row = f"up to {self.models.seq_len:,} tokens" if self.packs else "one example"

@@ -93,6 +93,11 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         is_given = any(recipe.sets(each) or each in recipe.train.accept_changes for each in group)
         if not is_given and not key.startswith(tuple(skipped)) and value != now.get(key):
             changes[key] = value
+    if "data.split" in changes and not recipe.sets("data.min_valid"):  # or setting the one would clear the other
+        changes["data.min_valid"] = stored.data.min_valid
+    if (own := [name for name in stored.eval.metrics if ":" in name]) and "eval.metrics" in changes:
+        changes["eval.metrics"] = [name for name in stored.eval.metrics if name not in own]
+        log.warning("The run had eval.metrics=%s. They run again only if the command names them.", own)
     if kept := [key for key in changes if key not in DERIVED and not key.startswith(("optim.warmup", "train.epochs"))]:
         log.info("Keeping the checkpoint's %s.", ", ".join(kept))
     if stored.hooks and not recipe.sets("hooks"):

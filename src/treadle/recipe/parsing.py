@@ -130,6 +130,8 @@ def overridden(tree: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         for key, rival in permutations(group, 2):
             if values.get(key) is not None:
                 values.setdefault(rival, None)
+    if "data.split" in values and "data.min_valid" not in values and isinstance(result.get("data"), dict):
+        result["data"].pop("min_valid", None)  # shares that are asked for are meant exactly
     for key, value in values.items():
         *sections, last = key.split(".")
         node = result

@@ -116,6 +116,8 @@ class Data(Section):
     """Replaces the test share of `split`."""
     split: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (98, 2, 0)
     """Shares of each training source for training, validation and test, taken in that order."""
+    min_valid: NonNegativeInt = 0
+    """Raise the validation share to hold this many examples, but at most a fifth. Setting `split` alone clears it."""
     seq_len: Annotated[int, Field(ge=2)] | None = None
     """Tokens in a row. Default: a preset's context; for other models 2,048, or their context if shorter."""
     loss_on: Annotated[Literal["assistant", "all"], AnyCase] = "assistant"
@@ -313,7 +315,19 @@ class Eval(Section):
     at_start: bool = False
     """Also validate before the first step, as step 0."""
     micro_batch: PositiveInt | None = None
-    """Rows in one forward pass. Default: as in training."""
+    """Rows in one forward pass, and replies that are written at once. Default: as in training, and by the device."""
+    metrics: Annotated[list[Location], OneOrMany] = []
+    """Judge greedy replies by `exact_match`, `contains`, `final_number`, `json_match` or your `FILE.py:name`."""
+    metric_rows: PositiveInt | None = 256
+    """The most held-out examples to answer; null answers all."""
+    max_tokens: PositiveInt = 256
+    """The longest reply."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
+    """Strings before which a reply ends."""
+    best: Annotated[str, Field(min_length=1)] = "loss"
+    """What chooses `best/`: the lowest `loss`, or the highest value of a metric, by its name."""
+    patience: PositiveInt | None = None
+    """Early stopping: finish the run after this many validations without a new best."""
 
 
 class Checkpoint(Section):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.metrics.records import task_metrics
 from treadle.report.runs import Run
 
 MOST_POINTS = 2000
@@ -41,7 +42,24 @@ def charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
         for key, title in TRAINING_CHARTS.items():
             traces[title].append(_trace(run.name, _points(train, key), colour) | {"showlegend": False})
     drawn = {title: [trace for trace in group if trace["x"]] for title, group in traces.items()}
-    return [{"title": title, "data": group, "layout": _layout(title)} for title, group in drawn.items() if group]
+    return _task_charts(runs) + [
+        {"title": title, "data": group, "layout": _layout(title)} for title, group in drawn.items() if group
+    ]
+
+
+def _task_charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    traces: dict[str, list[dict]] = {}
+    for number, run in enumerate(runs):
+        for name in dict.fromkeys(name for line in run.lines["valid"] for name in task_metrics(line)):
+            lines = [line for line in run.lines["valid"] if isinstance(line.get(name), int | float)]
+            errors = [(line["step"], line.get(f"{name}_stderr") or 0) for line in lines]
+            bars = {"type": "data", "array": _trace("", errors, "")["y"], "thickness": 1, "width": 3}
+            trace = _trace(run.name, _points(lines, name), colour_of(number), markers=True)
+            traces.setdefault(name, []).append(trace | {"error_y": bars})
+    layout = _layout("") | {"showlegend": len(runs) > 1}
+    return [
+        {"title": f"{name}, with its standard error", "data": group, "layout": layout} for name, group in traces.items()
+    ]
 
 
 def colour_of(number: int) -> str:
@@ -67,12 +85,14 @@ def _trace(name: str, points: Points, colour: str, dash: str = "solid", markers:
 def _layout(title: str) -> dict[str, Any]:
     axis = {"gridcolor": "#e5e7eb", "zeroline": False, "automargin": True}
     is_loss = "loss" in title.lower()
+    ticks = {"tickformat": ",~r"} if title == TRAINING_CHARTS["tokens_per_s"] else {"exponentformat": "e"}
+    ticks = {"tickformat": ".2~e"} if title == TRAINING_CHARTS["lr"] else ticks
     return {
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}},
-        "yaxis": axis | {"exponentformat": "e", "rangemode": "normal" if is_loss else "tozero"},
-        "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
+        "yaxis": axis | ticks | {"rangemode": "normal" if is_loss else "tozero"},
+        "margin": {"l": 10, "r": 10, "t": 28, "b": 10},  # the toolbar has the top to itself
         "showlegend": is_loss,
-        "legend": {"x": 1, "y": 1, "xanchor": "right", "bgcolor": "rgba(255,255,255,0.7)"},
+        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "hovermode": "x unified",
         "font": {"family": "system-ui, sans-serif", "size": 12},
     }

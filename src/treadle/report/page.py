@@ -1,25 +1,29 @@
 """The report's HTML. Jinja escapes all that comes from a run."""
 
 import json
+import math
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from treadle.errors import InputError
+from treadle.metrics.records import badness, task_metrics, with_error
 from treadle.recipe.parsing import to_yaml
 from treadle.report.charts import MOST_POINTS, charts, colour_of
 from treadle.report.runs import Run
 
 MARK = '<meta name="generator" content="treadle">'
+MOST_REPLIES = 50  # of one run, or 10 each beside others
 
 
 def render(runs: Sequence[Run]) -> str:
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     summaries = [_summary(run) for run in runs]
-    columns = [name for name in summaries[0] if any(summary[name] for summary in summaries)]
+    columns = [name for name in dict.fromkeys(chain(*summaries)) if any(summary.get(name) for summary in summaries)]
     return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         mark=MARK,
         runs=[(run, colour_of(number), summaries[number], to_yaml(run.recipe)) for number, run in enumerate(runs)],
@@ -27,6 +31,7 @@ def render(runs: Sequence[Run]) -> str:
         columns=columns,
         differences=_differences(runs),
         charts=charts(runs),
+        replies=[_replies(run, MOST_REPLIES if len(runs) == 1 else 10) for run in runs],
         most_points=MOST_POINTS if any(len(run.lines["train"]) > MOST_POINTS for run in runs) else None,
         plotly=_plotly_script(),
     )
@@ -55,6 +60,7 @@ def _summary(run: Run) -> dict[str, str]:
 
     return {
         "State": "finished" if run.finished else "not finished",
+        **_task_summary(run),
         "Steps": shown(last, "step", "{:,.0f}"),
         "Tokens": shown(last, "tokens", "{:,.0f}"),
         "Time": str(timedelta(seconds=round(last["seconds"]))) if "seconds" in last else "",
@@ -66,6 +72,32 @@ def _summary(run: Run) -> dict[str, str]:
         "MFU": shown(typical, "mfu", "{:.0%}"),
         "Peak memory": shown(last, "peak_memory_bytes", "{:.2f} GiB", 2**30),
     }
+
+
+def _task_summary(run: Run) -> dict[str, str]:
+    valid, summary = run.lines["valid"], {}
+    for name in task_metrics(valid[-1]) if valid else ():
+        start = f"{with_error(valid[0], name)} → " if not valid[0]["step"] and valid[1:] else ""
+        summary[name] = start + with_error(valid[-1], name)
+        if badness(best := min(valid, key=lambda line: badness(line, name)), name) < badness(valid[-1], name):
+            summary[name] += f" (best: {best[name]:.4f} at step {best['step']:,})"
+    return summary
+
+
+def _replies(run: Run, most: int) -> dict[str, Any] | None:
+    """The last validation's, beside those from before training. The lowest scores of `eval.best` come first."""
+    if not run.replies:
+        return None
+    step, key = max(run.replies), run.keys.get("eval.best")
+    before = {(row["prompt"], row["reference"]): row for row in run.replies.get(0, ()) if step}
+
+    def worst_first(row: dict[str, Any]) -> list[float]:
+        scores = sorted(row["scores"].items(), key=lambda score: score[0] != key)
+        return [math.inf if value is None else value for _, value in scores]
+
+    rows = sorted(run.replies[step], key=worst_first)
+    shown = [(row, before.get((row["prompt"], row["reference"]))) for row in rows[:most]]
+    return {"step": step, "rows": shown, "count": len(rows), "has_before": bool(before)}
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:

@@ -8,10 +8,12 @@ from typing import Any
 
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import InputError
-from treadle.files import write_text
+from treadle.files import write_text, writing
+from treadle.metrics.records import task_metrics
 from treadle.recipe.parsing import leaves, read_mapping
 
 SAMPLES_VERSION = 1
+REPLIES_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Run:
     samples: list[dict[str, str]]
     samples_step: int | None
     finished: bool
+    replies: dict[int, list[dict[str, Any]]]  # by step: of the validation before training, and of the last
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -48,6 +51,20 @@ def write_samples(folder: RunFolder, step: int, samples: list[dict[str, str]]) -
     write_text(folder.samples, json.dumps({"format_version": SAMPLES_VERSION, "step": step, "samples": samples}))
 
 
+def write_replies(folder: RunFolder, split: str, step: int, rows: list[dict[str, Any]]) -> None:
+    with writing(file := folder.replies_file(split, step)):
+        write_text(file, json.dumps({"format_version": REPLIES_VERSION, "step": step, "rows": rows}, indent=1))
+
+
+def _read_replies(file: Path) -> list[dict[str, Any]]:
+    try:
+        if (stored := json.loads(file.read_bytes()))["format_version"] == REPLIES_VERSION:
+            return stored["rows"]
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
+
+
 def _read(folder: RunFolder, name: str, recipe: dict[str, Any]) -> Run:
     lines: dict[str, list[dict[str, Any]]] = {"train": [], "valid": [], "test": []}
     unreadable = 0
@@ -63,4 +80,7 @@ def _read(folder: RunFolder, name: str, recipe: dict[str, Any]) -> Run:
         stored = read_mapping(file)
         if stored.get("format_version") != SAMPLES_VERSION:
             raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
-    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], folder.final.is_dir())
+    judged = [line["step"] for line in lines["valid"] if task_metrics(line)]
+    files = {step: folder.replies_file("valid", step) for step in judged if step in (0, judged[-1])}
+    replies = {step: _read_replies(file) for step, file in files.items() if file.exists()}
+    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], folder.final.is_dir(), replies)

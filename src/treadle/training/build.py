@@ -15,6 +15,7 @@ from treadle.backends.single import Single
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError, import_extra
 from treadle.export.formats import report_exports
+from treadle.inference.served import Served
 from treadle.metrics.trackers import require_trackers
 from treadle.model import device_check
 from treadle.model.assembly import build_model, make_trainee
@@ -38,7 +39,7 @@ class Learner:
     backend: Backend
     wrapped: ModelWithLoss  # inside the backend
     transforms: list[Transform]
-    shards_weights: bool
+    served: Served  # the same, for generating
 
 
 def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machine:
@@ -121,4 +122,5 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
     else:
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](*common)
     hardware.tune_allocator(device, frugal=parallel.shards_weights)
-    return Learner(backend, wrapped, transforms, parallel.shards_weights)
+    served = Served(wrapped, device, ranks, backend.model if parallel.shards_weights else None, backend.gathered)
+    return Learner(backend, wrapped, transforms, served)

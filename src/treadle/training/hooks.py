@@ -1,15 +1,13 @@
-"""What happens between steps: logging, checking, evaluation and saving."""
+"""What happens between steps: logging, checking and saving."""
 
-import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from treadle.checkpoint.shards import CheckpointWriter
 from treadle.distributed.ranks import Ranks
 from treadle.errors import DivergedError
-from treadle.evaluation.held_out import Score
 from treadle.metrics.display import Display
 from treadle.metrics.gauges import Gauges
 from treadle.metrics.records import Line, Sink
@@ -97,30 +95,6 @@ class RequireLearning:
         if recipe.lora:
             return "The layers in lora.targets have no effect on the loss: name others."
         return "The weights may be zero or saturated: check model.path and model.config, or lower optim.lr."
-
-
-@dataclass
-class Validate:
-    scorers: Mapping[str, Callable[[], Score]]  # by split, for those that have data
-    save_best: Callable[[int], None]
-    every: int | None
-    last_step: int
-
-    def __call__(self, progress: Progress) -> Line | None:
-        due = progress.step == self.last_step or (self.every and progress.step % self.every == 0)
-        line = self.line("valid", progress.step) if due else None
-        if line and (progress.best_loss is None or line["loss"] < progress.best_loss):
-            progress.best_loss = line["loss"]
-            self.save_best(progress.step)
-        return line
-
-    def line(self, split: str, step: int) -> Line | None:
-        if split not in self.scorers:
-            return None
-        score = asdict(self.scorers[split]())
-        if not math.isfinite(loss := score["loss"]):
-            raise DivergedError(f"Stopped at step {step}: the {split} loss is {loss}. Checkpoints are untouched.")
-        return {"step": step, "split": split} | score.pop("metrics") | score
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ class Request:
     rows: dict[str, Path]  # by recipe key, the temporary files of rows that were passed from Python
     objective: Callable | None
     hooks: Sequence[Callable]
+    metrics: Mapping[str, Callable]  # by what stands for each in `eval.metrics`
 
 
 def train(
@@ -37,6 +38,7 @@ def train(
     valid_data: Any = None,
     objective: Callable | None = None,
     hooks: Sequence[Callable] | Callable | None = (),
+    metrics: Sequence[Callable] | Callable | None = (),
 ) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
@@ -46,7 +48,14 @@ def train(
     - `train_data` and `valid_data` are lists of dicts, `datasets.Dataset`s or DataFrames, and are stored with the run.
     - `objective(logprobs, batch)` returns one loss for each target.
     - Each of `hooks` is called as `hook(run)` after every step.
+    - `metrics` are functions to add to `eval.metrics`.
     """
+    functions = [metrics] if callable(metrics) else list(metrics or ())
+    by_reference = {f"{FROM_PYTHON}:{name_of(each)}": each for each in functions}
+    if len(by_reference) < len(functions):
+        raise InputError("Two metrics have one name. Give each a name of its own, with def.")
+    if functions:
+        recipe = recipe.replace({"eval.metrics": list(dict.fromkeys([*recipe.eval.metrics, *by_reference]))})
     if objective is not None:
         if recipe.objective and not recipe.objective.startswith(FROM_PYTHON):
             raise InputError(f"An objective is passed, and the recipe has objective={recipe.objective}. Keep one.")
@@ -59,7 +68,7 @@ def train(
                     raise InputError(f"{split}_data is passed, and the recipe has data.{split}. Keep one.")
                 rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
         hooks = [hooks] if callable(hooks) else list(hooks or ())
-        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks)
+        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks, by_reference)
         while True:
             try:
                 return on_ranks(partial(_run_rank, request), nproc)

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from treadle.errors import first_line
 from treadle.export.card import shareable
 from treadle.export.folder import ModelWriter, companion_files
 from treadle.files import replacing, sha256, write_text, writing
+from treadle.inference.sampler import Sampler
 from treadle.model.weights import weights_fingerprint
 from treadle.model.wrapper import ModelWithLoss
 from treadle.planning.auto import Plan
@@ -54,7 +55,7 @@ def _place_of(rows: Path, folder: RunFolder) -> Path:
 
 def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -> ModelWriter:
     template, parallel = job.corpus.template, plan.recipe.parallel
-    stop_tokens = [*template.closers, *template.call_closers] if template else []
+    stop_tokens = template.stop_tokens if template else []
     model, base, changes = wrapped.model, stored.model.path, dict[str, Any]()
     if stored.lora:
         untied = {"tie_word_embeddings": False} if job.models.is_untied else {}
@@ -76,10 +77,14 @@ def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -
     )
 
 
-def report(job: Job, plan: Plan, folder: RunFolder, step: int, finished: bool) -> None:
+def samples(job: Job, sampler: Callable[[], Sampler], folder: RunFolder, step: int, is_main: bool) -> None:
     with _optional("samples"):
-        if finished and plan.recipe.log.samples:
-            write_samples(folder, step, make_samples(job, plan.recipe, plan.footprint.parameters))
+        made = make_samples(job, sampler())
+        if is_main:
+            write_samples(folder, step, made)
+
+
+def report(folder: RunFolder) -> None:
     with _optional("report"):
         log.info("The report is %s", write_report(folder.path))
 

@@ -22,10 +22,12 @@ from treadle.distributed.mesh import DATA
 from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.stopping import Outcome, Pause, Stopper
-from treadle.errors import DivergedError, InputError
+from treadle.errors import DivergedError, InputError, MetricError
 from treadle.evaluation.held_out import Score, score
+from treadle.evaluation.task_metrics import Metric, find_metrics
 from treadle.files import write_text
 from treadle.hardware import explaining_out_of_memory
+from treadle.inference.sampler import Sampler
 from treadle.metrics import logs
 from treadle.metrics.display import Display
 from treadle.metrics.gauges import Gauges
@@ -45,10 +47,12 @@ from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 from treadle.training import out_of_memory, outputs
 from treadle.training.build import Learner, build, checked_machine, self_checked
-from treadle.training.hooks import LogSteps, RequireLearning, SaveCheckpoints, Validate
+from treadle.training.hooks import LogSteps, RequireLearning, SaveCheckpoints
 from treadle.training.launch import Request
 from treadle.training.loop import train_steps
+from treadle.training.samples import live_sampler
 from treadle.training.user_hooks import Run
+from treadle.training.validation import Task, Validate, compare_with_best, held_out_tasks, is_out_of_patience
 from treadle.types import Objective, Progress
 from treadle.user_code import UserFunction
 
@@ -73,21 +77,27 @@ def run_rank(request: Request) -> Outcome:
             asked = resume.inherit(asked, checkpoint)
         sources = ranks.together(partial(locate_data, asked))
         folder.protect_inputs(_inputs(asked, sources), restart)
-        loss, hooks = ranks.together(partial(_user_functions, request, enter(user_code.loader())))
+        loss, hooks, metrics = ranks.together(partial(_user_functions, request, asked, enter(user_code.loader())))
         plan = ranks.together(partial(resolve, asked, sources, checked_machine(asked, ranks, device), checkpoint))
         job, progress = plan.job, Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
         assert job
         folder.protect_inputs(_inputs(plan.recipe, {}), restart)  # again, now that an adapter's base is known
         _require_same_inputs(job, ranks)
+        if checkpoint and Recipe.from_dict(checkpoint.state["recipe"]).eval.best != asked.eval.best:
+            log.info("eval.best has changed, so best/ is chosen among the validations from here on.")
+            progress.best_loss, progress.stale_validations = None, 0
         if (
-            progress.step == job.steps == ModelMetadata.read(folder.final).step
+            (progress.step == job.steps or is_out_of_patience(progress, asked.eval))
+            and progress.step == ModelMetadata.read(folder.final).step
             and has_its_weights(folder.final)
             and not restart
         ):
-            log.info("The run is finished: its model is %s. Raise train.steps to extend it.", folder.final)
+            key = "train.steps" if progress.step == job.steps else "eval.patience"
+            log.info("The run is finished: its model is %s. Raise %s to extend it.", folder.final, key)
             return _outcome(folder, progress, None, ranks)
 
         job.report()
+        tasks = ranks.together(partial(held_out_tasks, job, metrics))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
         learner = build(plan, ranks, device)
@@ -96,21 +106,26 @@ def run_rank(request: Request) -> Outcome:
             learner.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
         stored = outputs.stored_recipe(plan, folder, request.rows)
-        training = Training(job, plan, stored, learner, _objective(plan, loss), folder, ranks)
+        training = Training(job, plan, stored, learner, _objective(plan, loss), tasks, folder, ranks)
         scorers = training.scorers()
 
         # Nothing in the output has changed up to here, so a refused run leaves no trace.
         ranks.on_main(partial(outputs.open_folder, folder, stored, request.rows, restart))
         rank_log.start(folder.log_file(ranks.rank))
         if not ranks.on_main(folder.best.exists):  # as after `train.resume` into a new output
-            progress.best_loss = None
+            progress.best_loss, progress.stale_validations = None, 0
         enter(stopper.catching(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         enter(out_of_memory.retrying(plan, folder, progress, stopper))
         pause = training.run(progress, checkpoint, scorers, hooks, stopper)
+        if not pause and asked.log.samples:
+            outputs.samples(job, lambda: training.sampler, folder, progress.step, ranks.is_main)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
-            ranks.on_main(partial(outputs.report, job, plan, folder, progress.step, finished=not pause))
+            ranks.on_main(partial(outputs.report, folder))
         _conclude(folder, progress, pause)
-        return _outcome(folder, progress, pause, ranks)
+        outcome = _outcome(folder, progress, pause, ranks)
+        if not pause:
+            ranks.on_main(partial(compare_with_best, folder, outcome.metrics, asked.eval))
+        return outcome
 
 
 @dataclass(frozen=True)
@@ -122,6 +137,7 @@ class Training:
     stored: Recipe
     learner: Learner
     objective: Objective
+    tasks: dict[str, Task]
     folder: RunFolder
     ranks: Ranks
 
@@ -129,6 +145,10 @@ class Training:
     def batcher(self) -> Batcher:
         sizes, mesh = (self.job.global_batch, self.plan.micro_rows, self.plan.micro_tokens), self.ranks.mesh
         return Batcher(*sizes, self.ranks, mesh.index(DATA), mesh.size(DATA))
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return live_sampler(self.job, self.learner.served)
 
     def scorers(self) -> dict[str, Callable[[], Score]]:
         """By split, for those that have data."""
@@ -166,21 +186,25 @@ class Training:
 
         state = resume.checkpoint_state(job, recipe, resumed)
         run = Run(self.learner, job.tokenizer, self.plan.flops_per_token, ranks, stopper, state.get("hooks", {}))
-        every = math.ceil(job.steps / 5) if recipe.eval.every == "auto" else recipe.eval.every
-        validate = Validate(scorers, partial(export, folder.best), every, job.steps)
+        save_best = partial(export, folder.best)
+        validate = Validate(scorers, self.tasks, lambda: self.sampler, recipe.eval, folder, save_best, job.steps)
+        gives_up = partial(is_out_of_patience, progress, recipe.eval)
         writer = CheckpointWriter(folder.checkpoints, recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, state)
         require_learning = RequireLearning(recipe, backend, job.steps)
         batches_of = partial(self.batcher.step, job.dataset, job.total_rows)
         lr_of = partial(learning_rate, recipe.optim, job.steps)
         with ExitStack() as stack:
-            metrics = self._open_metrics(stack, progress.step)
+            metrics = self._open_metrics(stack, progress)
             self._after_update(progress.step)
             if recipe.eval.at_start and not progress.step:
                 metrics.write(validate.line("valid", 0))
+            if progress.owes_validation:
+                metrics.write(validate(progress))
+            last_step = progress.step if gives_up() else job.steps
             try:
                 for step in train_steps(
-                    batches_of, lr_of, self.objective, backend, ranks, progress, last_step=job.steps, seed=recipe.seed
+                    batches_of, lr_of, self.objective, backend, ranks, progress, last_step=last_step, seed=recipe.seed
                 ):
                     of_transforms = self._after_update(progress.step)
                     step.metrics.update(of_transforms if step.metrics else {})
@@ -195,9 +219,21 @@ class Training:
                         is_wanted = metrics.is_due(progress, step) or (logged and step.metrics)
                         metrics.write(line | logged if is_wanted else None, valid)
                     checkpoints(progress)
+                    if progress.step < job.steps and gives_up():
+                        log.info(
+                            "Stopping early: %s has not improved in %d validations.",
+                            recipe.eval.best,
+                            recipe.eval.patience,
+                        )
+                        break
                     if progress.step < job.steps and (pause := stopper.pause_after(progress.step, ranks)):
                         checkpoints.save(progress, wait=True)
                         return pause
+            except MetricError as error:
+                checkpoints.save(progress, wait=True)
+                raise MetricError(
+                    f"{error}\nStep {progress.step} is saved. Fix it, and the same command resumes."
+                ) from error
             except DivergedError:
                 writer.commit_pending(wait=True, prune=False)  # its weights gave this loss, so the one before stays too
                 ranks.on_main(partial(folder.note_divergence, progress.step))
@@ -210,11 +246,15 @@ class Training:
     def _after_update(self, step: int) -> dict[str, float]:
         return {name: value for each in self.learner.transforms for name, value in each.after_update(step).items()}
 
-    def _open_metrics(self, stack: ExitStack, step: int) -> LogSteps:
+    def _open_metrics(self, stack: ExitStack, progress: Progress) -> LogSteps:
         sinks: list[Sink] = []
+        step = progress.step
         display = Display(step, self.job.steps) if self.ranks.is_main else None
         if display:
-            sinks = [stack.enter_context(closing(display)), MetricsFile(self.folder.metrics, step)]
+            sinks = [
+                stack.enter_context(closing(display)),
+                MetricsFile(self.folder.metrics, step, progress.owes_validation),
+            ]
             sinks += [stack.enter_context(closing(tracker)) for tracker in start_trackers(self.stored, step)]
         gauges = Gauges(self.learner.backend.device, self.plan.dtype, self.plan.flops_per_token, self.ranks)
         return LogSteps(sinks, display, self.stored.log.every, self.job.steps, gauges)
@@ -224,16 +264,20 @@ def _inputs(recipe: Recipe, sources: Sources) -> list[str | Path]:
     files = [file for located in sources.values() for source in located for file in source.files]
     models = recipe.model.path, getattr(recipe.distill, "teacher", None), getattr(recipe.lora, "start_from", None)
     code = (reference.rpartition(":")[0] for reference in filter(None, (recipe.objective, *recipe.hooks)))
-    return [*files, *code, *filter(None, (*models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
+    metrics = (reference.rpartition(":")[0] for reference in recipe.eval.metrics if ":" in reference)
+    return [*files, *code, *metrics, *filter(None, (*models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
 
 
-def _user_functions(request: Request, load: Callable) -> tuple[UserFunction | None, list[UserFunction]]:
-    recipe, objective = request.recipe, request.objective
+def _user_functions(
+    request: Request, recipe: Recipe, load: Callable
+) -> tuple[UserFunction | None, list[UserFunction], list[Metric]]:
+    objective = request.objective
     if recipe.objective and objective is None:
         objective = load(recipe.objective, "objective")
     loss = UserFunction.of("objective", objective, "logprobs", "batch") if recipe.objective else None
     hooks = [*(load(reference, "hooks") for reference in recipe.hooks), *request.hooks]
-    return loss, [UserFunction.of("hook", hook, "run") for hook in hooks]
+    metrics = find_metrics([request.metrics.get(name, name) for name in recipe.eval.metrics], load, "eval.metrics")
+    return loss, [UserFunction.of("hook", hook, "run") for hook in hooks], metrics
 
 
 def _objective(plan: Plan, loss: UserFunction | None) -> Objective:
@@ -266,4 +310,5 @@ def _conclude(folder: RunFolder, progress: Progress, pause: Pause | None) -> Non
 
 def _outcome(folder: RunFolder, progress: Progress, pause: Pause | None, ranks: Ranks) -> Outcome:
     lines = ranks.on_main(partial(read_lines, folder.metrics))
-    return Outcome(folder.path, progress.step, not pause, pause.exit_code if pause else 0, lines)
+    reason, exit_code = pause or ("", 0)
+    return Outcome(folder.path, progress.step, not pause, exit_code, lines, reason)

@@ -1,56 +1,43 @@
-"""Sample generations of a finished model, for its report."""
+"""Replies from the model that is being trained: its sampler, and the samples for its report."""
 
-import logging
 import math
-from pathlib import Path
 
 import numpy as np
-import torch
 
-from treadle import hardware
-from treadle.checkpoint.run_folder import RunFolder
-from treadle.inference.generation import Generator
-from treadle.inference.saved import Saved
+from treadle.data.tokenizer import stop_ids
+from treadle.files import seed_for
+from treadle.inference.draws import Sampling
+from treadle.inference.sampler import Request, Sampler
+from treadle.inference.served import Served
+from treadle.model.cache_check import takes_cache
 from treadle.planning.job import Job
-from treadle.recipe import Recipe
 from treadle.types import IGNORE
-
-log = logging.getLogger(__name__)
 
 PROMPT_TOKENS = 12
 TEMPERATURE = 0.7
-DEVICE_HEADROOM = 1.25  # over the weights, for the KV cache and activations
+TOP_K = 50
 
 
-def make_samples(job: Job, recipe: Recipe, parameters: int) -> list[dict[str, str]]:
-    """Generate from `final/`, opened as any user would open it."""
-    if not _has_room(recipe, parameters):
-        log.info("The report has no samples, as the model is too large to load beside the run.")
-        return []
-    settings = Recipe().replace(
-        {"model.trust_remote_code": recipe.model.trust_remote_code, "train.device": recipe.train.device}
-    )
-    generator = Generator(Saved.find(RunFolder(Path(recipe.output)).final, settings), settings)
-    if isinstance(wanted := recipe.log.samples, list):
-        prompts = [generator.encode([{"role": "user", "content": text}]) for text in wanted]
+def live_sampler(job: Job, served: Served) -> Sampler:
+    wrapped, recipe = served.wrapped, job.recipe
+    how = job.models.config, recipe.model.trust_remote_code, served.device, wrapped.compute_dtype
+    cached = all(served.ranks.gather(wrapped.packed and takes_cache(*how)))
+    stops = stop_ids(wrapped.model, job.tokenizer, job.corpus.template.stop_tokens if job.corpus.template else [])
+    return Sampler(served, job.tokenizer, stops, cached, recipe.eval.micro_batch)
+
+
+def make_samples(job: Job, sampler: Sampler) -> list[dict[str, str]]:
+    """Every rank makes them all, so that a failure is every rank's."""
+    settings = job.recipe.log
+    if isinstance(settings.samples, list):
+        prompts = [job.prompter.of_text(text, "log.samples") for text in settings.samples]
     else:
-        prompts = _prompts(job, wanted)
-    samples = []
-    torch.manual_seed(recipe.seed)
-    for ids in prompts:
-        text, _ = generator.generate(ids, recipe.log.sample_tokens, TEMPERATURE)
-        samples.append({"prompt": job.tokenizer.decode(ids), "text": text})
-    return samples
-
-
-def _has_room(recipe: Recipe, parameters: int) -> bool:
-    """Whether a second copy of the model fits: it is loaded and merged on the host in fp32, then cast and moved."""
-    device = hardware.choose_device(recipe.train.device)
-    weight_bytes = 2 if device.type == "cuda" else 4
-    if recipe.ternary:
-        weight_bytes += 4 + 1  # the latent weights and their signs
-    fits_device = DEVICE_HEADROOM * weight_bytes * parameters <= hardware.available_memory(device)
-    return fits_device and 3 * 4 * parameters <= hardware.available_host_memory()
+        prompts = _prompts(job, settings.samples)
+    requests = [Request(ids, seed_for(job.recipe.seed, number)) for number, ids in enumerate(prompts)]
+    replies = sampler.sample(requests, Sampling(settings.sample_tokens, TEMPERATURE, top_k=TOP_K))
+    return [
+        {"prompt": job.tokenizer.decode(ids), "text": each.text} for each, ids in zip(replies, prompts, strict=True)
+    ]
 
 
 def _prompts(job: Job, count: int) -> list[list[int]]:

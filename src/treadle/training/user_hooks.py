@@ -4,13 +4,11 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.stopping import Stopper
 from treadle.metrics.records import Line
-from treadle.model.matmul import autocast
 from treadle.training.build import Learner
 from treadle.user_code import UserFunction
 
@@ -39,21 +37,10 @@ class Run:
     def model(self) -> Any:
         """The transformers model, ready for a forward pass or `generate`, with no gradient and no dropout.
         Where weights are sharded, every rank must make the same calls."""
-        model = self._learner.wrapped.model
         if not self._lent:
-            self._lent, forward = ExitStack(), ExitStack()
-            self._lent.enter_context(self._learner.wrapped.unpacked())
-
-            def before(*unused: Any) -> None:
-                forward.enter_context(self._learner.backend.gathered())
-                forward.enter_context(autocast(self._learner.backend.device, self._learner.wrapped.compute_dtype))
-
-            self._lent.enter_context(model.register_forward_pre_hook(before))
-            self._lent.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
-            if self._learner.shards_weights:  # a rank whose reply has ended must go on gathering for the others
-                model.generate = partial(model.generate, synced_gpus=True)
-                self._lent.callback(delattr, model, "generate")
-        return model
+            self._lent = ExitStack()
+            self._lent.enter_context(self._learner.served.transformers_model())
+        return self._learner.wrapped.model
 
     def log(self, values: dict[str, Any]) -> None:
         """Add numbers to this step's train line, which is then written even if `log.every` would skip it."""

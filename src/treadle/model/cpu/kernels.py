@@ -51,6 +51,13 @@ _Attention = _structure(
     (ctypes.c_int64, "examples heads shared_heads size window"),
     (ctypes.c_float, "scale"),
 )
+_Decoding = _structure(
+    (_Rows, "q k v out"),
+    (ctypes.c_void_p, "firsts lasts sinks"),
+    (ctypes.c_int64, "sequences heads shared_heads key_size value_size"),
+    (ctypes.c_float, "scale softcap"),
+)
+_FewRows = _structure((_Rows, "x weight out"), (ctypes.c_int64, "rows inputs outputs"))
 _Loss = _structure(
     (_Rows, "logits teacher"),
     (ctypes.c_void_p, "targets terms"),
@@ -132,6 +139,26 @@ def attention_backward(grad: Tensor, saved: list[Tensor], lengths: Tensor, scale
         for each, like in zip(by_query_head, (k, v), strict=True)
     )
     return [grad_q, grad_k, grad_v]
+
+
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, firsts: Tensor, lasts: Tensor, sinks: Tensor | None, scale: float, softcap: float
+) -> Tensor:
+    """Each query [sequences, heads, size] attends to the rows of k and v from its first to its last."""
+    assert q.shape[2] == k.shape[2] and len(q) == len(firsts) == len(lasts), "the kernel would read out of bounds"
+    out, sinks = v.new_empty(*q.shape[:2], v.shape[2]), None if sinks is None else sinks.float().contiguous()
+    pointers = firsts.data_ptr(), lasts.data_ptr(), 0 if sinks is None else sinks.data_ptr()
+    sizes = *q.shape[:2], k.shape[1], k.shape[2], v.shape[2]
+    _call("cached_attention", _Decoding, [q, k, v, out], *pointers, *sizes, scale, softcap)
+    return out
+
+
+def few_rows_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x [m, k] times the transpose of weight [n, k], in fp32."""
+    (rows, inputs), (outputs, width) = x.shape, weight.shape
+    assert inputs == width and weight.dtype == torch.float32, "the kernel would read out of bounds"
+    _call("few_rows_product", _FewRows, [x, weight, out := weight.new_empty(rows, outputs)], rows, inputs, outputs)
+    return out
 
 
 def cross_entropy(

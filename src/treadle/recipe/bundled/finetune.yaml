@@ -2,6 +2,7 @@
 #   treadle finetune model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train=math.jsonl output=runs/math
 data:
   seq_len: 2048
+  min_valid: 100
 lora:
   r: 16
   alpha: 32
@@ -11,3 +12,5 @@ optim:
   betas: [0.9, 0.999]
 train:
   epochs: 3
+eval:
+  at_start: true

@@ -1,0 +1,148 @@
+"""A source's rows as prompts for a model to answer, each with the reply that it should give, if the row has one."""
+
+import datetime
+import json
+import logging
+from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.fields import as_text, by_name, field_name, unpacked
+from treadle.data.megatron import read_megatron
+from treadle.data.readers import text_lines
+from treadle.data.shapes import Chat, Document, Items, Tokens
+from treadle.data.sources import Located
+from treadle.data.template import DEFAULT_TEMPLATE, Template
+from treadle.data.turns import Turn, is_turn
+from treadle.data.unread import Objection, Unread, is_media
+from treadle.errors import InputError
+
+log = logging.getLogger(__name__)
+
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reference", "target")  # of a row that has no reply
+
+
+@dataclass(frozen=True)
+class Prompt:
+    place: str
+    ids: list[int]
+    text: str  # the last thing that the model is told
+    reference: str = ""
+    has_reply: bool = False  # whether training could learn from the row
+    turns: list[dict[str, str]] | None = None  # if the row is stored as a list of them
+    fields: dict[str, Any] = field(default_factory=dict)  # the row as it is stored
+
+
+@dataclass
+class Prompter:
+    """Writes prompts as training writes them."""
+
+    tokenizer: Any
+    vocab_size: int
+    is_chat: bool  # whether plain text is a user's message, and not something to continue
+    system: str | None = None
+    date: datetime.date | None = None
+    ignored: Collection[str] = ()  # as `data.ignore_fields`
+
+    @cached_property
+    def template(self) -> Template:
+        if not self.tokenizer.chat_template:
+            log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
+            self.tokenizer.chat_template = DEFAULT_TEMPLATE
+        return Template(self.tokenizer, self.date)
+
+    def of_text(self, text: str, place: str) -> list[int]:
+        if self.is_chat:
+            return self.of_chat(Chat(place, [Turn("user", text)], []))
+        tokenizer = self.tokenizer
+        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        return self._checked(tokenizer.encode(as_text(text, place), add_special_tokens=not has_start) or [start], place)
+
+    def of_chat(self, chat: Chat) -> list[int]:
+        if self.system and not any(turn.role == "system" for turn in chat.turns[:1]):
+            chat = replace(chat, turns=[Turn("system", self.system), *chat.turns])
+        if not chat.turns:
+            raise InputError(f"{chat.place}: nothing comes before the reply. Give the row a question, or remove it.")
+        text = as_text(self.template.apply(self.template.without_own_marks(chat), ask_for_reply=True), chat.place)
+        return self._checked(self.tokenizer.encode(text, add_special_tokens=False), chat.place)
+
+    def read(
+        self, source: Located, cache: Path, wanted: Container[int] | None = None, to_judge: bool = False
+    ) -> Iterator[Prompt]:
+        """The rows whose numbers are `wanted`, or all. A chat that goes on after its last reply is answered at its
+        end, or `to_judge` at that reply."""
+        for number, (item, fields) in enumerate(_rows(source, cache, Unread(self._heed))):
+            if wanted is not None and number not in wanted:
+                continue
+            if isinstance(item, Document):
+                prompt = Prompt(item.place, self.of_text(item.text, item.place), item.text)
+            else:
+                prompt = self._from_chat(item, fields, to_judge) if isinstance(item, Chat) else self._from_tokens(item)
+            yield replace(prompt, fields=fields, reference=prompt.reference or _answer_column(fields, item.place))
+
+    def _heed(self, objection: Objection) -> None:
+        if is_media(name := objection.field) and name not in map(field_name, self.ignored):
+            raise InputError(
+                f"{objection.place}: the row has {name}, and treadle prompts with text alone. "
+                f"If it makes no difference, add data.ignore_fields={name}."
+            )
+
+    def _from_chat(self, chat: Chat, fields: dict[str, Any], to_judge: bool) -> Prompt:
+        last = max((number for number, turn in enumerate(chat.turns) if turn.role == "assistant"), default=None)
+        is_reply = last is not None and (to_judge or last == len(chat.turns) - 1) and not chat.turns[last].is_context
+        turns, reply = (chat.turns[:last], chat.turns[last or 0]) if is_reply else (chat.turns, Turn("assistant", ""))
+        ids = self.of_chat(replace(chat, turns=turns))
+        calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
+        reference = json.dumps(calls if calls[1:] else calls[0], ensure_ascii=False) if calls else reply.content
+        is_listed = any(isinstance(v := unpacked(value), list) and v and is_turn(v[0]) for value in fields.values())
+        listed = [{"role": turn.role, "content": turn.content} for turn in turns] if is_listed else None
+        return Prompt(chat.place, ids, turns[-1].content if turns else "", reference, bool(reference), listed)
+
+    def _from_tokens(self, row: Tokens) -> Prompt:
+        """The reply is the last run of targets."""
+        start = stop = len(row.ids)
+        if row.is_target is not None and row.is_target.any():
+            stop = int(np.flatnonzero(row.is_target)[-1]) + 1
+            start = int(np.flatnonzero(~row.is_target[:stop]).max(initial=-1)) + 1 or stop
+        ids, reply = self._checked(row.ids[:start].tolist(), row.place), row.ids[start:stop].tolist()
+        text, reference = (self.tokenizer.decode(each, skip_special_tokens=True) for each in (ids, reply))
+        return Prompt(row.place, ids, text, reference, True)
+
+    def _checked(self, ids: list[int], place: str) -> list[int]:
+        if not ids:
+            raise InputError(f"{place}: the prompt has no tokens. Remove the row.")
+        if max(ids) >= self.vocab_size:
+            raise InputError(f"{place}: token id {max(ids)} is beyond the model's embeddings. Check tokenizer.path.")
+        return ids
+
+
+def _rows(source: Located, cache: Path, unread: Unread) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any]]]:
+    """Of plain text, each line that is not blank; of Megatron files, each document."""
+    if source.container == "text":
+        for file in source.files:
+            for number, line in enumerate(text_lines(file), 1):
+                if line.strip():
+                    yield Document(f"{file}, line {number}", text := line.rstrip("\r\n")), {"text": text}
+    elif source.container == "megatron":
+        store = read_megatron(source.files[0], source.files[1], cache)
+        for number in range(len(store.offsets) - 1):
+            start, stop = store.offsets[np.array([number, number + 1])]
+            ids = store.tokens[start:stop].astype(np.int64)
+            yield Tokens(f"{source.files[0]}, document {number}", ids, None, False), {"input_ids": ids.tolist()}
+    else:
+        items = Items(source, unread=unread, needs_answers=False)
+        for item in items:
+            yield item, items.fields
+
+
+def _answer_column(fields: dict[str, Any], place: str) -> str:
+    row = by_name(fields, place)
+    value = next((row[name] for name in ANSWER_COLUMNS if row.get(name, "") != ""), "")
+    if isinstance(value, str | int | float):
+        return as_text(value, place) if value == value else ""
+    return json.dumps(value, ensure_ascii=False, default=str)

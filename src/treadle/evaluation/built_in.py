@@ -1,0 +1,79 @@
+"""The built-in task metrics. Each reads one value from a reply and from its reference, and compares the two."""
+
+import json
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from itertools import islice
+from typing import Any, NamedTuple
+
+MOST_JSON_STARTS = 100  # brackets in a reply that are tried, so that time stays linear in its length
+
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}][$€£]?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>[1-9]\d*))?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+
+
+def _number(text: str) -> tuple[str, Decimal]:
+    """Tagged, as in Python 1 equals True."""
+    return "number", Decimal(text)
+
+
+_JSON = json.JSONDecoder(parse_int=_number, parse_float=_number)
+
+
+class BuiltIn(NamedTuple):
+    read: Callable[[str], Any]  # None if the text has no such value
+    what: str
+    agrees: Callable[[Any, Any], bool] = operator.eq
+
+    def __call__(self, completions: list, references: list[str]) -> list[float]:
+        replies = (self.value(each if isinstance(each, str) else each[-1]["content"]) for each in completions)
+        return [
+            float(reply is not None and self.agrees(reply, self.value(reference)))
+            for reply, reference in zip(replies, references, strict=True)
+        ]
+
+    def value(self, text: str) -> Any:
+        return self.read(text.rpartition("</think>")[2])
+
+
+def _words(text: str) -> str | None:
+    return " ".join(text.split()) or None
+
+
+def _last_number(text: str) -> Decimal | None:
+    found = [*_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",")))]
+    if not found:
+        return None
+    value = Decimal(("-" if found[-1]["minus"] else "") + found[-1]["digits"].replace(",", ""))
+    return value / Decimal(divisor) if (divisor := found[-1]["divisor"]) else value
+
+
+def _first_json(text: str) -> list | None:
+    """The whole text's value, or else the first object or list within it. It comes in a list, as it may be null."""
+    with suppress(ValueError, RecursionError, ArithmeticError):
+        return [_JSON.decode(text)]
+    position = 0
+    for start in islice(re.finditer(r"[{\[]", text), MOST_JSON_STARTS):
+        if start.start() >= position:  # or a part of a broken value would pass for the whole
+            try:
+                return [_JSON.raw_decode(text, start.start())[0]]
+            except json.JSONDecodeError as error:
+                position = error.pos
+            except (RecursionError, ArithmeticError):
+                break
+    return None
+
+
+BUILT_IN = {
+    "exact_match": BuiltIn(_words, "text"),
+    "contains": BuiltIn(_words, "text", operator.contains),
+    "final_number": BuiltIn(_last_number, "number"),
+    "json_match": BuiltIn(_first_json, "JSON"),
+}

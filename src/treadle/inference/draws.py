@@ -1,0 +1,79 @@
+"""Choosing each sequence's next token from its logits, with random numbers of its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import InputError
+from treadle.types import to_device
+
+NO_TOKEN = -1  # for logits that are not numbers
+LIKELY_NUCLEUS = 512  # tokens; sorting a whole vocabulary takes a CPU as long as a small model's forward pass
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    stop: tuple[str, ...] = ()  # a reply ends before the first of these
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1 or not 0 <= self.temperature < math.inf:
+            raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
+        if not 0 < self.top_p <= 1 or self.top_k < 0:
+            raise InputError("--top-p must be above 0 and at most 1, and top_k at least 0.")
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise InputError("A stop string must be text, and not empty.")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature <= 1e-5
+
+
+def choose(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator]) -> Tensor:
+    """A token for each row of logits.
+
+    Gumbel-max picks one of about √V groups of tokens, and then a token within it. That is exact, and rounding changes
+    the outcome hundreds of times less often than in a cumulative sum. It also takes so few random numbers that the
+    host can draw them, which makes them the same on any device.
+    """
+    if sampling.is_greedy:
+        best, tokens = logits.max(-1)
+        return tokens.where(best.isfinite(), NO_TOKEN)
+    logits = _truncated(logits.float() / sampling.temperature, sampling)
+    width = math.isqrt(logits.shape[1] - 1) + 1
+    grouped = nn.functional.pad(logits, (0, -logits.shape[1] % width), value=-math.inf).unflatten(1, (-1, width))
+    drawn = np.array([generator.gumbel(size=2 * width) for generator in generators], np.float32)
+    noise = to_device(torch.from_numpy(drawn), logits.device)
+    best, group = (grouped.logsumexp(-1) + noise[:, : grouped.shape[1]]).max(-1)
+    members = grouped[torch.arange(len(group), device=group.device), group]
+    return (group * width + (members + noise[:, width:]).argmax(-1)).where(best.isfinite(), NO_TOKEN)
+
+
+def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Top-k and then top-p, as in transformers. Tokens that tie with the last one kept are kept too."""
+    size = logits.shape[1]
+    if 0 < sampling.top_k < size:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
+    if sampling.top_p == 1:
+        return logits
+    total = logits.logsumexp(-1, True)
+
+    def least_kept(largest: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+        """Also whether `largest` were too few."""
+        short = ((largest - total).exp().cumsum(-1) < sampling.top_p).sum(-1, True)
+        return largest.gather(1, short.clamp(max=largest.shape[1] - 1)), short[:, 0] == largest.shape[1]
+
+    if not logits.is_cpu or size <= LIKELY_NUCLEUS:
+        least = least_kept(logits.sort(descending=True).values, total)[0]
+    else:
+        least, is_wide = least_kept(logits.topk(LIKELY_NUCLEUS).values, total)
+        # numpy sorts with vector instructions, ten times as fast as torch.
+        least[is_wide] = least_kept(-torch.from_numpy(np.sort(-logits[is_wide].numpy())), total[is_wide])[0]
+    return logits.masked_fill(logits < least, -math.inf)

@@ -1,0 +1,153 @@
+"""Continuous batching: which sequences run in each forward pass, and where each lies in the KV cache."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.model.kv_cache import Span
+
+FIRST_ROOM = 256  # tokens of reply for which slots are set aside; a longer one moves, to twice the room each time
+SHORTEST_SHARED = 4  # tokens
+SLACK = 1.15  # the cache may be this much larger than its ranges, for the gaps between them
+
+
+@dataclass(eq=False)
+class Place:
+    """A range of the cache."""
+
+    first_tokens: np.ndarray  # those that were known when it was taken
+    start: int
+    size: int
+    row: int
+    filled: int = 0
+    donor: "Place | None" = None  # from which its first `shared` tokens are yet to be copied
+    shared: int = 0
+
+
+@dataclass(eq=False)
+class Sequence:
+    number: int
+    tokens: list[int]  # the prompt, and the reply so far
+    prompt_length: int
+    longest: int
+    generator: np.random.Generator
+    ended: bool = False  # by itself, at a stop token or string
+    place: Place | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.ended or len(self.tokens) >= self.longest
+
+
+class Scheduler:
+    """A new sequence copies the longest prefix that it shares with another, once that one has computed it. A recurrent
+    state has no earlier versions, so there the other must not have passed that point, and waits at it."""
+
+    def __init__(self, rows: int, most_slots: int, step_tokens: int, is_recurrent: bool) -> None:
+        self._most_slots, self._step_tokens, self._is_recurrent = most_slots, step_tokens, is_recurrent
+        self._free_rows = list(range(rows))
+        self._running: dict[Sequence, Place] = {}
+        self._outgrown: deque[Sequence] = deque()  # waiting for a larger place
+        self._places: list[Place] = []  # oldest first; some are only kept to be copied from
+        self.slots = 0  # that the cache must have
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running and not self._outgrown
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Start a sequence, if there is room."""
+        if self._outgrown or not self._free_rows or not self._place(sequence, self._free_rows[-1]):
+            return False
+        self._free_rows.pop()
+        return True
+
+    def copies(self) -> Iterator[list[tuple[Span, Span]]]:
+        """The copies that are due, in rounds, since one may be of another."""
+        while due := [
+            (place.donor, place)
+            for place in self._running.values()
+            if place.donor and place.donor.filled >= place.shared
+        ]:
+            yield [(Span(a.start, a.row, b.shared, 0), Span(b.start, b.row, b.shared, 0)) for a, b in due]
+            for _, place in due:
+                place.filled, place.donor = place.shared, None
+
+    def next_pass(self) -> list[tuple[Sequence, Span]]:
+        """A token of each sequence that is replying, then as much of the prompts as a pass takes."""
+        pauses: dict[Place, int] = {}
+        for place in self._running.values() if self._is_recurrent else ():
+            if place.donor:
+                pauses[place.donor] = min(place.shared, pauses.get(place.donor, place.shared))
+        singles, prompts, room = [], [], self._step_tokens
+        for sequence, place in self._running.items():
+            new = 0 if place.donor else pauses.get(place, len(sequence.tokens)) - place.filled
+            if new == 1:
+                singles.append((sequence, Span(place.start, place.row, place.filled, 1)))
+            elif new and room > 1:
+                prompts.append((sequence, Span(place.start, place.row, place.filled, min(new, room))))
+                room -= new
+        # The recurrence pads each span to a chunk, which would be most of the work of a mixed pass.
+        return prompts if prompts and self._is_recurrent else singles + prompts
+
+    def advance(self, passed: list[tuple[Sequence, Span]]) -> None:
+        """After a pass, once its tokens have been appended."""
+        for sequence, span in passed:
+            place = self._running[sequence]
+            place.filled += span.new
+            if sequence.is_done:
+                self._free_rows.append(self._running.pop(sequence).row)
+            elif place.filled == place.size:
+                self._outgrown.append(sequence)
+                del self._running[sequence]
+        self._release()
+        while (first := self._outgrown[0] if self._outgrown else None) and first.place:
+            if not self._place(first, first.place.row):
+                break
+            self._outgrown.popleft()
+
+    def _release(self) -> None:
+        kept = {each for place in self._running.values() for each in (place, place.donor)}
+        kept |= {sequence.place for sequence in self._outgrown}
+        kept |= set(() if self._is_recurrent else self._places[-1:])  # the next prompt is likely to begin as this one
+        self._places = [place for place in self._places if place in kept]
+
+    def _place(self, sequence: Sequence, row: int) -> bool:
+        known = len(sequence.tokens)
+        size = min(sequence.longest, known + max(FIRST_ROOM, known - sequence.prompt_length)) - 1
+        while (start := self._gap(size)) is None:
+            if self._running:
+                return False
+            self._places.pop()  # whoever needed it computes it again
+        place = Place(np.array(sequence.tokens), start, size, row)
+        if sequence.place in self._places:
+            place.donor, place.shared = sequence.place, known - 1
+        else:
+            place.donor, place.shared = self._best_donor(place.first_tokens[:-1])
+        self._running[sequence] = sequence.place = place
+        self._places.append(place)
+        if start + size > self.slots:  # by more than is needed, since growing copies the cache
+            is_first_batch = not any(each.filled for each in self._places)
+            self.slots = max(start + size, 0 if is_first_batch else min(int(SLACK * self.slots), self._most_slots))
+        return True
+
+    def _gap(self, size: int) -> int | None:
+        end = 0
+        for place in sorted(self._places, key=lambda place: place.start):
+            if place.start - end >= size:
+                return end
+            end = place.start + place.size
+        may_grow_to = min(self._most_slots, SLACK * (size + sum(place.size for place in self._places)))
+        return end if not self._places or end + size <= max(self.slots, may_grow_to) else None
+
+    def _best_donor(self, tokens: np.ndarray) -> tuple[Place | None, int]:
+        donor, most = None, SHORTEST_SHARED - 1
+        for place in self._places:
+            length = min(len(tokens), len(place.first_tokens) - self._is_recurrent)
+            differs = tokens[:length] != place.first_tokens[:length]
+            common = int(differs.argmax()) if differs.any() else length
+            if common > most and not (self._is_recurrent and common < max(place.filled, place.shared)):
+                donor, most = place, common
+        return donor, most if donor else 0

@@ -1,0 +1,66 @@
+"""The self-check of generation: through the KV cache, a small copy must give the logits of its own forward pass."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.errors import first_line
+from treadle.model import device_check, small_copy
+from treadle.model.kv_cache import CacheStep, KvCache, Span
+from treadle.model.predictions import Predictions
+from treadle.recipe import Recipe
+from treadle.types import Batch
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+LENGTH = 12
+STARTS = (LENGTH + 3, 1)  # of two sequences, apart and out of order in the cache
+PASSES = [{0: 7}, {0: 1, 1: 3}, {0: 1, 1: 6}, {0: 1, 1: 1}, {1: 1, 0: 1}]  # new tokens, by sequence
+TOLERANCE = 1e-3
+
+
+def takes_cache(config: Any, trust_remote_code: bool, device: torch.device, dtype: torch.dtype) -> bool:
+    """For an architecture that takes packed examples."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            reason = _difference(config, trust_remote_code, device, dtype)
+    except Exception as error:  # any architecture, or a kernel that this device lacks
+        reason = f"fails ({first_line(error):.120})"
+    if reason:
+        log.warning("Using transformers' generate, one prompt at a time: in the self-check, the KV cache %s.", reason)
+    return not reason
+
+
+def _difference(config: Any, trust_remote_code: bool, device: torch.device, dtype: torch.dtype) -> str | None:
+    recipe = Recipe().replace({"model.trust_remote_code": trust_remote_code})
+    model, ids = device_check.small_model(config, recipe, dtype), torch.randint(1, small_copy.VOCABULARY, (2, LENGTH))
+
+    def own_logits(device: torch.device, dtype: torch.dtype) -> Tensor:
+        positions, lengths = torch.arange(LENGTH).repeat(2), (LENGTH, LENGTH)
+        batch = Batch(ids.flatten(), positions, torch.arange(2 * LENGTH), ids.flatten(), lengths, lengths)
+        own = device_check.small_trainee(model, recipe, device, dtype).module
+        return own(batch.to(device), _logits)["logits"].view(2, LENGTH, -1)
+
+    exact = own_logits(CPU, torch.float32)
+    rounded = exact if (device, dtype) == (CPU, torch.float32) else own_logits(device, dtype)
+    fast = device_check.small_trainee(model, recipe, device, dtype, packed=True).module
+    (cache := KvCache(device, 2)).reserve(max(STARTS) + LENGTH)
+    past, actual = [0, 0], torch.zeros_like(exact)
+    for counts in PASSES:
+        step = CacheStep(cache, [Span(STARTS[row], row, past[row], new) for row, new in counts.items()])
+        tokens = [token for row, new in counts.items() for token in ids[row, past[row] : past[row] + new].tolist()]
+        for row, logits in zip(counts, fast(step.batch(tokens), _logits, cache=step)["logits"], strict=True):
+            past[row] += counts[row]
+            actual[row, past[row] - 1] = logits
+    made = actual.any(-1)
+    rounding, error = ((each - exact)[made].norm() / exact[made].norm() for each in (rounded, actual))
+    is_close = error <= TOLERANCE + device_check.ROUNDING_FACTOR * rounding
+    return None if is_close else f"changes the logits by {error:.1%}"
+
+
+def _logits(predictions: Predictions) -> dict[str, Tensor]:
+    return {"logits": predictions.with_logits(lambda logits: logits(slice(None)).float().cpu())}

@@ -1,0 +1,200 @@
+"""The KV cache of generation, and attention over it.
+
+Each layer has one pool of slots, and a sequence holds a range of them. Ranges are whole, not paged, because that is
+what the flash kernel reads on torch 2.11.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.model.cpu import kernels
+from treadle.types import Batch, to_device
+
+MOST_SCORES = 1 << 24  # that exist at one time, where no fused kernel takes them
+
+
+class Span(NamedTuple):
+    """What one forward pass adds to one sequence."""
+
+    start: int  # the first slot of its range
+    row: int  # of the recurrent layers' states
+    past: int  # tokens that the cache already has
+    new: int
+
+
+class Scoring(NamedTuple):
+    """How a layer turns products of queries and keys into weights."""
+
+    scale: float
+    window: int
+    chunk: int  # the size of the chunks within which it attends, or 0
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class KvCache:
+    """Layers get their tensors when they first run, in that order, so nothing need be known of the architecture."""
+
+    def __init__(self, device: torch.device, rows: int) -> None:
+        self.device, self.rows, self.slots = device, rows, 0
+        self.pools: list[Tensor] = []  # [slots, heads, size]: keys and values in turn
+        self.states: list[Tensor] = []  # [rows, ...]
+
+    def reserve(self, slots: int) -> None:
+        if slots > self.slots:
+            before, self.slots = self.slots, slots
+            for number in range(len(self.pools)):  # one at a time, so that only one exists twice
+                grown = self.new_pool(self.pools[number])
+                grown[:before] = self.pools[number]
+                self.pools[number] = grown
+
+    def new_pool(self, like: Tensor) -> Tensor:
+        heads, size = like.shape[1:]
+        if like.is_cpu:  # a thread reads one head of a range, which so lies in one piece
+            return like.new_empty(heads, self.slots, size).transpose(0, 1)
+        return like.new_empty(self.slots, heads, size)
+
+    def copy(self, pairs: Sequence[tuple[Span, Span]]) -> None:
+        """Give each pair's second sequence its `past` from the first."""
+        slots = [np.concatenate([pair[side].start + np.arange(pair[1].past) for pair in pairs]) for side in (0, 1)]
+        rows = [np.array([pair[side].row for pair in pairs]) for side in (0, 1)]
+        for tensors, places in ((self.pools, slots), (self.states, rows)):
+            source, target = to_device(torch.from_numpy(np.stack(places)), self.device)
+            for tensor in tensors:
+                tensor[target] = tensor[source]
+
+
+class CacheStep:
+    """The cache as one forward pass sees it. Spans of one token come first."""
+
+    def __init__(self, cache: KvCache, spans: Sequence[Span]) -> None:
+        self._cache, self._spans = cache, spans
+        self._starts, self._rows, self._past, self._new = np.array(spans).T
+        self._singles = int((self._new == 1).sum())
+        assert (self._new[: self._singles] == 1).all() and (self._starts + self._past + self._new).max() <= cache.slots
+        offsets = np.concatenate([[0], self._new.cumsum()])
+        positions = np.arange(offsets[-1]) + (self._past - offsets[:-1]).repeat(self._new)
+        self.offsets, self.positions = self._on_device(offsets), self._on_device(positions)
+        self._slots = self._on_device(positions + self._starts.repeat(self._new))
+        self._pools_used = self._states_used = 0
+        self._bounds: dict[tuple[int, int], Tensor] = {}
+
+    def batch(self, ids: list[int]) -> Batch:
+        """The spans' tokens, with a target after each span. What those targets are is not yet known."""
+        tokens, lasts, lengths = self._on_device(np.array(ids)), self.offsets[1:] - 1, tuple(self._new.tolist())
+        return Batch(tokens, self.positions, lasts, torch.zeros_like(lasts), lengths, (1,) * len(lengths))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """Store k and v, and attend to all that each sequence has. All are [tokens, heads, size]."""
+        keys, values = self._stored(k.to(v.dtype)), self._stored(v)
+        if self._takes_flash(q, v, scoring):
+            return self._flash(q.to(v.dtype), keys, values, scoring)
+        outputs, done = [], self._singles
+        if done:
+            outputs.append(self._attend_singles(q[:done], keys, values, scoring))
+        for start, _, past, new in self._spans[self._singles :]:
+            tile = max(1, MOST_SCORES // (q.shape[1] * (past + new)))
+            for first in range(0, new, tile):
+                rows = slice(done + first, done + min(first + tile, new))
+                low, high = int(_earliest(past + first, scoring)), past + rows.stop - done
+                places, positions = torch.arange(low, high, device=q.device), self.positions[rows, None]
+                visible = (places <= positions) & (places >= _earliest(positions, scoring))
+                seen = slice(start + low, start + high)
+                outputs.append(_plain(q[None, rows], keys[None, seen], values[None, seen], visible[None], scoring)[0])
+            done += new
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """What the next recurrent layer remembers of each sequence. `keep` must follow."""
+        cache = self._cache
+        if self._states_used == len(cache.states):
+            cache.states.append(torch.zeros(cache.rows, *shape, dtype=dtype, device=cache.device))
+        rows, past = self._rows_and_past
+        return cache.states[self._states_used][rows].masked_fill_((past == 0).view(-1, *[1] * len(shape)), 0)
+
+    def keep(self, state: Tensor) -> None:
+        self._cache.states[self._states_used][self._rows_and_past[0]] = state
+        self._states_used += 1
+
+    @cached_property
+    def _rows_and_past(self) -> Tensor:
+        return self._on_device(np.stack([self._rows, self._past]))
+
+    def _stored(self, new: Tensor) -> Tensor:
+        pools = self._cache.pools
+        if self._pools_used == len(pools):
+            pools.append(self._cache.new_pool(new))
+        self._pools_used += 1
+        return pools[self._pools_used - 1].index_copy_(0, self._slots, new)
+
+    def _attend_singles(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        starts, past = self._starts[: len(q)], self._past[: len(q)]
+        if (kind := (scoring.window, scoring.chunk)) not in self._bounds:
+            self._bounds[kind] = self._on_device(np.stack([starts + _earliest(past, scoring), starts + past]))
+        firsts, lasts = self._bounds[kind]
+        if kernels.can_take(q, values):
+            how = scoring.sinks, scoring.scale, scoring.softcap or 0
+            return kernels.cached_attention(q, keys, values, firsts, lasts, *how)
+        longest, outputs = int((past - _earliest(past, scoring)).max()) + 1, []
+        at_once = max(1, 4 * MOST_SCORES // (longest * keys[0].numel()))  # since their keys are gathered
+        for rows in (slice(first, first + at_once) for first in range(0, len(q), at_once)):
+            slots = firsts[rows, None] + torch.arange(longest, device=q.device)
+            # An unwritten slot may hold NaN, which no mask would hide.
+            visible, slots = slots <= lasts[rows, None], slots.minimum(lasts[rows, None])
+            outputs.append(_plain(q[rows, None], keys[slots], values[slots], visible[:, None], scoring)[:, 0])
+        return torch.cat(outputs)
+
+    def _takes_flash(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+        size, is_plain = q.shape[-1], not scoring.softcap and scoring.sinks is None and not scoring.chunk
+        suits = size == v.shape[-1] and size % 8 == 0 and size <= 256 and v.dtype != torch.float32
+        return q.is_cuda and is_plain and suits and self._flash_layout is not None
+
+    @cached_property
+    def _flash_layout(self) -> Tensor | None:
+        if torch.cuda.get_device_capability(self._cache.device) < (8, 0):
+            return None
+        by_sequence = np.append(self._starts, self._cache.slots), np.append(self._past + self._new, 0)
+        return self._on_device(np.stack([np.append(0, self._new.cumsum()), *by_sequence]).astype(np.int32))
+
+    def _flash(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """With `seqused_k`, the keys' offsets are only starts. `varlen_attn` does not pass it on in torch 2.11."""
+        assert self._flash_layout is not None
+        offsets, starts, lengths = self._flash_layout
+        longest = int(self._new.max()), int((self._past + self._new).max())
+        window = {"window_size_left": scoring.window - 1, "window_size_right": 0} if scoring.window else {}
+        return torch.ops.aten._flash_attention_forward(
+            *(q, keys, values, offsets, starts, *longest, 0.0, True, False),
+            scale=scoring.scale,
+            seqused_k=lengths[:-1],
+            **window,
+        )[0]
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(values), self._cache.device)
+
+
+def _earliest(positions: Any, scoring: Scoring) -> Any:
+    """The first position that a query sees, for a number, an array or a tensor."""
+    if scoring.chunk:
+        return positions - positions % scoring.chunk
+    behind = positions + 1 - scoring.window
+    return behind * (behind > 0) if scoring.window else positions * 0
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Attention on [sequences, tokens, heads, size]. `visible` is [sequences, queries, keys]."""
+    queries, shared = q.shape[1], k.shape[2]
+    grouped = (q * scoring.scale).to(k.dtype).unflatten(2, (shared, -1)).permute(0, 2, 3, 1, 4).flatten(2, 3)
+    scores = (grouped @ k.permute(0, 2, 3, 1)).unflatten(2, (-1, queries)).float()
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    weights = scores.masked_fill_(~visible[:, None, None], -torch.inf).softmax(-1)
+    if scoring.sinks is not None:
+        weights *= (scores.logsumexp(-1, True) - scoring.sinks.view(shared, -1, 1, 1)).sigmoid()
+    output = weights.to(v.dtype).flatten(2, 3) @ v.transpose(1, 2)
+    return output.unflatten(2, (-1, queries)).flatten(1, 2).transpose(1, 2)

@@ -1,0 +1,150 @@
+"""`treadle sweep`: a run for each point of a grid, and their ranking."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint.run_folder import RunFolder
+from treadle.distributed.supervisor import is_first_rank
+from treadle.errors import InputError, TreadleError, first_line
+from treadle.files import digest
+from treadle.metrics import logs
+from treadle.metrics.records import Line, badness, read_lines
+from treadle.recipe import Recipe
+from treadle.recipe.parsing import Overrides, leaves, merged, parse_overrides
+from treadle.report import write_report
+from treadle.training.launch import train
+
+log = logging.getLogger(__name__)
+
+MOST_RUNS = 1000
+LONGEST_NAME = 100
+# A loss is for each target token of the held-out rows, which these choose.
+CHANGE_THE_MEASURE = ("model.path", "tokenizer", "objective", "data.valid", "data.split", "data.min_valid")
+CHANGE_THE_MEASURE += ("data.loss_on", "data.seq_len", "eval.batches", "eval.metric_rows")
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: dict[str, Any]  # of the keys that are swept
+    output: Path
+    state: str = "not started"  # or finished, paused, or failed with the reason
+    best: Line | None = None  # its best valid line
+
+
+@dataclass(frozen=True)
+class Ranking:
+    by: str  # `eval.best`
+    trials: list[Trial]  # the best first
+    report: Path | None
+    exit_code: int = 0
+
+
+def sweep(
+    recipe: str | os.PathLike[str],
+    over: Overrides,
+    overrides: Overrides | None = None,
+    *,
+    nproc: int | None = None,
+    restart: bool = False,
+) -> Ranking:
+    """Train `recipe`, a file or a bundled name, with each combination of the values that `over` lists by key. The runs
+    are folders within `output`. The same call again resumes."""
+    axes, common = _axes(over), dict(leaves(parse_overrides(overrides or ())))
+    if both := [key for key in axes if key in common]:
+        raise InputError(f"{both[0]} is both swept and set. Keep one.")
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    first = Recipe.load(recipe, merged(common, points[0]))
+    folder = Path(first.output if "output" in first.stated_keys() else f"{first.output}-sweep").absolute()
+    if RunFolder(folder).is_run:
+        raise InputError(f"{folder} is one run's folder, and a sweep makes several within its output. Set another.")
+    trials = [Trial(point, folder / _name(point)) for point in points]
+    # All are read first, so that a bad value is not found hours in.
+    recipes = [Recipe.load(recipe, merged(common, trial.settings) | _places(first, trial)) for trial in trials]
+    if not all(each.data.valid or each.data.split[1] for each in recipes):
+        raise InputError("A sweep ranks runs by validation. Set data.valid, or give data.split a second share.")
+    speaking = {"speak": is_first_rank(), "info_on_stdout": True}
+    exit_code, by = 0, first.eval.best
+    for number, (trial, own) in enumerate(zip(trials, recipes, strict=True)):
+        with logs.console(**speaking):
+            log.info("\nRun %d of %d: %s", number + 1, len(trials), trial.output.name)
+        try:
+            outcome = train(own, restart=restart, nproc=nproc)
+        except InputError:
+            raise
+        except TreadleError as error:  # a rate that diverges, or a batch that does not fit, is a result too
+            with logs.console(**speaking):
+                log.warning("This run failed, and the sweep goes on: %s", error)
+            trials[number] = replace(trial, state=f"failed: {first_line(error)}")
+            continue
+        trials[number] = replace(trial, state="finished" if outcome.finished else "paused")
+        if outcome.paused_by.startswith("SIG"):
+            exit_code = outcome.exit_code
+            break
+    trials = sorted(
+        (replace(trial, best=_best_line(trial.output, by)) for trial in trials),
+        key=lambda trial: (badness(trial.best, by), trial.best["loss"]) if trial.best else (math.inf, math.inf),
+    )
+    with logs.console(**speaking):
+        if changed := [key for key in axes if key.startswith(CHANGE_THE_MEASURE)] if by == "loss" else []:
+            log.warning("%s changes what the loss measures, so the ranking may mislead.", changed[0])
+        report = _report(trials, folder) if is_first_rank() else None
+    return Ranking(by, trials, report, exit_code or int(all(trial.state.startswith("failed") for trial in trials)))
+
+
+def _axes(over: Overrides) -> dict[str, Sequence]:
+    pairs = (
+        over.items() if isinstance(over, Mapping) else [each.popitem() for each in (parse_overrides([t]) for t in over)]
+    )
+    axes: dict[str, Sequence] = {}
+    for key, values in pairs:
+        if not isinstance(values, list | tuple) or not values:
+            raise InputError(f"--over {key} needs a list of values, as in --over 'optim.lr=[1e-4,1e-3]'.")
+        if key in axes or len(set(map(_text, values))) < len(values):
+            raise InputError(f"--over names {key}, or one of its values, twice. Keep one.")
+        if key in ("output", "eval.best", "log.dir", "log.name"):
+            raise InputError(f"{key} can't be swept. Set it once, as {key}=VALUE.")
+        axes[key] = values
+    if not axes:
+        raise InputError("Name a key to sweep, as in --over 'optim.lr=[1e-4,1e-3]'.")
+    if (size := math.prod(map(len, axes.values()))) > MOST_RUNS:
+        raise InputError(f"The grid has {size:,} runs, and the limit is {MOST_RUNS:,}. Sweep fewer values.")
+    return axes
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _name(point: dict[str, Any]) -> str:
+    """It depends on the point alone, so a grid can grow or be listed in another order."""
+    exact = "_".join(f"{key}-{_text(value).strip(chr(34))}" for key, value in sorted(point.items()))
+    plain = re.sub(r"[^a-z0-9._-]+", "-", exact.lower())[:LONGEST_NAME].rstrip("-.")
+    return plain if plain == exact else f"{plain}_{digest(point)[:8]}"
+
+
+def _places(recipe: Recipe, trial: Trial) -> dict[str, Any]:
+    places: dict[str, Any] = {"output": str(trial.output)}
+    places |= {"log.dir": str(Path(recipe.log.dir) / trial.output.name)} if recipe.log.dir else {}
+    return places | ({"log.name": f"{recipe.log.name}/{trial.output.name}"} if recipe.log.name else {})
+
+
+def _best_line(output: Path, by: str) -> Line | None:
+    lines = [line for line in read_lines(RunFolder(output).metrics) if line["split"] == "valid" and line["step"]]
+    return min(lines, key=lambda line: badness(line, by), default=None)
+
+
+def _report(trials: list[Trial], folder: Path) -> Path | None:
+    begun = [trial.output for trial in trials if RunFolder(trial.output).metrics.exists()]
+    try:
+        return write_report(begun, RunFolder(folder).comparison) if begun else None
+    except TreadleError as error:
+        log.warning("No report could be written: %s", error)
+        return None
