@@ -100,6 +100,24 @@ def test_the_tuned_path_at_sizes_that_its_kernels_take(name, changes, compile, r
     assert_same_run(finetune(common | on_gpu).output, finetune(common).output, 0.05)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "qwen3_5_text"])
+def test_the_sampler(name, precision, tiny_model, pairs):
+    """Rounding may change a token in bf16, and with it the rest of that reply."""
+    prompts, settings = (
+        [pair["question"] for pair in pairs],
+        {"max_tokens": 4, "temperature": 1, "top_p": 0.95, "seed": 0},
+    )
+    expected = treadle.load(tiny_model(name), ["train.device=cpu", "train.precision=fp32"]).generate(
+        prompts, **settings
+    )
+    model = treadle.load(
+        tiny_model(name), [f"train.device={DEVICE}", f"train.precision={precision}", "eval.micro_batch=20"]
+    )
+    same = sum(map(str.__eq__, model.generate(prompts, **settings), expected))
+    assert same >= len(prompts) * (1 if precision == "fp32" else 0.5)
+
+
 def test_qlora(finetune, tmp_path):
     pytest.importorskip("bitsandbytes", reason="`make gpu-wheels` can leave it out")
     model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)

@@ -1,13 +1,10 @@
 import os
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 import torch
 
 from treadle import hardware
-from treadle.recipe import Recipe
-from treadle.training import samples
 
 ON = "expandable_segments:True"
 
@@ -99,19 +96,3 @@ def test_host_memory_is_within_every_cgroups_limit(case, tmp_path, monkeypatch):
 def test_mps_gets_what_metal_recommends(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1234)
     assert hardware.memory_bytes(torch.device("mps")) == 1234
-
-
-@pytest.mark.parametrize(
-    ("host", "free", "cached", "loads"),
-    [(12_000, 3000, 0, True), (12_000, 1000, 2000, True), (12_000, 2000, 0, False), (11_000, 3000, 0, False)],
-)
-def test_samples_need_room_on_the_host_and_on_the_gpu(host, free, cached, loads, monkeypatch):
-    monkeypatch.setattr(hardware, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(hardware, "available_host_memory", lambda: host)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 80_000))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 50_000 + cached)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 50_000)
-    monkeypatch.setattr(samples, "Saved", Mock())
-    monkeypatch.setattr(samples, "Generator", generator := Mock())
-    samples.make_samples(None, Recipe().replace({"output": "run", "log.samples": []}), parameters=1000)
-    assert generator.called == loads

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 from wandb.proto.wandb_internal_pb2 import Record
 
 import treadle
-from tests.helpers import arguments, column
+from tests.helpers import arguments, column, write_jsonl
 from treadle.metrics.trackers import TensorBoard
 
 SCRIPT = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
@@ -74,6 +74,31 @@ def test_the_report_in_a_browser(cli, pretrain, text, tmp_path):
             assert page.evaluate("() => window.ran") is None and not problems
         assert page.locator(".sample").count() == 3
         assert "optim.lr\t0.005\t0.001" in page.inner_text("#differences")
+
+
+def test_metrics_and_replies_in_a_browser(finetune, pairs, tmp_path, monkeypatch):
+    def right(id):
+        return [each % 2 == 0 for each in id]
+
+    monkeypatch.setattr("treadle.inference.sampler.Sampler.text_after", lambda *_: f"I say {SCRIPT}")
+    rows = [{"question": f"{number} {SCRIPT}", "answer": f"Say {SCRIPT}", "id": number} for number in range(4)]
+    settings = {"data.valid": write_jsonl(tmp_path / 'a"b.jsonl', rows), "eval.max_tokens": 2, "eval.every": 3}
+    output = finetune(settings, metrics=[right]).output
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto((output / "report.html").as_uri())
+        page.wait_for_function("() => document.querySelectorAll('.chart .scatterlayer').length == 6")
+        drawn = page.evaluate("() => document.querySelector('.chart').data[0]")
+        assert (drawn["x"], drawn["y"]) == ([0, 3, 6], [0.5] * 3)
+        assert drawn["error_y"]["array"] == column(output, "right_stderr", "valid")
+        cells = page.locator(".replies td > div").all_text_contents()
+        assert cells == [f"{start} {SCRIPT}" for number in (1, 3, 0, 2) for start in (number, "Say", "I say", "I say")]
+        assert page.evaluate("() => window.ran") is None
+        chart = page.locator("section", has_text="Loss").first
+        toolbar, legend = (chart.locator(part).bounding_box() for part in (".modebar", ".legend"))
+        assert toolbar["y"] + toolbar["height"] <= legend["y"]
+        ticks = page.locator("section", has_text="Speed").locator(".ytick").all_text_contents()
+        assert len(ticks) > 2 and all(tick.replace(",", "").isdecimal() for tick in ticks)
 
 
 def test_a_report_counts_torn_lines_and_replaces_only_reports(pretrain, tmp_path):

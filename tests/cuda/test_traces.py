@@ -123,6 +123,28 @@ def test_this_years_families_take_the_fast_path(model, path, trace, record_prope
     assert len({step["graphs"] for step in result["steps"]}) == 1
 
 
+@pytest.mark.parametrize(
+    ("model", "settings", "options"),
+    [
+        ("llama-8b", {}, {"gib": 24}),
+        ("llama-1b", METHODS["full"], {"drawing": {"temperature": 1, "top_p": 0.9, "top_k": 50}}),
+        ("llama-1b", METHODS["full"] | {"parallel.backend": "fsdp"}, {"ranks": 8}),
+        ("llama-1b", METHODS["full"] | {"ternary.schedule": "constant"}, {}),
+        ("gemma2-2b", {}, {"gib": 16}),
+        *((name, {}, {}) for name in FAMILIES),
+    ],
+    ids=str,
+)
+def test_replies_during_validation(model, settings, options, trace, record_property):
+    judged = {"eval.metrics": "contains", "eval.max_tokens": 8, "data.pack": True}
+    result = trace(FAMILIES.get(model, model), EAGER | judged | settings, ragged=True, **options)
+    passes = result["passes"]
+    record_property("passes", passes)
+    assert {each["syncs"] for each in passes} == {1} and "ran out of memory" not in result["log"]
+    assert all(each["fp32_flops"] <= each["half_flops"] * (0.05 if model == "qwen3_5" else 0) for each in passes)
+    assert max(each["sequences"] for each in passes) == 256 // options.get("ranks", 1)
+
+
 def test_rows_of_untrained_tokens(trace, record_property):
     result = trace("llama-8b", PATHS["regions"] | {"lora.train_tokens": "<|im_end|>"}, gib=40)
     assert_planned(result, record_property)

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,10 +30,11 @@ from treadle import hardware
 from treadle.backends.ddp import Ddp
 from treadle.distributed import joining
 from treadle.distributed.ranks import Ranks
-from treadle.model import assembly, device_check
+from treadle.inference.sampler import Sampler
+from treadle.model import assembly, cache_check, device_check
 from treadle.model.weights import build_empty
 from treadle.planning.memory import RUNTIME_BYTES
-from treadle.training import run
+from treadle.training import run, samples
 
 COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
 COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops")
@@ -85,9 +87,32 @@ def write_inputs(folder, config, ragged, tokens):
     return helpers.write_jsonl(folder / "data.jsonl", rows)
 
 
-def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, ragged=False, steps=2, build=False):
-    """`gib` is what the plan is told. `build` has Triton build each kernel, and the self-check run."""
-    found = {"steps": []}
+def trace(
+    patch,
+    folder,
+    config,
+    settings,
+    gib=80,
+    capacity_gib=None,
+    ranks=1,
+    ragged=False,
+    steps=2,
+    build=False,
+    drawing=None,
+):
+    """`gib` is what the plan is told. `build` has Triton build each kernel, and the self-check run.
+    `drawing` changes how validation's replies are sampled."""
+    found = {"steps": [], "passes": []}
+
+    def counted_pass(sampler, cache, spans, sampling, take=Sampler._pass):
+        before = list(COUNTS)
+        tokens = take(sampler, cache, spans, replace(sampling, **drawing or {}))
+        found["passes"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
+        found["passes"][-1] |= {
+            "sequences": len(spans),
+            "cache": sum(each.nbytes for each in cache.pools + cache.states),
+        }
+        return tokens
 
     def counting(*arguments, steps_of=run.train_steps, **options):
         before = list(COUNTS)
@@ -112,6 +137,8 @@ def trace(patch, folder, config, settings, gib=80, capacity_gib=None, ranks=1, r
 
     patch.setattr(run, "train_steps", counting)
     patch.setattr(run, "build", planned)
+    patch.setattr(Sampler, "_pass", counted_pass)
+    patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
     patch.setattr(joining, "joined", lambda *_: twins(ranks))
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
     patch.setattr(assembly, "_pretrained", blank_model)

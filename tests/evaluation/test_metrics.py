@@ -76,8 +76,9 @@ def mine(tmp_path):
 def test_the_command_gives_means_and_standard_errors(cli, tiny_model, pairs, mine, tmp_path):
     replies = treadle.load(tiny_model(), FP32).generate([pair["question"] for pair in pairs[:10]], max_tokens=5)
     rows = [
-        pair | ({"answer": reply} if number < 3 else {}) for number, (pair, reply) in enumerate(zip(pairs, replies))
-    ]  # noqa: B905
+        pair | ({"answer": reply} if number < 3 else {})
+        for number, (pair, reply) in enumerate(zip(pairs, replies, strict=False))
+    ]
     command = "eval", tiny_model(), "--data", write_jsonl(tmp_path / "rows.jsonl", rows), *FP32
     judged = *command, "--metric", "exact_match", "--metric", f"{mine}:length", "--max-tokens", 5
     found, lengths = json.loads(cli(*judged, "--json")[1]), np.array([len(reply) for reply in replies])

@@ -253,7 +253,8 @@ def test_every_pass_finds_its_own_past_in_the_cache(requests, rows, most_slots, 
             for pairs in plan.copies():
                 slots |= {b.start + at: slots[a.start + at] for a, b in pairs for at in range(b.past)}
                 states |= {b.row: states[a.row] for a, b in pairs}
-            assert (spans := plan.next_pass()) and len(spans) <= rows
+            spans = plan.next_pass()
+            assert 0 < len(spans) <= rows
             for each, (start, row, past, new) in spans:
                 assert [slots[start + at] for at in range(past)] == [each.tokens[: at + 1] for at in range(past)]
                 assert not is_recurrent or not past or states[row] == each.tokens[:past]

@@ -5,9 +5,10 @@ import operator
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 MOST_JSON_STARTS = 100  # brackets in a reply that are tried, so that time stays linear in its length
 
@@ -27,7 +28,8 @@ def _number(text: str) -> tuple[str, Decimal]:
 _JSON = json.JSONDecoder(parse_int=_number, parse_float=_number)
 
 
-class BuiltIn(NamedTuple):
+@dataclass(frozen=True)
+class BuiltIn:
     read: Callable[[str], Any]  # None if the text has no such value
     what: str
     agrees: Callable[[Any, Any], bool] = operator.eq

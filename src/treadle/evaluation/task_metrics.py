@@ -147,9 +147,9 @@ class Judge:
                 for name, value in own.items():
                     scores[name] += [] if value is None else [value]
                 count, tokens, truncated = count + 1, tokens + len(reply.ids), truncated + (not reply.ended)
-        for name, values in scores.items():
-            if len(values) < count:
-                log.info("%s skipped %d of %d rows.", name, count - len(values), count)
+        for name, given in scores.items():
+            if len(given) < count:
+                log.info("%s skipped %d of %d rows.", name, count - len(given), count)
         return Verdict(
             {name: statistics.fmean(values) if values else None for name, values in scores.items()},
             {name: statistics.stdev(each) / len(each) ** 0.5 if each[1:] else None for name, each in scores.items()},

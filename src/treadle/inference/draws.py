@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.errors import InputError
 from treadle.types import to_device
@@ -46,23 +46,26 @@ def choose(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Ge
     if sampling.is_greedy:
         best, tokens = logits.max(-1)
         return tokens.where(best.isfinite(), NO_TOKEN)
-    logits = _truncated(logits.float() / sampling.temperature, sampling)
-    width = math.isqrt(logits.shape[1] - 1) + 1
-    grouped = nn.functional.pad(logits, (0, -logits.shape[1] % width), value=-math.inf).unflatten(1, (-1, width))
+    size, best = logits.shape[1], logits.amax(-1, True)
+    width = math.isqrt(size - 1) + 1
+    grouped = logits.new_empty(len(logits), -(-size // width), width, dtype=torch.float32)
+    grouped.flatten(1)[:, size:] = -math.inf
+    _truncate(grouped.flatten(1)[:, :size].copy_(logits).sub_(best).div_(sampling.temperature), sampling)
+    weights = grouped.exp_()
     drawn = np.array([generator.gumbel(size=2 * width) for generator in generators], np.float32)
     noise = to_device(torch.from_numpy(drawn), logits.device)
-    best, group = (grouped.logsumexp(-1) + noise[:, : grouped.shape[1]]).max(-1)
-    members = grouped[torch.arange(len(group), device=group.device), group]
-    return (group * width + (members + noise[:, width:]).argmax(-1)).where(best.isfinite(), NO_TOKEN)
+    group = (weights.sum(-1).log() + noise[:, : weights.shape[1]]).argmax(-1)
+    members = weights[torch.arange(len(group), device=group.device), group]
+    return (group * width + (members.log() + noise[:, width:]).argmax(-1)).where(best[:, 0].isfinite(), NO_TOKEN)
 
 
-def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Top-k and then top-p, as in transformers. Tokens that tie with the last one kept are kept too."""
+def _truncate(logits: Tensor, sampling: Sampling) -> None:
+    """Top-k and then top-p, in place and as in transformers. Tokens that tie with the last one kept are kept too."""
     size = logits.shape[1]
     if 0 < sampling.top_k < size:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
     if sampling.top_p == 1:
-        return logits
+        return
     total = logits.logsumexp(-1, True)
 
     def least_kept(largest: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,4 +79,4 @@ def _truncated(logits: Tensor, sampling: Sampling) -> Tensor:
         least, is_wide = least_kept(logits.topk(LIKELY_NUCLEUS).values, total)
         # numpy sorts with vector instructions, ten times as fast as torch.
         least[is_wide] = least_kept(-torch.from_numpy(np.sort(-logits[is_wide].numpy())), total[is_wide])[0]
-    return logits.masked_fill(logits < least, -math.inf)
+    logits.masked_fill_(logits < least, -math.inf)

@@ -12,6 +12,7 @@ from itertools import chain, islice, tee, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from treadle import hardware
 from treadle.data.encoding import cache_of, content_key
 from treadle.data.prompts import Prompt
 from treadle.data.sources import locate
@@ -87,6 +88,7 @@ def _predict_on_rank(
         if done:
             log.info("Resuming after row %s.", f"{done:,}")
         sampler = ranks.together(generator.load)
+        hardware.tune_allocator(generator.device)
         numbers = range(done + ranks.rank, total, ranks.world_size)
         prompts, again = tee(read(numbers))
         requests = (Request(each.ids, seed_for(seed, number)) for number, each in zip(numbers, again, strict=False))

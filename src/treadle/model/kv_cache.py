@@ -48,6 +48,8 @@ class KvCache:
     def reserve(self, slots: int) -> None:
         if slots > self.slots:
             before, self.slots = self.slots, slots
+            if self.device.type == "cpu":  # pages take no memory until they are written, and so it seldom grows again
+                self.slots += slots // 2
             for number in range(len(self.pools)):  # one at a time, so that only one exists twice
                 grown = self.new_pool(self.pools[number])
                 grown[:before] = self.pools[number]

@@ -31,7 +31,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
     if not kernels.can_take(x, weight) or not x.dtype == weight.dtype == compute_dtype(x) == torch.float32:
         return False
-    return x.ndim == 2 and 0 < len(x) <= FEW_ROWS and weight.numel() >= SMALL_MATRIX and weight.stride(1) == 1
+    return x.ndim == 2 and 0 < x.shape[0] <= FEW_ROWS and weight.numel() >= SMALL_MATRIX and weight.stride(1) == 1
 
 
 def accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:

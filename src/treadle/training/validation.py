@@ -77,17 +77,17 @@ def held_out_tasks(job: Job, metrics: Sequence[Metric]) -> dict[str, Task]:
 
 
 def _prompts(job: Job, split: str) -> list[Prompt]:
-    examples = {}
+    examples = []
     for part in job.corpus.parts[split]:
         if part.compiled.store.first_target is None:
             log.warning("eval.metrics leave out %s, which is plain text.", part.compiled.source.name)
         else:
-            examples[len(examples)] = part.compiled.source, part.examples
-    total = sum(len(numbers) for _, numbers in examples.values())
+            examples.append((part.compiled.source, part.examples))
+    total = sum(len(numbers) for _, numbers in examples)
     share = Fraction(min(total, job.recipe.eval.metric_rows or total), total or 1)
     prompts = [
         prompt
-        for source, numbers in examples.values()
+        for source, numbers in examples
         for prompt in job.prompter.read(
             source, cache_of(job.recipe.data), set(numbers[: math.ceil(len(numbers) * share)].tolist()), to_judge=True
         )

@@ -77,7 +77,7 @@ KEYS = trainer_arguments.KEYS | {
     "new_special_tokens_config": differs("its tokens are not added; list them in tokenizer.special_tokens"),
     **each("preserve_thinking tool_format", differs(OWN_TEMPLATE)),
     "enable_thinking": Alias("@thinking", boolean),
-    **each("predict_with_generate compute_accuracy do_predict", handled("validation reports the loss")),
+    **each("predict_with_generate compute_accuracy do_predict", handled("see eval.metrics and `treadle predict`")),
     **each(
         """flash_attn use_unsloth use_unsloth_gc enable_liger_kernel use_v1_kernels use_reentrant_gc use_kv_cache
         upcast_* use_fast_tokenizer resize_vocab double_quantization quantization_device_map offload_folder

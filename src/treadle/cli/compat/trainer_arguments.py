@@ -86,12 +86,12 @@ KEYS: dict[str, Alias] = {
     "optim_args": differs("the optimizer takes only the keys of `optim`"),
     "loraplus_*": differs("both of LoRA's matrices train at optim.lr"),
     "fp8": differs("matmuls run at train.precision"),
-    "early_stopping_*": differs("the run goes on to its end, and keeps the model of least validation loss in best/"),
+    "early_stopping_*": differs("set eval.patience, which counts validations without a new best"),
     "streaming": differs(NO_STREAMING),
     **each("hub_* push_to_hub", PUSH),
     **each(
         "load_best_model_at_end metric_for_best_model greater_is_better",
-        handled("the model of least validation loss is kept in best/"),
+        handled("best/ keeps the model of least validation loss, or as eval.best says"),
     ),
     **each("use_swanlab use_comet use_trackio", handled("log.to takes tensorboard, wandb and mlflow")),
     **each(

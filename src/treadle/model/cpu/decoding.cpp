@@ -9,9 +9,16 @@ struct Decoding {
   float scale, softcap;
 };
 
+constexpr int AHEAD = 16;  // rows that are fetched from memory while the ones before them are used
+
 // Rows `first` to `last` of one head, but no more than LANES. A shorter block repeats its last row.
 static inline void read_block(const Rows& rows, int64_t first, int64_t last, int64_t head, int64_t size, float* to) {
-  for (int j = 0; j < LANES; j++) read(rows, std::min(first + j, last), head, size, 1, to + j * padded(size, LANES));
+  const int64_t bytes = rows.kind == FP32 ? 4 : 2;
+  for (int j = 0; j < LANES; j++) {
+    const int64_t later = std::min(first + j + AHEAD, last) * rows.row_stride + head * rows.head_stride;
+    for (int64_t i = 0; i < size * bytes; i += 64) __builtin_prefetch(static_cast<char*>(rows.data) + later * bytes + i);
+    read(rows, std::min(first + j, last), head, size, 1, to + j * padded(size, LANES));
+  }
 }
 
 extern "C" void cached_attention(const Decoding* a, int threads) {
