@@ -22,7 +22,7 @@ from treadle.model.kv_cache import CacheStep, KvCache, Span
 from treadle.model.predictions import Predictions
 from treadle.model.self_check import longest_packed
 
-BATCH = {"cpu": 64, "mps": 64, "cuda": 256}  # sequences at once
+BATCH = {"cpu": 96, "mps": 96, "cuda": 256}  # sequences at once
 PROMPT_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}  # in one forward pass
 CACHE_SHARE = 0.5  # of the memory that is free
 LEAD_IN = 8  # tokens of the prompt that are decoded with a reply, or it could lose its first space

@@ -10,7 +10,7 @@ from treadle.hardware import onednn_product, prefers_onednn
 from treadle.model.cpu import kernels
 
 ONEDNN = prefers_onednn(torch.device("cpu"))
-FEW_ROWS = 128
+FEW_ROWS = 128 if ONEDNN else 384  # the kernel leads MKL up to about 512, and oneDNN by less
 SMALL_MATRIX = 1 << 16  # weights; it stays in the cache, and the call costs more than the product
 
 
@@ -21,17 +21,17 @@ def uses_onednn(x: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [m, k] times the transpose of weight [n, k], for use outside autograd."""
     if _takes_few_rows_kernel(x, weight):
-        result = kernels.few_rows_product(x, weight)
-        return result if bias is None else result.add_(bias)
+        return kernels.few_rows_product(x, weight, bias)
     if not uses_onednn(x):
         return nn.functional.linear(x, weight, bias)
     return (_opaque_onednn if torch.compiler.is_compiling() else onednn_product)(x, weight, bias)
 
 
 def _takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
-    if not kernels.can_take(x, weight) or not x.dtype == weight.dtype == compute_dtype(x) == torch.float32:
+    if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype is weight.dtype is torch.float32):
         return False
-    return x.ndim == 2 and 0 < x.shape[0] <= FEW_ROWS and weight.numel() >= SMALL_MATRIX and weight.stride(1) == 1
+    suits = 0 < x.numel() <= FEW_ROWS * x.shape[-1] and weight.numel() >= SMALL_MATRIX and weight.is_contiguous()
+    return suits and not torch.is_autocast_enabled("cpu") and kernels.library() is not None
 
 
 def accumulate_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
@@ -100,6 +100,8 @@ class _Product(torch.autograd.Function):
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and not ONEDNN:
         return nn.functional.linear(x, weight, bias)
+    if not torch.is_grad_enabled() and _takes_few_rows_kernel(x, weight):
+        return kernels.few_rows_product(x, weight, bias)
     multiply = _Product.apply if torch.is_grad_enabled() else product
     return multiply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
 

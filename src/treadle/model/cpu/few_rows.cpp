@@ -3,7 +3,7 @@
 #include "vectors.h"
 
 struct FewRows {
-  Rows x, weight, out;
+  float *x, *weight, *out;  // all contiguous
   int64_t rows, inputs, outputs;
 };
 
@@ -14,7 +14,7 @@ template <int VECTORS>
 static inline void tile(const FewRows* a, float* columns, int64_t row, int64_t output, const float* ahead) {
   const float* weights[OUTPUTS];
   for (int r = 0; r < OUTPUTS; r++)
-    weights[r] = static_cast<float*>(a->weight.data) + std::min(output + r, a->outputs - 1) * a->weight.row_stride;
+    weights[r] = a->weight + std::min(output + r, a->outputs - 1) * a->inputs;
   Floats sums[OUTPUTS][VECTORS] = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < a->inputs; k++) {
@@ -31,7 +31,7 @@ static inline void tile(const FewRows* a, float* columns, int64_t row, int64_t o
     for (int v = 0; v < VECTORS; v++) at(results[r] + v * LANES) = sums[r][v];
   for (int64_t i = 0; i < std::min<int64_t>(VECTORS * LANES, a->rows - row); i++)
     for (int64_t r = 0; r < std::min<int64_t>(OUTPUTS, a->outputs - output); r++)
-      static_cast<float*>(a->out.data)[(row + i) * a->out.row_stride + output + r] = results[r][i];
+      a->out[(row + i) * a->outputs + output + r] = results[r][i];
 }
 
 extern "C" void few_rows_product(const FewRows* a, int threads) {
@@ -43,12 +43,13 @@ extern "C" void few_rows_product(const FewRows* a, int threads) {
 #pragma omp for
     for (int64_t row = 0; row < a->rows; row += step) {
       Buffer block(lanes_from(row) * width);
-      for (int64_t i = 0; i < std::min(step, a->rows - row); i++) read(a->x, row + i, 0, a->inputs, 1, &block[i * width]);
+      for (int64_t i = 0; i < std::min(step, a->rows - row); i++)
+        std::copy_n(a->x + (row + i) * a->inputs, a->inputs, &block[i * width]);
       transpose(block.data(), lanes_from(row), width, &columns[row * width]);
     }
 #pragma omp for schedule(guided, 2)
     for (int64_t output = 0; output < a->outputs; output += OUTPUTS) {
-      const float* ahead = static_cast<float*>(a->weight.data) + (output + OUTPUTS) * a->weight.row_stride;
+      const float* ahead = a->weight + (output + OUTPUTS) * a->inputs;
       for (int64_t row = 0; row < a->rows; row += step)
         (lanes_from(row) == step ? tile<2> : tile<1>)(a, &columns[row * width], row, output, ahead);
     }

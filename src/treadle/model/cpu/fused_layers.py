@@ -6,6 +6,7 @@ A compiled block fuses these itself. This is for the runs that are too short to 
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
@@ -37,11 +38,13 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
     if norm.weight.shape != x.shape[-1:] or not kernels.can_take(x, norm.weight):
         return type(norm).forward(norm, x)
     dtype = compute_dtype(x) if compute_dtype(x) in kernels.DTYPES else x.dtype
-    return kernels.RmsNorm.apply(x.flatten(0, -2), norm.weight, norm.variance_epsilon, dtype).view(x.shape)
+    normed = kernels.RmsNorm.apply if torch.is_grad_enabled() else kernels.rms_norm
+    return normed(x.flatten(0, -2), norm.weight, norm.variance_epsilon, dtype).view(x.shape)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
     if compute_dtype(x) not in kernels.DTYPES or not kernels.can_take(x):
         return type(mlp).forward(mlp, x)
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    return mlp.down_proj(kernels.SwiGlu.apply(gate.flatten(0, -2), up.flatten(0, -2)).view(up.shape))
+    gated = kernels.SwiGlu.apply if torch.is_grad_enabled() else kernels.swiglu
+    return mlp.down_proj(gated(gate.flatten(0, -2), up.flatten(0, -2)).view(up.shape))

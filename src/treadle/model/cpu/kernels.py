@@ -5,6 +5,7 @@ import ctypes
 import logging
 import os
 import platform
+import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -57,7 +58,6 @@ _Decoding = _structure(
     (ctypes.c_int64, "sequences heads shared_heads key_size value_size"),
     (ctypes.c_float, "scale softcap"),
 )
-_FewRows = _structure((_Rows, "x weight out"), (ctypes.c_int64, "rows inputs outputs"))
 _Loss = _structure(
     (_Rows, "logits teacher"),
     (ctypes.c_void_p, "targets terms"),
@@ -153,12 +153,15 @@ def cached_attention(
     return out
 
 
-def few_rows_product(x: Tensor, weight: Tensor) -> Tensor:
-    """x [m, k] times the transpose of weight [n, k], in fp32."""
-    (rows, inputs), (outputs, width) = x.shape, weight.shape
-    assert inputs == width and weight.dtype == torch.float32, "the kernel would read out of bounds"
-    _call("few_rows_product", _FewRows, [x, weight, out := weight.new_empty(rows, outputs)], rows, inputs, outputs)
-    return out
+def few_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., k] times the transpose of weight [n, k], in fp32. It is called hundreds of times for each token, so it
+    spares itself the structures of `_call`."""
+    x, (outputs, inputs) = x.contiguous(), weight.shape
+    assert x.shape[-1] == inputs and weight.is_contiguous() and x.dtype is weight.dtype is torch.float32
+    out = x.new_empty((*x.shape[:-1], outputs))
+    arguments = struct.pack("6q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // inputs, inputs, outputs)
+    library().few_rows_product(arguments, torch.get_num_threads())  # type: ignore[union-attr]
+    return out if bias is None else out.add_(bias)
 
 
 def cross_entropy(
@@ -184,11 +187,9 @@ class RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        assert gain.shape == x.shape[1:]
         ctx.save_for_backward(x, gain)
-        ctx.eps, out = eps, x.new_empty(x.shape, dtype=dtype)
-        _layer("rms_norm", [x, gain[None], out], eps)
-        return out
+        ctx.eps = eps
+        return rms_norm(x, gain, eps, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -199,16 +200,25 @@ class RmsNorm(torch.autograd.Function):
         return grad_x, by_block.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
+def rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    assert gain.shape == x.shape[1:]
+    _layer("rms_norm", [x, gain[None], out := x.new_empty(x.shape, dtype=dtype)], eps)
+    return out
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    assert gate.shape == up.shape
+    _layer("swiglu", [gate, up, out := up.new_empty(up.shape)])
+    return out
+
+
 class SwiGlu(torch.autograd.Function):
     """silu(gate) times up, both [rows, size]."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        assert gate.shape == up.shape
         ctx.save_for_backward(gate, up)
-        out = up.new_empty(up.shape)
-        _layer("swiglu", [gate, up, out])
-        return out
+        return swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
