@@ -208,7 +208,7 @@ class Training:
                 ):
                     of_transforms = self._after_update(progress.step)
                     step.metrics.update(of_transforms if step.metrics else {})
-                    line, valid = metrics.line(progress, step, always=bool(hooks)), None
+                    line, valid = metrics.line(progress, step, always=bool(hooks or recipe.eval.patience)), None
                     logged: Line = {}
                     try:
                         require_learning(progress, step)
@@ -216,7 +216,7 @@ class Training:
                         if hooks:
                             logged, state["hooks"] = run._call(hooks, line, valid)
                     finally:  # a step that ends the run is the one that the user wants to see
-                        is_wanted = metrics.is_due(progress, step) or (logged and step.metrics)
+                        is_wanted = metrics.is_due(progress, step) or ((logged or gives_up()) and step.metrics)
                         metrics.write(line | logged if is_wanted else None, valid)
                     checkpoints(progress)
                     if progress.step < job.steps and gives_up():
