@@ -136,6 +136,22 @@ def test_a_metric_chooses_the_best_and_ends_the_run(pause, scripted, tmp_path):
     assert [ModelMetadata.read(output / name).step for name in ("best", "final")] == [5, 8]
 
 
+def test_scores_of_another_measure_are_not_compared(scripted, tmp_path):
+    scripted("0 9 9 1 2 3 4 5 6", "train.stop_at=2")
+    assert "eval.max_tokens has changed" in scripted("0 9 9 1 2 3 4 5 6", "eval.max_tokens=2", "eval.patience=2")[1]
+    assert ModelMetadata.read(tmp_path / "run/best").step == 8
+
+
+def test_tokens_that_a_user_adds_are_part_of_a_reply(finetune, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "red", "answer": "<a>wool<s></a>"}] * 4)
+    settings = {"data.train": data, "data.valid": data, "tokenizer.special_tokens": ["<a>", "</a>"], "lora": None}
+    outcome = finetune(
+        settings | {"eval.metrics": "exact_match", "eval.max_tokens": 9, "train.steps": 40, "optim.lr": 0.02}
+    )
+    assert outcome.metrics[-1]["exact_match"] == 1
+    assert treadle.load(outcome.output).generate(["red"], max_tokens=9) == ["<a>wool</a>"]
+
+
 def test_a_metric_that_fails_loses_nothing(scripted, tmp_path):
     code, said = scripted("0 1 2 oops")
     assert code == 1 and "chats.jsonl, line 42: The metric scripted failed" in said and "Step 3 is saved" in said

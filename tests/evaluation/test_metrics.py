@@ -12,6 +12,7 @@ from treadle.evaluation.built_in import BUILT_IN
 FP32 = ["train.precision=fp32", "train.device=cpu"]
 MINE = """
 def length(completions, **columns):
+    print(completions)
     return [len(text) for text in completions]
 
 def raises(id, **columns):
@@ -48,6 +49,11 @@ def unknown(completions, level):
         ("final_number", "10-5", "-5", 0),
         ("final_number", "\N{MINUS SIGN}3", "-3", 1),
         ("final_number", r"\boxed{\frac{3}{4}}", "0.75", 1),
+        ("final_number", r"\frac{-1}{2}", "-0.5", 1),
+        ("final_number", r"\frac{1.5}{3}", "0.5", 1),
+        ("final_number", r"-\$1,\!200", "-1200", 1),
+        ("final_number", r"9\,500 \text{ m}^2", "9500", 1),
+        ("final_number", "1200,5", "5", 0),
         ("final_number", "1/4", "3/4", 0),
         ("final_number", "about .5", "0.50", 1),
         ("final_number", "12345678901234567891", "12345678901234567890", 0),
@@ -107,7 +113,7 @@ def test_a_metric_is_called_as_trl_calls_a_reward(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("metric", "code", "messages"),
     [
-        ("MINE:raises", 1, ["rows.jsonl, line 4: The metric raises failed", 'mine.py", line 6', "ZeroDivisionError"]),
+        ("MINE:raises", 1, ["rows.jsonl, line 4: The metric raises failed", 'mine.py", line 7', "ZeroDivisionError"]),
         ("MINE:nan", 1, ["rows.jsonl, line 4", "gave nan"]),
         ("MINE:words", 1, ["rows.jsonl, line 4", "gave '1'"]),
         ("MINE:short", 1, ["rows.jsonl, line 1, or one of the 5", "for each reply"]),

@@ -42,6 +42,7 @@ def test_every_kind_of_source(tiny_model, model, tmp_path):
     rows = {
         "question.jsonl": ([{"question": "red wool", "id": 7, "note": "\u2028\ud800"}], first),
         "alpaca.jsonl": ([{"instruction": "red wool", "output": ""}], first),
+        "dolly.jsonl": ([{"instruction": "red", "context": "wool"}], model.generate(["red\n\nwool"], max_tokens=6)[0]),
         "answered.jsonl": ([{"messages": turns("a", "loom", "red wool", "seven")}], later),
         "open.jsonl": ([{"messages": turns("a", "loom", "red wool")}], later),
         "prompt.jsonl": ([{"prompt": turns("a", "loom", "red wool")}], later),
@@ -54,7 +55,7 @@ def test_every_kind_of_source(tiny_model, model, tmp_path):
             tiny_model(), write_jsonl(tmp_path / name, stored), tmp_path / f"out-{name}", FP32, max_tokens=6
         )
         assert read(out) == [stored[0] | {"prediction": expected}], name
-    (tmp_path / "sheet.csv").write_bytes("\ufeffMy questions\r\n\r\nID;Question\r\n1;red wool\r\n;\r\n".encode())
+    (tmp_path / "sheet.csv").write_bytes("\ufeffPrompt;\r\n\r\nID;Question\r\n1;red wool\r\n;\r\n".encode())
     (tmp_path / "lines.txt").write_bytes(b"red wool\r\n\r\nred wool")
     treadle.tokenize(
         treadle.Recipe.load("finetune", {"model.path": tiny_model(), "data.train": tmp_path / "ids.jsonl"}),
@@ -103,6 +104,9 @@ def test_nothing_is_lost(cli, tiny_model, pairs, tmp_path):
     before = helpers.snapshot(tmp_path)
     for (code, err), message in [
         (predict("--temperature", 1), "--overwrite"),
+        (predict("train.precision=fp16"), "--overwrite"),
+        (predict("--raw"), "--raw is for rows of plain text"),
+        (predict(data=tmp_path, out=tmp_path / "new.jsonl"), "part of --data"),
         (predict(model="qwen2"), "--overwrite"),
         (predict(data=mine), "--overwrite"),
         (predict(out=mine), "--overwrite"),
@@ -117,6 +121,11 @@ def test_nothing_is_lost(cli, tiny_model, pairs, tmp_path):
     out.write_text("".join(out.read_text().splitlines(keepends=True)[1:]))
     assert "line 1 has been changed" in predict()[1]
     assert predict("--overwrite")[0] == 0 and helpers.snapshot(tmp_path) == before
+
+
+def test_a_missing_number_is_written_as_null(tiny_model, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "red", "score": float("nan")}])
+    assert read(treadle.predict(tiny_model(), data, tmp_path / "out.jsonl", max_tokens=1))[0]["score"] is None
 
 
 def test_a_prompt_that_fills_the_context_is_named_and_kept(cli, tiny_model, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -229,7 +230,9 @@ def evaluate(
     from treadle.evaluation import command
 
     options: dict = {"metrics": metric or (), "max_tokens": max_tokens, "stop": stop or ()}
-    show_score(command.evaluate(model, _source(str(data)), overrides, **options), as_json)
+    with redirect_stdout(sys.stderr):  # a user's metric may print
+        score = command.evaluate(model, _source(str(data)), overrides, **options)
+    show_score(score, as_json)
 
 
 @app.command(epilog=common_keys("predict"))

@@ -3,7 +3,9 @@
 import datetime
 import json
 import logging
-from collections.abc import Collection, Container, Iterator
+import re
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +19,7 @@ from treadle.data.readers import text_lines
 from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
 from treadle.data.template import DEFAULT_TEMPLATE, Template
+from treadle.data.tokenizer import hidden_tokens
 from treadle.data.turns import Turn, is_turn
 from treadle.data.unread import Objection, Unread, is_media
 from treadle.errors import InputError
@@ -32,6 +35,7 @@ class Prompt:
     ids: list[int]
     text: str  # the last thing that the model is told
     reference: str = ""
+    is_plain_text: bool = False
     has_reply: bool = False  # whether training could learn from the row
     turns: list[dict[str, str]] | None = None  # if the row is stored as a list of them
     fields: dict[str, Any] = field(default_factory=dict)  # the row as it is stored
@@ -47,6 +51,8 @@ class Prompter:
     system: str | None = None
     date: datetime.date | None = None
     ignored: Collection[str] = ()  # as `data.ignore_fields`
+    special_tokens: Collection[str] = ()  # as `tokenizer.special_tokens`
+    unread: set[str] = field(default_factory=set)  # the fields so far that are in no prompt
 
     @cached_property
     def template(self) -> Template:
@@ -54,6 +60,14 @@ class Prompter:
             log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
             self.tokenizer.chat_template = DEFAULT_TEMPLATE
         return Template(self.tokenizer, self.date)
+
+    @cached_property
+    def hidden(self) -> dict[int, str]:
+        return hidden_tokens(self.tokenizer, self.special_tokens)
+
+    @cached_property
+    def _hidden_text(self) -> re.Pattern:
+        return re.compile("|".join(map(re.escape, sorted(self.hidden.values(), key=len, reverse=True))) or "(?!)")
 
     def of_text(self, text: str, place: str) -> list[int]:
         if self.is_chat:
@@ -76,14 +90,19 @@ class Prompter:
     ) -> Iterator[Prompt]:
         """The rows whose numbers are `wanted`, or all. A chat that goes on after its last reply is answered at its
         end, or `to_judge` at that reply."""
-        for number, (item, fields) in enumerate(_rows(source, cache, Unread(self._heed))):
+        for number, (item, fields) in enumerate(_rows(source, cache, Unread(self._heed, self.unread))):
             if wanted is not None and number not in wanted:
                 continue
             if isinstance(item, Document):
-                prompt = Prompt(item.place, self.of_text(item.text, item.place), item.text)
+                prompt = Prompt(item.place, self.of_text(item.text, item.place), item.text, is_plain_text=True)
             else:
                 prompt = self._from_chat(item, fields, to_judge) if isinstance(item, Chat) else self._from_tokens(item)
-            yield replace(prompt, fields=fields, reference=prompt.reference or _answer_column(fields, item.place))
+            reference = self._hidden_text.sub("", prompt.reference or _answer_column(fields, item.place))
+            yield replace(prompt, fields=fields, reference=reference)
+
+    def report_unread(self) -> None:
+        if self.unread:
+            log.info("These fields are in no prompt: %s.", ", ".join(sorted(self.unread)))
 
     def _heed(self, objection: Objection) -> None:
         if is_media(name := objection.field) and name not in map(field_name, self.ignored):
@@ -101,7 +120,7 @@ class Prompter:
         reference = json.dumps(calls if calls[1:] else calls[0], ensure_ascii=False) if calls else reply.content
         is_listed = any(isinstance(v := unpacked(value), list) and v and is_turn(v[0]) for value in fields.values())
         listed = [{"role": turn.role, "content": turn.content} for turn in turns] if is_listed else None
-        return Prompt(chat.place, ids, turns[-1].content if turns else "", reference, bool(reference), listed)
+        return Prompt(chat.place, ids, turns[-1].content if turns else "", reference, False, bool(reference), listed)
 
     def _from_tokens(self, row: Tokens) -> Prompt:
         """The reply is the last run of targets."""
@@ -110,8 +129,8 @@ class Prompter:
             stop = int(np.flatnonzero(row.is_target)[-1]) + 1
             start = int(np.flatnonzero(~row.is_target[:stop]).max(initial=-1)) + 1 or stop
         ids, reply = self._checked(row.ids[:start].tolist(), row.place), row.ids[start:stop].tolist()
-        text, reference = (self.tokenizer.decode(each, skip_special_tokens=True) for each in (ids, reply))
-        return Prompt(row.place, ids, text, reference, True)
+        text, reference = self.tokenizer.decode(ids, skip_special_tokens=True), self.tokenizer.decode(reply)
+        return Prompt(row.place, ids, text, reference, has_reply=True)
 
     def _checked(self, ids: list[int], place: str) -> list[int]:
         if not ids:
@@ -119,6 +138,19 @@ class Prompter:
         if max(ids) >= self.vocab_size:
             raise InputError(f"{place}: token id {max(ids)} is beyond the model's embeddings. Check tokenizer.path.")
         return ids
+
+
+def surveyed(prompts: Iterable[Prompt], context: int | None, fate: str) -> Iterator[Prompt]:
+    """The same prompts, and then a warning of those that are empty, or too long to answer and meet that `fate`."""
+    counts, firsts = Counter[str](), dict[str, str]()
+    for prompt in prompts:
+        is_long = context and len(prompt.ids) >= context
+        if fault := f"fill the model's context, and {fate}" if is_long else "" if prompt.text.strip() else "are empty":
+            counts[fault] += 1
+            firsts.setdefault(fault, prompt.place)
+        yield prompt
+    for fault, count in counts.items():
+        log.warning("%d prompts %s. The first: %s.", count, fault, firsts[fault])
 
 
 def _rows(source: Located, cache: Path, unread: Unread) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any]]]:
@@ -145,4 +177,4 @@ def _answer_column(fields: dict[str, Any], place: str) -> str:
     value = next((row[name] for name in ANSWER_COLUMNS if row.get(name, "") != ""), "")
     if isinstance(value, str | int | float):
         return as_text(value, place) if value == value else ""
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)

@@ -32,8 +32,8 @@ MAX_TITLE_LINES = 100
 HEADER_CHARS = 1 << 20  # the header lies within these
 BATCH_ROWS, BATCH_BYTES = 256, 16 << 20  # the most of a columnar file that is converted at once
 
-Recognises = Callable[[Collection[str]], bool]
-"""Whether fields of these names make an example."""
+Recognises = Callable[[Collection[str]], float]
+"""Whether fields of these names make an example: 1 if they do, and less if they only make a prompt."""
 
 
 class Record(NamedTuple):
@@ -191,11 +191,19 @@ def _table(path: Path, file: TextIO, recognises: Recognises) -> Iterator[Record]
     def is_header(number: int, separator: str, cells: list[str]) -> bool:
         """Whether only titles stand above this line. If not, it is a row of data that happens to say `text`."""
         above = (other for at, divider, other in readings if at < number and divider == separator)
-        return recognises(cells) and all(_filled(title) < max(2, _filled(cells)) for title in above)
+        return bool(recognises(cells)) and all(_filled(title) < max(2, _filled(cells)) for title in above)
 
     # With no known header, the first line serves, so that the first row's error lists the columns.
-    headers = [reading for reading in readings if is_header(*reading)] or readings
-    skipped, separator, header = min(headers, key=lambda reading: (reading[0], -len(reading[2])))
+    headers = [reading for reading in readings if is_header(*reading)] or [
+        r for r in readings if r[0] == readings[0][0]
+    ]
+
+    def doubt(number: int, separator: str, cells: list[str]) -> tuple:
+        """A title such as `Prompt` could pass for the header of a file of prompts."""
+        fit = recognises(cells)
+        return -fit, 0 < fit < 1 and _filled(cells) == 1, number, -len(cells)
+
+    skipped, separator, header = min(headers, key=lambda reading: doubt(*reading))
     if skipped:
         log.info("%s: the header is line %d, and what stands above it is passed over.", path, skipped + 1)
     is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in `question, answer`

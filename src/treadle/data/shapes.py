@@ -109,19 +109,20 @@ class Items:
         if self._unseen_columns:
             raise InputError(f"No row of {self._source} has {min(self._unseen_columns)}. Check its `columns`.")
 
-    def _recognises(self, names: Collection[str]) -> bool:
+    def _recognises(self, names: Collection[str]) -> float:
         tops = set(map(field_name, names))
-        return (
-            self._shape_of(tops | {path for path in self._columns.values() if path.partition(".")[0] in tops})
-            is not None
-        )
+        known = tops | {path for path in self._columns.values() if path.partition(".")[0] in tops}
+        return self._share_of(shape[1], known) if (shape := self._shape_of(known)) else 0
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
-        for count in (2,) if self._needs_answers else (2, 1):
-            for shape in self._shapes:
-                if all(self._columns.get(name, name) in names for name in shape[1][:count]):
-                    return shape
-        return None
+        whole = next((shape for shape in self._shapes if self._share_of(shape[1], names) == 1), None)
+        if whole or self._needs_answers:
+            return whole
+        prompts = [shape for shape in self._shapes if self._share_of(shape[1][:1], names)]
+        return max(prompts, key=lambda shape: sum(name in names for name in shape[2]), default=None)
+
+    def _share_of(self, fields: tuple[str, ...], names: Collection[str]) -> float:
+        return sum(self._columns.get(name, name) in names for name in fields) / len(fields)
 
     def _interpret(self, record: Record) -> tuple[str, Document | Chat | Tokens]:
         place, row = record.place, by_name(record.fields, record.place)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -81,3 +82,9 @@ def stop_ids(model: Any, tokenizer: Any, stop_tokens: list[str]) -> list[int]:
     return [
         index for index in dict.fromkeys(ids + (known if isinstance(known, list) else [known])) if index is not None
     ]
+
+
+def hidden_tokens(tokenizer: Any, added_by_user: Collection[str]) -> dict[int, str]:
+    """The special tokens that are no part of a reply's text. Those that a user added are, as are reasoning's tags."""
+    tokens = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return {index: text for index, text in tokens.items() if text not in (*added_by_user, "<think>", "</think>")}

@@ -13,11 +13,17 @@ from typing import Any
 MOST_JSON_STARTS = 100  # brackets in a reply that are tried, so that time stays linear in its length
 
 _NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}][$€£]?)?"
+    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}\N{EN DASH}][$€£]?)?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}(?!\d))?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>[1-9]\d*))?"
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_PLAINER = [  # LaTeX, units such as m^2, and spaces that only ever divide thousands
+    (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{(\d+)\}"), r"\1/\2"),
+    (re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\xa0\u2009\u202f])(?=\d{3})"), ","),
+    (re.compile(r"\\\$"), "$"),
+    (re.compile(r"(?<=[a-zA-Z}])\^\{?\d\}?"), ""),
+]
+_AMBIGUOUS = re.compile(r"\s*-?\d[\d.,\s]*\d\s*")  # if it holds several numbers, as 1200,5 would
 
 
 def _number(text: str) -> tuple[str, Decimal]:
@@ -50,8 +56,10 @@ def _words(text: str) -> str | None:
 
 
 def _last_number(text: str) -> Decimal | None:
-    found = [*_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",")))]
-    if not found:
+    for pattern, plainer in _PLAINER:
+        text = pattern.sub(plainer, text)
+    found = [*_NUMBER.finditer(text)]
+    if not found or (found[1:] and _AMBIGUOUS.fullmatch(text)):
         return None
     value = Decimal(("-" if found[-1]["minus"] else "") + found[-1]["digits"].replace(",", ""))
     return value / Decimal(divisor) if (divisor := found[-1]["divisor"]) else value
@@ -76,6 +84,6 @@ def _first_json(text: str) -> list | None:
 BUILT_IN = {
     "exact_match": BuiltIn(_words, "text"),
     "contains": BuiltIn(_words, "text", operator.contains),
-    "final_number": BuiltIn(_last_number, "number"),
+    "final_number": BuiltIn(_last_number, "number in a form such as 1,200.5"),
     "json_match": BuiltIn(_first_json, "JSON"),
 }

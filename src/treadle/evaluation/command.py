@@ -20,7 +20,7 @@ from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.held_out import MICRO_BATCH_TOKENS, Score, score
 from treadle.evaluation.task_metrics import Answered, Judge, find_metrics
-from treadle.inference.draws import Sampling
+from treadle.inference.draws import Sampling, stop_strings
 from treadle.inference.generation import Generator
 from treadle.inference.sampler import Request
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
@@ -44,6 +44,7 @@ SCORING_KEYS = (
     "data.reset_attention_mask",
     "data.eod_mask_loss",
     "train.micro_batch",
+    "eval.micro_batch",
 )
 ROWS_AT_ONCE = 256
 
@@ -65,7 +66,7 @@ def evaluate(
     if not wanted and (max_tokens is not None or stop):
         raise InputError("--max-tokens and --stop are for replies, which only a metric needs. Add --metric NAME.")
     limit = Sampling.max_tokens if max_tokens is None else max_tokens
-    sampling = Sampling(limit, stop=(stop,) if isinstance(stop, str) else tuple(stop))
+    sampling = Sampling(limit, stop=stop_strings(stop))
     with restoring_process(), logs.console(), user_code.loader() as load:
         recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS).replace({"data.valid": data})
         located, judge = locate_all(recipe.data), Judge(find_metrics(wanted, load, "--metric"))
@@ -89,6 +90,7 @@ def evaluate(
             result = _loss(generator, recipe, located, seq_len)
         else:
             log.info("No loss is measured, as not every row has a reply to learn.")
+            generator.prompter.report_unread()
             result = Score(math.nan, math.nan, None, 0, {})
         if not wanted:
             return result
@@ -104,7 +106,8 @@ def _loss(generator: Generator, recipe: Recipe, located: Sources, seq_len: int) 
     corpus.report()
     sources, wrapped = corpus.held_out("valid", pack=True), generator.served.wrapped
     hardware.tune_allocator(device)
-    micro_rows = None if recipe.train.micro_batch == "auto" or not wrapped.packed else recipe.train.micro_batch
+    asked = recipe.eval.micro_batch or recipe.train.micro_batch
+    micro_rows = None if asked == "auto" or not wrapped.packed else asked
     batcher = Batcher(ROWS_AT_ONCE, micro_rows, MICRO_BATCH_TOKENS[device.type] if wrapped.packed else 1, Ranks())
     batches = {name: batcher.first_rows(rows, len(rows)) for name, rows in sources.items()}
     result = score(wrapped, NextToken(saved.config), batches, token_bytes(saved.tokenizer), device, Ranks())

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from treadle.data.fields import field_name
-from treadle.data.prompts import Prompt
+from treadle.data.prompts import Prompt, surveyed
 from treadle.errors import InputError, MetricError, TreadleError
 from treadle.evaluation.built_in import BUILT_IN, BuiltIn
 from treadle.inference.sampler import Reply
@@ -59,6 +59,8 @@ class Metric:
 
     def _scores(self, rows: Sequence[Answered], columns: Iterable[str]) -> list[float | None]:
         keywords, user = _keywords(rows, columns), UserFunction("metric", self.function)
+        if "references" not in keywords or isinstance(self.function, BuiltIn):  # a row's own column comes first
+            keywords["references"] = [prompt.reference for prompt, _ in rows]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters):
             keywords = {each.name: keywords[each.name] for each in self.parameters if each.name in keywords}
         scores = user.guarded(lambda: _awaited(self.function(**copy.deepcopy(keywords))))
@@ -113,15 +115,13 @@ class Judge:
 
     def survey(self, prompts: Iterable[Prompt], context: int | None) -> None:
         """Check every row, which needs no model."""
-        too_long, first_too_long, first = 0, "", ""
-        for prompt in prompts:
+        first = ""
+        for prompt in surveyed(prompts, context, "are judged on an empty reply"):
             for metric in self.metrics:
                 metric.check(prompt)
             self._columns |= dict.fromkeys(_columns_of(prompt))
             self.rows, first = self.rows + 1, first or prompt.place
             self.all_have_replies &= prompt.has_reply
-            if context and len(prompt.ids) >= context:
-                too_long, first_too_long = too_long + 1, first_too_long or prompt.place
         for metric in self.metrics if self.rows else ():
             for each in metric.parameters:
                 is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -130,9 +130,6 @@ class Judge:
                         f"{first}: the metric {metric.name} takes {each.name}, which no row has. "
                         f"It can take {', '.join(known)}."
                     )
-        if too_long:
-            message = "%d prompts fill the model's context, and are judged on an empty reply. The first: %s."
-            log.warning(message, too_long, first_too_long)
 
     def verdict(
         self, answered: Iterable[Answered], keep: Callable[[Prompt, Reply, dict], None] = lambda *unused: None
@@ -171,7 +168,6 @@ def _keywords(rows: Sequence[Answered], columns: Iterable[str]) -> dict[str, lis
             [{"role": "assistant", "content": reply.text}] if prompt.turns else reply.text for prompt, reply in rows
         ],
         "completion_ids": [reply.ids for _, reply in rows],
-        "references": [prompt.reference for prompt, _ in rows],
     }
 
 

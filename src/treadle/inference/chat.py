@@ -53,6 +53,7 @@ class Chat:
     ) -> None:
         self._sampling = Sampling(max_tokens, temperature, 1.0 if top_p is None else top_p)
         with logs.console():
+            self._sampling.warn_of_idle_settings()
             settings = command_settings(overrides, "generate` or `chat", *RUNNING_KEYS)
             self.generator = Generator(Saved.find(model, settings), settings, raw)
         if system and not self.generator.is_chat:

@@ -1,5 +1,6 @@
 """Choosing each sequence's next token from its logits, with random numbers of its own."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from treadle.errors import InputError
 from treadle.types import to_device
+
+log = logging.getLogger(__name__)
 
 NO_TOKEN = -1  # for logits that are not numbers
 LIKELY_NUCLEUS = 512  # tokens; sorting a whole vocabulary takes a CPU as long as a small model's forward pass
@@ -34,6 +37,14 @@ class Sampling:
     @property
     def is_greedy(self) -> bool:
         return self.temperature <= 1e-5
+
+    def warn_of_idle_settings(self) -> None:
+        if self.is_greedy and (self.top_p < 1 or self.top_k):
+            log.warning("top-p and top-k have no effect at temperature 0.")
+
+
+def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (stop,) if isinstance(stop, str) else tuple(stop or ())
 
 
 def choose(logits: Tensor, sampling: Sampling, generators: Sequence[np.random.Generator]) -> Tensor:

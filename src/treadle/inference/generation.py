@@ -18,7 +18,7 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.files import seed_for
-from treadle.inference.draws import Sampling
+from treadle.inference.draws import Sampling, stop_strings
 from treadle.inference.sampler import Request, Sampler
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.inference.served import Served
@@ -56,11 +56,13 @@ class Generator:
         self.is_chat = bool(saved.tokenizer.chat_template) and saved.metadata.chat is not False and not raw
         self.context = context_length(saved.config)
         system = settings.data.system if "data.system" in settings.stated_keys() else saved.system
-        ignored = settings.data.ignore_fields
-        self.prompter = Prompter(saved.tokenizer, saved.vocab_size, self.is_chat, system, saved.date, ignored)
+        fields_and_tokens = settings.data.ignore_fields, saved.special_tokens
+        self.prompter = Prompter(
+            saved.tokenizer, saved.vocab_size, self.is_chat, system, saved.date, *fields_and_tokens
+        )
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks else 0
         train = settings.train
-        self.device, self._dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
+        self.device, self.dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
 
     def generate(
         self,
@@ -68,18 +70,19 @@ class Generator:
         *,
         max_tokens: int = 256,
         temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        stop: str | Sequence[str] = (),
+        top_p: float | None = None,
+        top_k: int | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> list[str]:
         """A reply to each text or chat; 0 is greedy. For several samples of a prompt, repeat it."""
         prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
         if not isinstance(prompts, list) or any(isinstance(each, Mapping) for each in prompts):
             raise InputError("generate takes a list of texts or of chats. Put a single one in a list.")
-        sampling = Sampling(max_tokens, temperature, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop))
+        sampling = Sampling(max_tokens, temperature, 1.0 if top_p is None else top_p, top_k or 0, stop_strings(stop))
         seed = fresh_seed() if seed is None and not sampling.is_greedy else seed
         with logs.console():
+            sampling.warn_of_idle_settings()
             requests = [
                 Request(self.encode(prompt, f"Prompt {number}"), seed_for(seed, number))
                 for number, prompt in enumerate(prompts)
@@ -110,23 +113,23 @@ class Generator:
         saved, device = self.saved, self.device
         with restoring_process():  # as loading draws random numbers
             is_packed = takes_packed(saved.config, self._seq_len, saved.trust_remote_code)
-            precision = next(name for name, each in hardware.DTYPES.items() if each == self._dtype)
+            precision = next(name for name, each in hardware.DTYPES.items() if each == self.dtype)
             resolved = self._settings.replace({"train.precision": precision})
             if is_packed and (reason := device_check.unsupported_reason(saved.config, resolved, device, True, True)):
                 log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
                 is_packed = False
-            wrapped = with_loss(saved.load(device, self._dtype), is_packed, device, self._dtype)
+            wrapped = with_loss(saved.load(device, self.dtype), is_packed, device, self.dtype)
         return Served(wrapped.eval(), device, self._ranks)
 
     @cached_property
     def sampler(self) -> Sampler:
         saved, wrapped, settings = self.saved, self.served.wrapped, self._settings
-        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self._dtype)
+        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
         closers = self.prompter.template.stop_tokens if self.is_chat else []
         batch = settings.eval.micro_batch or (
             None if settings.train.micro_batch == "auto" else settings.train.micro_batch
         )
-        return Sampler(self.served, saved.tokenizer, stop_ids(wrapped.model, saved.tokenizer, closers), cached, batch)
+        return Sampler(self.served, self.prompter, stop_ids(wrapped.model, saved.tokenizer, closers), cached, batch)
 
 
 def fresh_seed() -> int:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from treadle import hardware
 from treadle.data.encoding import cache_of, content_key
-from treadle.data.prompts import Prompt
+from treadle.data.prompts import Prompt, surveyed
 from treadle.data.sources import locate
 from treadle.distributed import joining
 from treadle.distributed.process import restoring_process
@@ -22,7 +22,7 @@ from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
 from treadle.files import digest, seed_for, write_text, writing
-from treadle.inference.draws import Sampling
+from treadle.inference.draws import Sampling, stop_strings
 from treadle.inference.generation import SAMPLING_KEYS, Generator
 from treadle.inference.sampler import Request
 from treadle.inference.saved import Location, Saved, command_settings
@@ -54,7 +54,7 @@ def predict(
     nproc: int | None = None,
 ) -> Path:
     """Write each row of `data` to `out` as a line of JSON, with a `prediction`. The same call again resumes."""
-    sampling = Sampling(max_tokens, temperature, top_p, stop=(stop,) if isinstance(stop, str) else tuple(stop))
+    sampling = Sampling(max_tokens, temperature, top_p, stop=stop_strings(stop))
     settings = command_settings(overrides, "predict", *SAMPLING_KEYS, "data.cache").replace({"data.test": data})
     if (path := Path(out).expanduser().absolute()).suffix.lower() not in (".jsonl", ".ndjson"):
         raise InputError(
@@ -74,12 +74,19 @@ def _predict_on_rank(
         ranks, _ = stack.enter_context(joining.joined(settings.train.device, needs_group=False))
         stack.enter_context(logs.console(speak=ranks.is_main))
         (source,), cache = ranks.together(partial(locate, settings.data.test, "valid")), cache_of(settings.data)
-        if out.resolve() in {file.resolve() for file in source.files}:
+        sampling.warn_of_idle_settings()
+        if _is_within(out, settings.data.test[0].path) or out.resolve() in {file.resolve() for file in source.files}:
             raise InputError(f"{out} is part of --data. Set --out to a new file outside it.")
         generator = ranks.together(lambda: Generator(Saved.find(model, settings), settings, raw, ranks=ranks))
         read = partial(generator.prompter.read, source, cache)
-        total, prompts_digest = ranks.on_main(lambda: _survey(read(), str(source), generator.context))
-        facts = asdict(sampling), None if sampling.is_greedy else seed, settings.model.config, prompts_digest
+        total, prompts_digest = ranks.on_main(lambda: _survey(read(), str(source), generator, raw))
+        facts = (
+            asdict(sampling),
+            None if sampling.is_greedy else seed,
+            settings.model.config,
+            generator.dtype,
+            prompts_digest,
+        )
         key = ranks.on_main(lambda: digest(content_key(source, cache), generator.saved.fingerprint(cache), *facts))
         file = _Predictions(out)
         stack.callback(file.close)
@@ -107,19 +114,23 @@ def _predict_on_rank(
         log.info("The predictions are in %s", out)
 
 
-def _survey(prompts: Iterator[Prompt], name: str, context: int | None) -> tuple[int, str]:
+def _is_within(file: Path, source: str) -> bool:
+    """Whether a folder or a glob would take this file in."""
+    return file.resolve().is_relative_to(Path(source).resolve()) or file.match(str(Path(source).absolute()))
+
+
+def _survey(prompts: Iterator[Prompt], name: str, generator: Generator, raw: bool) -> tuple[int, str]:
     """The number of rows and a digest of their prompts. So every row is checked before any weight is loaded."""
-    total, running, too_long, first = 0, "", 0, ""
-    for prompt in prompts:
+    total, running, has_text = 0, "", False
+    for prompt in surveyed(prompts, generator.context, "get a null prediction"):
         if FIELD in prompt.fields:
             raise InputError(f"{prompt.place}: the row has a {FIELD} already, which would be lost. Rename that field.")
-        total, running = total + 1, digest(running, prompt.ids)
-        if context and len(prompt.ids) >= context:
-            too_long, first = too_long + 1, first or prompt.place
+        total, running, has_text = total + 1, digest(running, prompt.ids), has_text or prompt.is_plain_text
     if not total:
         raise InputError(f"{name} is empty. Point to a file with rows in it.")
-    if too_long:
-        log.warning("%d prompts fill the model's context, and get a null prediction. The first: %s.", too_long, first)
+    if raw and not has_text:
+        raise InputError("--raw is for rows of plain text. Leave it out, or give the source columns: {text: FIELD}.")
+    generator.prompter.report_unread()
     return total, running
 
 
@@ -181,7 +192,7 @@ class _Predictions:
 
 
 def _line(row: dict[str, Any]) -> bytes:
-    text = json.dumps(row, ensure_ascii=False, default=str)
+    text = json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda nan: None), ensure_ascii=False)
     # `str.splitlines` would end a line at each of these.
     return (
         text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode(errors="backslashreplace")

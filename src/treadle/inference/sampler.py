@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from treadle import hardware
+from treadle.data.prompts import Prompter
 from treadle.errors import TreadleError
 from treadle.inference.draws import NO_TOKEN, Sampling, choose
 from treadle.inference.scheduler import Scheduler, Sequence
@@ -35,16 +36,17 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     ids: list[int]  # with the token that ended it; none if the prompt fills the context
-    text: str  # without special tokens, and before any stop string
+    text: str  # without the template's special tokens, and before any stop string
     ended: bool  # by itself, and not at a limit of length
 
 
 class Sampler:
     def __init__(
-        self, served: Served, tokenizer: Any, stop_ids: Collection[int], cached: bool, batch: int | None = None
+        self, served: Served, prompter: Prompter, stop_ids: Collection[int], cached: bool, batch: int | None = None
     ) -> None:
         """Without `cached`, prompts go one at a time through transformers' `generate`."""
-        self.served, self.tokenizer, self.stop_ids = served, tokenizer, set(stop_ids)
+        self.served, self.tokenizer, self.stop_ids = served, prompter.tokenizer, set(stop_ids)
+        self._hidden, self._has_failed = prompter.hidden.keys(), False
         config = served.wrapped.model.config
         self.context = context_length(config)
         self._longest_cached = longest_packed(config) if cached else 0
@@ -59,23 +61,28 @@ class Sampler:
         wrapped, was_training = self.served.wrapped, self.served.wrapped.training
         sequences = (self._sequence(number, request, sampling) for number, request in enumerate(requests))
         early: dict[int, Reply] = {}
-        due = 0
+        due, self._has_failed = 0, False
         wrapped.eval()
         try:
             for sequence in self._finished(sequences, sampling, partial(self._append, sampling, watch)):
+                if self._has_failed and self.served.sharded is None:  # if it is, the other ranks still need this one
+                    break
                 early[sequence.number] = self._reply(sequence, sampling)
                 while due in early:
                     yield early.pop(due)
                     due += 1
         finally:
             wrapped.train(was_training)
+        if self._has_failed:
+            raise TreadleError("The model's logits are not finite. If its weights are sound, try train.precision=fp32.")
 
     def text_after(self, prompt: list[int], ids: list[int]) -> str:
         lead_in = prompt[-LEAD_IN:]
-        before, after = (self.tokenizer.decode(each, skip_special_tokens=True) for each in (lead_in, lead_in + ids))
-        return (
-            after[len(before) :] if after.startswith(before) else self.tokenizer.decode(ids, skip_special_tokens=True)
-        )
+        before, after = self._decode(lead_in), self._decode(lead_in + ids)
+        return after[len(before) :] if after.startswith(before) else self._decode(ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode([token for token in ids if token not in self._hidden])
 
     def _sequence(self, number: int, request: Request, sampling: Sampling) -> Sequence:
         length = len(request.prompt)
@@ -90,7 +97,8 @@ class Sampler:
 
     def _append(self, sampling: Sampling, watch: Callable[[int], None], sequence: Sequence, token: int) -> None:
         if token == NO_TOKEN:
-            raise TreadleError("The model's logits are not finite. If its weights are sound, try train.precision=fp32.")
+            self._has_failed = sequence.ended = True
+            return
         sequence.tokens.append(token)
         sequence.ended = token in self.stop_ids
         if sampling.stop and not sequence.ended:

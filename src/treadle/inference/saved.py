@@ -107,6 +107,11 @@ class Saved:
         return (self.metadata.recipe or {}).get("data", {}).get("system")
 
     @property
+    def special_tokens(self) -> list[str]:
+        """Those that its run added."""
+        return (self.metadata.recipe or {}).get("tokenizer", {}).get("special_tokens", [])
+
+    @property
     def date(self) -> datetime.date | None:
         """The day that its chat template was told it is, in training."""
         day = (self.metadata.recipe or {}).get("tokenizer", {}).get("date")

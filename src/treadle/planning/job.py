@@ -94,7 +94,10 @@ class Job:
     def prompter(self) -> Prompter:
         data, is_chat = self.recipe.data, bool(self.tokenizer.chat_template) and self.corpus.has_chats is not False
         size = self.models.grown_vocab_size or self.models.config.get_text_config().vocab_size
-        return Prompter(self.tokenizer, size, is_chat, data.system, self.recipe.tokenizer.date, data.ignore_fields)
+        tokens = self.recipe.tokenizer
+        return Prompter(
+            self.tokenizer, size, is_chat, data.system, tokens.date, data.ignore_fields, tokens.special_tokens
+        )
 
     @cached_property
     def _packed_sources(self) -> list[Windows | Examples]:
@@ -110,7 +113,6 @@ class Job:
 
     def report(self) -> None:
         self.corpus.report()
-        self.corpus.report_held_out()
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
         row = f"up to {self.models.seq_len:,} tokens" if self.packs else "one example"

@@ -89,15 +89,20 @@ def _replies(run: Run, most: int) -> dict[str, Any] | None:
     if not run.replies:
         return None
     step, key = max(run.replies), run.keys.get("eval.best")
-    before = {(row["prompt"], row["reference"]): row for row in run.replies.get(0, ()) if step}
+    before = {_identity(row): row for row in run.replies.get(0, ()) if step}
 
     def worst_first(row: dict[str, Any]) -> list[float]:
         scores = sorted(row["scores"].items(), key=lambda score: score[0] != key)
         return [math.inf if value is None else value for _, value in scores]
 
     rows = sorted(run.replies[step], key=worst_first)
-    shown = [(row, before.get((row["prompt"], row["reference"]))) for row in rows[:most]]
+    shown = [(row, before.get(_identity(row))) for row in rows[:most]]
     return {"step": step, "rows": shown, "count": len(rows), "has_before": bool(before)}
+
+
+def _identity(row: dict[str, Any]) -> tuple[str, ...]:
+    """Without its file's folder, which may change between launches."""
+    return row["place"].rpartition("/")[2], row["prompt"], row["reference"]
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:

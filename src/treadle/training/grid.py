@@ -11,6 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.distributed.supervisor import is_first_rank
 from treadle.errors import InputError, TreadleError, first_line
@@ -26,11 +27,8 @@ log = logging.getLogger(__name__)
 
 MOST_RUNS = 1000
 LONGEST_NAME = 100
-# A loss is for each target token of the held-out rows, which these choose.
-CHANGE_THE_MEASURE = (
-    *("model.path", "tokenizer", "objective", "eval.batches"),
-    *("data.valid", "data.split", "data.min_valid", "data.loss_on", "data.seq_len"),
-)
+CHANGE_THE_ROWS = ("data.valid", "data.split", "data.min_valid", "eval.batches", "eval.metric_rows")
+CHANGE_THE_LOSS = ("model.path", "tokenizer", "objective", "data.loss_on", "data.seq_len")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Trial:
     settings: dict[str, Any]  # of the keys that are swept
     output: Path
     state: str = "not started"  # or finished, paused, or failed with the reason
-    best: Line | None = None  # its best valid line
+    best: Line | None = None  # the valid line of its `best/`
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,11 @@ def sweep(
             log.info("\nRun %d of %d: %s", number + 1, len(trials), trial.output.name)
         try:
             outcome = train(own, restart=restart, nproc=nproc)
-        except InputError:
-            raise
         except TreadleError as error:  # a rate that diverges, or a batch that does not fit, is a result too
+            if isinstance(error, InputError):
+                if not number:  # most likely of every run
+                    raise
+                exit_code = error.exit_code
             with logs.console(**speaking):
                 log.warning("This run failed, and the sweep goes on: %s", error)
             trials[number] = replace(trial, state=f"failed: {first_line(error)}")
@@ -95,8 +95,13 @@ def sweep(
         key=lambda trial: (badness(trial.best, by), trial.best["loss"]) if trial.best else (math.inf, math.inf),
     )
     with logs.console(**speaking):
-        if changed := [key for key in axes if key.startswith(CHANGE_THE_MEASURE)] if by == "loss" else []:
-            log.warning("%s changes what the loss measures, so the ranking may mislead.", changed[0])
+        unfair = (
+            *CHANGE_THE_ROWS,
+            *(() if first.data.valid else ["data.train"]),
+            *(CHANGE_THE_LOSS if by == "loss" else ()),
+        )
+        if changed := [key for key in axes if key.startswith(unfair)]:
+            log.warning("%s changes what validation measures, so the ranking may mislead.", changed[0])
         report = _report(trials, folder) if is_first_rank() else None
     return Ranking(by, trials, report, exit_code or int(all(trial.state.startswith("failed") for trial in trials)))
 
@@ -139,8 +144,11 @@ def _places(recipe: Recipe, trial: Trial) -> dict[str, Any]:
 
 
 def _best_line(output: Path, by: str) -> Line | None:
-    lines = [line for line in read_lines(RunFolder(output).metrics) if line["split"] == "valid" and line["step"]]
-    return min(lines, key=lambda line: badness(line, by), default=None)
+    """That of `best/`, if it has the score."""
+    run = RunFolder(output)
+    step = ModelMetadata.read(run.best).step
+    lines = [line for line in read_lines(run.metrics) if (line["split"], line["step"]) == ("valid", step)]
+    return lines[-1] if lines and lines[-1].get(by) is not None else None
 
 
 def _report(trials: list[Trial], folder: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import list_checkpoints
 from treadle.data.encoding import cache_of
-from treadle.errors import first_line
+from treadle.errors import TreadleError, first_line
 from treadle.export.card import shareable
 from treadle.export.folder import ModelWriter, companion_files
 from treadle.files import replacing, sha256, write_text, writing
@@ -77,10 +77,11 @@ def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -
     )
 
 
-def samples(job: Job, sampler: Callable[[], Sampler], folder: RunFolder, step: int, is_main: bool) -> None:
-    with _optional("samples"):
-        made = make_samples(job, sampler())
-        if is_main:
+def samples(job: Job, sampler: Sampler, folder: RunFolder, step: int) -> None:
+    # A rank that left the sampler by any other error would leave those that share its weights waiting.
+    with _optional("samples", Exception if sampler.served.sharded is None else TreadleError):
+        made = make_samples(job, sampler)
+        if sampler.served.ranks.is_main:
             write_samples(folder, step, made)
 
 
@@ -90,9 +91,9 @@ def report(folder: RunFolder) -> None:
 
 
 @contextmanager
-def _optional(name: str) -> Iterator[None]:
+def _optional(name: str, failures: type[Exception] = Exception) -> Iterator[None]:
     """The model is saved by now, so no failure here may fail the run."""
     try:
         yield
-    except Exception as error:
+    except failures as error:
         log.warning("No %s could be written: %s", name, first_line(error))

@@ -52,7 +52,14 @@ from treadle.training.launch import Request
 from treadle.training.loop import train_steps
 from treadle.training.samples import live_sampler
 from treadle.training.user_hooks import Run
-from treadle.training.validation import Task, Validate, compare_with_best, held_out_tasks, is_out_of_patience
+from treadle.training.validation import (
+    Task,
+    Validate,
+    changed_measure,
+    compare_with_best,
+    held_out_tasks,
+    is_out_of_patience,
+)
 from treadle.types import Objective, Progress
 from treadle.user_code import UserFunction
 
@@ -83,8 +90,9 @@ def run_rank(request: Request) -> Outcome:
         assert job
         folder.protect_inputs(_inputs(plan.recipe, {}), restart)  # again, now that an adapter's base is known
         _require_same_inputs(job, ranks)
-        if checkpoint and Recipe.from_dict(checkpoint.state["recipe"]).eval.best != asked.eval.best:
-            log.info("eval.best has changed, so best/ is chosen among the validations from here on.")
+        before = Recipe.from_dict(checkpoint.state["recipe"]).eval if checkpoint else asked.eval
+        if (changed := changed_measure(before, asked.eval)) and progress.step < job.steps:
+            log.info("%s has changed, so best/ is chosen among the validations from here on.", changed)
             progress.best_loss, progress.stale_validations = None, 0
         if (
             (progress.step == job.steps or is_out_of_patience(progress, asked.eval))
@@ -94,9 +102,13 @@ def run_rank(request: Request) -> Outcome:
         ):
             key = "train.steps" if progress.step == job.steps else "eval.patience"
             log.info("The run is finished: its model is %s. Raise %s to extend it.", folder.final, key)
+            if changed or len(asked.eval.metrics) > len(before.metrics):
+                log.warning("A finished run is not validated again. `treadle eval` judges its models.")
             return _outcome(folder, progress, None, ranks)
 
         job.report()
+        if not checkpoint:
+            ranks.on_main(job.corpus.report_held_out)
         tasks = ranks.together(partial(held_out_tasks, job, metrics))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
@@ -118,7 +130,7 @@ def run_rank(request: Request) -> Outcome:
         enter(out_of_memory.retrying(plan, folder, progress, stopper))
         pause = training.run(progress, checkpoint, scorers, hooks, stopper)
         if not pause and asked.log.samples:
-            outputs.samples(job, lambda: training.sampler, folder, progress.step, ranks.is_main)
+            outputs.samples(job, training.sampler, folder, progress.step)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
             ranks.on_main(partial(outputs.report, folder))
         _conclude(folder, progress, pause)
@@ -201,6 +213,9 @@ class Training:
                 metrics.write(validate.line("valid", 0))
             if progress.owes_validation:
                 metrics.write(validate(progress))
+                if progress.step == recipe.train.stop_at and progress.step < job.steps:
+                    checkpoints.save(progress, wait=True)
+                    return Pause("train.stop_at", 0)
             last_step = progress.step if gives_up() else job.steps
             try:
                 for step in train_steps(

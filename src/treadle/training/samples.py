@@ -23,7 +23,7 @@ def live_sampler(job: Job, served: Served) -> Sampler:
     how = job.models.config, recipe.model.trust_remote_code, served.device, wrapped.compute_dtype
     cached = all(served.ranks.gather(wrapped.packed and takes_cache(*how)))
     stops = stop_ids(wrapped.model, job.tokenizer, job.corpus.template.stop_tokens if job.corpus.template else [])
-    return Sampler(served, job.tokenizer, stops, cached, recipe.eval.micro_batch)
+    return Sampler(served, job.prompter, stops, cached, recipe.eval.micro_batch)
 
 
 def make_samples(job: Job, sampler: Sampler) -> list[dict[str, str]]:

@@ -140,6 +140,12 @@ class Validate:
         return line
 
 
+def changed_measure(before: Eval, now: Eval) -> str | None:
+    """A key by which the scores that choose `best/` no longer compare with the earlier ones."""
+    keys = "best", "batches", *(() if now.best == "loss" else ("metric_rows", "max_tokens", "stop"))
+    return next((f"eval.{key}" for key in keys if getattr(before, key) != getattr(now, key)), None)
+
+
 def is_out_of_patience(progress: Progress, settings: Eval) -> bool:
     return settings.patience is not None and progress.stale_validations >= settings.patience
 
@@ -153,6 +159,8 @@ def compare_with_best(folder: RunFolder, lines: list[Line], settings: Eval) -> N
     for name in task_metrics(last):
         if start and name in start:
             log.info("%s: %s before training, and %s after.", name, with_error(start, name), with_error(last, name))
+    if not folder.best.exists():
+        log.warning("There is no best/, as no validation gave %s a score.", key)
     if best and badness(best, key) < badness(last, key):
         log.warning(
             "The best model is not the last: %s was %s at step %d, and ended at %s. To use it, name %s in place of the "
