@@ -53,6 +53,7 @@ class Batch:
     group_sizes: tuple[int, ...] = ()  # by group
     extras: tuple[Mapping[str, Any], ...] = ()  # by example
     is_dummy: bool = False  # only there to keep this rank in step with the others
+    on_host: "Batch | None" = None  # the same, once this one is on a device
 
     @property
     def tokens(self) -> int:
@@ -73,7 +74,7 @@ class Batch:
         moved: dict = {
             name: to_device(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
-        return replace(self, **moved)
+        return replace(self, on_host=self, **moved)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -83,7 +83,7 @@ def write_inputs(folder, config, ragged, tokens):
     if not ragged:
         (folder / "data.txt").write_text("布" * tokens)
         return folder / "data.txt"
-    rows = [{"question": "red", "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
+    rows = [{"question": str(number), "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
     return helpers.write_jsonl(folder / "data.jsonl", rows)
 
 

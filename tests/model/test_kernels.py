@@ -1,28 +1,22 @@
-"""The CPU kernels and the shared opening, against torch and transformers."""
+"""The CPU kernels, against torch and transformers."""
 
-import copy
 import ctypes
 import subprocess
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
 
 from tests import helpers
-from treadle.data.batches import collate
 from treadle.model import attention, head
 from treadle.model.cpu import kernels
-from treadle.model.shared_prefix import shared_prefix
 from treadle.model.ternary import quantize
 from treadle.model.weights import load_pretrained
 from treadle.model.wrapper import ModelWithLoss
 from treadle.objectives.distillation import distillation_chunk
-from treadle.types import Row
 
 BUILD = kernels.library.__wrapped__
 DTYPES = st.sampled_from(kernels.DTYPES)
@@ -133,7 +127,13 @@ def test_what_is_not_a_number_is_not_hidden(dtype, bad):
         kernels.to_levels(x, 1e-5)[1],
         kernels.absolute_mean(x),
         kernels.attention(
-            torch.ones_like(x)[:, None], x[:, None], torch.ones_like(x)[:, None], torch.tensor([3]), 1, 0
+            torch.ones_like(x)[:, None],
+            x[:, None],
+            torch.ones_like(x)[:, None],
+            torch.tensor([3]),
+            1,
+            0,
+            torch.tensor([0]),
         )[0],
         *kernels.cross_entropy(x.clone(), 1, True, torch.tensor([0, 0, 0])),
     ]
@@ -147,23 +147,6 @@ def test_without_a_compiler_a_run_says_so_and_is_the_same(finetune, tmp_path, mo
     helpers.assert_same_run(finetune({"output": tmp_path / "plain"}).output, expected, 1e-4)
     assert capsys.readouterr().out.count("slower CPU kernels") == 1
     check_attention([40, 40, 7], (4, 2), 8, 9, torch.bfloat16)
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral", "gemma2"])
-@pytest.mark.parametrize("rests", [(5, 9, 1), (0, 3), (0, 0)])
-def test_a_shared_prefix_is_computed_once_with_the_same_result(name, rests):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(helpers.tiny_config(name), attn_implementation="eager")
-    examples = [np.r_[20:31, 50 * number : 50 * number + rest] for number, rest in enumerate(rests, 1)]
-    batch = collate([Row("", ids, ids + 1, np.arange(len(ids)), (len(ids),)) for ids in examples])
-    results, computed = [], []
-    for packed in (False, True):
-        scorer = ModelWithLoss(copy.deepcopy(model), packed, torch.float32)
-        scorer.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: computed.append(ids[0].numel()))
-        value = scorer(batch)["loss"]
-        results.append([value, *torch.autograd.grad(value, list(scorer.parameters()))])
-    assert shared_prefix(batch) == 11 and computed[-1] == 11 + sum(rests)
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "fused"), [("llama", 7), ("qwen3", 11), ("mistral", 7), ("gemma2", 0), ("gpt2", 0)])

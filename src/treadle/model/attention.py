@@ -1,7 +1,7 @@
 """Attention within each example of a packed batch, with no mask built between examples."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from treadle.model.cpu import kernels
 from treadle.model.cuda import flex
 from treadle.model.kv_cache import CacheStep, Scoring
-from treadle.model.shared_prefix import places
+from treadle.model.shared_prefix import Sharing
 from treadle.types import to_device
 
 NAME = "treadle"
@@ -36,7 +36,7 @@ class Boundaries(NamedTuple):
     lengths: Tensor  # [examples], on the host
     offsets: Tensor | None  # [examples + 1], on the GPU, where it has the flash kernels
     longest: int
-    prefix: Tensor | None = None  # on a CPU: the length of the prefix that the examples share
+    sharing: Sharing | None = None  # if set, there are queries only for the tokens that it keeps
     row_length: int = 0  # on a GPU: that of every example, in a run whose examples are all alike
     block_masks: dict[int, flex.Mask] | None = None  # FlexAttention's, by window
     by_chunk: "Boundaries | None" = None  # for layers that attend within chunks, each of which is like an example
@@ -67,17 +67,18 @@ def in_chunks(lengths: tuple[int, ...], size: int) -> tuple[int, ...]:
 def boundaries(
     lengths: tuple[int, ...],
     device: torch.device,
-    prefix: int = 0,
+    sharing: Sharing | None = None,
     even_rows: bool = False,
     flex_windows: tuple[int, ...] = (),
 ) -> Boundaries:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return Boundaries(torch.tensor(lengths), None, 0, torch.tensor(prefix))
+        return Boundaries(torch.tensor(lengths), None, 0, sharing)
     return Boundaries(
         torch.tensor(lengths),
         to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device),
         1 << (max(lengths) - 1).bit_length(),  # the kernel needs only a bound, and a power of two changes seldom
-        row_length=lengths[0] if even_rows and len(set(lengths)) == 1 else 0,
+        sharing,
+        row_length=lengths[0] if even_rows and not sharing and len(set(lengths)) == 1 else 0,
         block_masks={window: flex.block_mask(lengths, window, device) for window in flex_windows},
     )
 
@@ -115,11 +116,14 @@ def packed_attention(
     if bounds.cache:
         chunk = bounds.chunk if bounds.chunk and module.treadle_chunked else 0
         return bounds.cache.attend(q, k, v, Scoring(scale, window, chunk, softcap, s_aux)).to(dtype)[None], None
+    if bounds.sharing:  # through fp32, in which the gradients of a key's copies are then summed
+        k, v = (each.float().index_select(0, bounds.sharing.source).to(each.dtype) for each in (k, v))
     size = q.shape[-1]
     fusable = not dropout and size == v.shape[-1]
     if fusable and not softcap and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
-        operands = q.to(held), k.to(held), v.to(held), bounds.lengths, bounds.prefix, s_aux
+        shared = bounds.sharing.shared if bounds.sharing else torch.zeros_like(bounds.lengths)
+        operands = q.to(held), k.to(held), v.to(held), bounds.lengths, shared, s_aux
         output = _cpu_attention(*operands, scale, window)[0]
         return output.to(dtype)[None], None
     q, k = q.to(dtype), k.to(dtype)
@@ -158,8 +162,9 @@ def _row_attention(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) -
 
 
 def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Boundaries, scale: float, window: int) -> Any:
+    """Where an example has fewer queries than keys, the kernel takes them to be its last."""
     assert bounds.offsets is not None
-    sizes = bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
+    sizes = bounds.sharing.offsets if bounds.sharing else bounds.offsets, bounds.offsets, bounds.longest, bounds.longest
     return varlen_attn(q, k, v, *sizes, scale=scale, window_size=(window - 1, 0), **_GROUPED_HEADS)
 
 
@@ -175,9 +180,8 @@ def _general_attention(
     softcap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    if bounds.prefix:
-        kept, source = places(tuple(bounds.lengths.tolist()), int(bounds.prefix))
-        q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
+    if bounds.sharing:
+        q = q.index_select(0, bounds.sharing.source)
     outputs = []
     for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
         if softcap or sinks is not None or 0 < window < length:
@@ -186,7 +190,7 @@ def _general_attention(
         # Of SDPA's kernels only flash takes grouped heads, and without it SDPA would hold every score.
         key, value = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (key, value))
         outputs.append(nn.functional.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale))
-    return _join(outputs).index_select(0, kept) if bounds.prefix else _join(outputs)
+    return _join(outputs).index_select(0, bounds.sharing.kept) if bounds.sharing else _join(outputs)
 
 
 def _tiled_attention(
@@ -222,19 +226,13 @@ def _tiled_attention(
 
 @torch.library.custom_op("treadle::cpu_attention", mutates_args=())
 def _cpu_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, prefix: Tensor, sinks: Tensor | None, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, shared: Tensor, sinks: Tensor | None, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
     """CPU attention as one opaque operator, so that a compiled block stays one graph."""
     # Ours gives a thread a whole head of an example. torch's forward pass divides those further.
     fills_threads = 2 * len(lengths) * q.shape[1] >= torch.get_num_threads()
     attend = kernels.attention if fills_threads and kernels.can_take(q) else _torch_attention
-    if prefix:
-        kept, source = places(tuple(lengths.tolist()), int(prefix))
-        q, k, v = (tensor.index_select(0, source) for tensor in (q, k, v))
-        whole = attend(q, k, v, lengths, scale, window)
-        output, log_sums = (each.index_select(0, kept) for each in whole)
-    else:
-        output, log_sums = attend(q, k, v, lengths, scale, window)
+    output, log_sums = attend(q, k, v, lengths, scale, window, shared)
     if sinks is None:
         return output, log_sums
     # A sink only adds to the denominator, so given these two, the backward pass needs to know nothing of it.
@@ -243,19 +241,11 @@ def _cpu_attention(
 
 @torch.library.custom_op("treadle::cpu_attention_backward", mutates_args=())
 def _cpu_attention_backward(
-    grad: Tensor, saved: list[Tensor], lengths: Tensor, prefix: Tensor, scale: float, window: int
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, shared: Tensor, scale: float, window: int
 ) -> list[Tensor]:
     """`saved` is q, k, v and the forward pass's two results."""
     differentiate = kernels.attention_backward if kernels.can_take(grad) else _torch_attention_backward
-    if not prefix:
-        return differentiate(grad, saved, lengths, scale, window)
-    kept, source = places(tuple(lengths.tolist()), int(prefix))
-    grad = grad.new_zeros(len(source), *grad.shape[1:]).index_copy_(0, kept, grad)
-    grads = differentiate(grad, [tensor.index_select(0, source) for tensor in saved], lengths, scale, window)
-    results, copies = [each.index_select(0, kept) for each in grads], (source < prefix).nonzero()[:, 0]
-    for result, whole in zip(results[1:], grads[1:], strict=True):  # every example attends to the prefix
-        result[:prefix] = whole.index_select(0, copies).unflatten(0, (len(lengths), -1)).sum(0)
-    return results
+    return differentiate(grad, saved, lengths, scale, window, shared)
 
 
 def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -264,11 +254,11 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple:
-    *saved, lengths, prefix, sinks = ctx.saved_tensors
+    *saved, lengths, shared, sinks = ctx.saved_tensors
     grad_sinks, (output, log_sums) = None, saved[3:]
     if sinks is not None:
         grad_sinks = -((sinks - log_sums).exp() * (grad.float() * output).sum(-1)).sum(0).to(sinks.dtype)
-    return *_cpu_attention_backward(grad, saved, lengths, prefix, *ctx.options), None, None, grad_sinks, None, None
+    return *_cpu_attention_backward(grad, saved, lengths, shared, *ctx.options), None, None, grad_sinks, None, None
 
 
 _cpu_attention.register_autograd(_differentiate, setup_context=_remember)
@@ -277,19 +267,31 @@ _cpu_attention_backward.register_fake(lambda grad, saved, *rest: [each.new_empty
 
 
 def _torch_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int, shared: Tensor
 ) -> tuple[Tensor, Tensor]:
     """torch's CPU flash attention, in fp32, since its backward pass is slower in bf16."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    output, log_sums = _by_runs(kernel, [q, k, v], lengths, scale, window)
-    return output.to(q.dtype), log_sums
+    spread, kept = _queries_among_keys(lengths, shared)
+    output, log_sums = _by_runs(kernel, [spread(q), k, v], lengths, scale, window)
+    return output[kept].to(q.dtype), log_sums[kept]
 
 
 def _torch_attention_backward(
-    grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int, shared: Tensor
 ) -> list[Tensor]:
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return [each.to(grad.dtype) for each in _by_runs(kernel, [grad, *saved], lengths, scale, window)]
+    (spread, kept), (q, k, v, *results) = _queries_among_keys(lengths, shared), saved
+    grad_q, *others = _by_runs(kernel, [spread(grad), spread(q), k, v, *map(spread, results)], lengths, scale, window)
+    return [each.to(grad.dtype) for each in (grad_q[kept], *others)]
+
+
+def _queries_among_keys(lengths: Tensor, shared: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor | slice]:
+    """torch's kernel wants a query for each key. Returns what puts zeros for those that are missing, and the places of
+    the rest."""
+    if not shared.any():
+        return lambda tensor: tensor, slice(None)
+    kept = torch.arange(int((lengths - shared).sum())) + shared.cumsum(0).repeat_interleave(lengths - shared)
+    return lambda tensor: tensor.new_zeros(int(lengths.sum()), *tensor.shape[1:]).index_copy_(0, kept, tensor), kept
 
 
 def _by_runs(kernel: Any, tensors: list[Tensor], lengths: Tensor, scale: float, window: int) -> list[Tensor]:

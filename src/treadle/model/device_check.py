@@ -150,6 +150,8 @@ def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
     lengths = tuple(min(length, context or length) for length in lengths)
     ids, targets = torch.randint(1, small_copy.VOCABULARY, (2, sum(lengths)))
     positions = torch.cat([torch.arange(length) for length in lengths])
+    if lengths[-1] < lengths[0]:  # a shared prefix
+        ids[-lengths[-1] :][: lengths[-1] // 2] = ids[: lengths[-1] // 2]
     return Batch(ids, positions, torch.arange(len(ids)), targets, lengths, lengths)
 
 

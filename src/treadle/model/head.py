@@ -165,17 +165,22 @@ class _HeadLoss(torch.autograd.Function):
 
 
 class _Logprobs(torch.autograd.Function):
-    """Each target's weight is known only in the backward pass, which so computes the logits again."""
+    """Each target's weight is known only in the backward pass. The gradient of a target's hidden state can wait for it,
+    but the head's is a sum over targets, so where the head trains, the logits are computed again."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, head: ChunkedHead, loss: ChunkLoss, training: bool
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias)
         ctx.head, ctx.loss, ctx.dtype = head, loss, compute_dtype(hidden)
-        return -head.by_chunks(loss, (hidden, weight, bias), ctx.dtype, training)[0][:, 0]
+        ctx.is_early = training and tuple(ctx.needs_input_grad[:3]) == (True, False, False)
+        values, grads = head.by_chunks(loss, (hidden, weight, bias), ctx.dtype, training, (ctx.is_early, False, False))
+        ctx.save_for_backward(*grads[:1] if ctx.is_early else (hidden, weight, bias))
+        return -values[:, 0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_early:
+            return ctx.saved_tensors[0] * -upstream[:, None], None, None, None, None, None
         _, grads = ctx.head.by_chunks(ctx.loss, ctx.saved_tensors, ctx.dtype, True, ctx.needs_input_grad[:3], -upstream)
         return *grads, None, None, None

@@ -1,38 +1,45 @@
-"""A prefix that all examples of a micro-batch share, such as a system prompt, is computed once.
+"""A prefix that examples of a micro-batch share, such as a system prompt or a pair's prompt, is computed once.
 
-The model then sees the first example whole, and the others without their prefix. Attention, the only part that mixes
-tokens, puts it back.
+The model sees each example without the tokens that another has already. Attention, the only part that mixes tokens,
+gives their keys and values back to the queries that are left.
 """
 
-from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.types import Batch
+from treadle.types import Batch, to_device
 
 SHORTEST = 4  # tokens; less does not repay the copies
+LEAST_GPU_SAVING = 0.05  # of the tokens, as every key and value is copied
 
 
-class Places(NamedTuple):
+class Sharing(NamedTuple):
+    shared: Tensor  # [examples], on the host: how many of each one's first tokens another computes
     kept: Tensor  # for each token that is computed, its place among all
     source: Tensor  # for each of all tokens, the computed one that stands for it
+    offsets: Tensor  # [examples + 1], among the computed tokens
 
 
-def shared_prefix(batch: Batch) -> int:
-    """The length of the prefix that all examples share, or 0 if it is too short to be worth sharing."""
-    starts = torch.tensor([0, *accumulate(batch.lengths[:-1])])
-    index = starts[:, None] + torch.arange(min(batch.lengths))
-    ids, positions = batch.input_ids[index], batch.position_ids[index]
-    length = int(((ids == ids[0]) & (positions == positions[0])).all(0).cumprod(0).sum())
-    return length if len(starts) > 1 and length >= SHORTEST else 0
-
-
-@lru_cache(maxsize=2)  # every layer asks
-def places(lengths: tuple[int, ...], prefix: int) -> Places:
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    is_kept = positions >= prefix
-    is_kept[:prefix] = True
-    return Places(is_kept.nonzero()[:, 0], torch.where(is_kept, is_kept.cumsum(0) - 1, positions))
+def sharing_of(batch: Batch) -> Sharing | None:
+    """In sorted order, the longest prefix that an example shares with any before it is that with its neighbour."""
+    host, device = batch.on_host or batch, batch.input_ids.device
+    starts = [0, *accumulate(batch.lengths)]
+    tokens = np.stack([host.input_ids.numpy(), host.position_ids.numpy()], 1)
+    examples = np.split(tokens, starts[1:-1])
+    shared, first = np.zeros(len(examples), np.int64), np.arange(len(tokens))
+    for before, after in pairwise(sorted(range(len(examples)), key=lambda number: examples[number].tobytes())):
+        most = min(len(examples[before]), len(examples[after]) - 1)  # each keeps a query
+        differs = (examples[before][:most] != examples[after][:most]).any(1)
+        if (length := int(differs.argmax()) if differs.any() else most) >= SHORTEST:
+            shared[after] = length
+            first[starts[after] : starts[after] + length] = first[starts[before] : starts[before] + length]
+    if shared.sum() <= (0 if device.type == "cpu" else LEAST_GPU_SAVING * len(tokens)):
+        return None
+    is_kept = first == np.arange(len(tokens))
+    offsets = np.array([0, *accumulate(batch.lengths - shared)], np.int32)
+    arrays = np.flatnonzero(is_kept), (is_kept.cumsum() - 1)[first], offsets
+    return Sharing(torch.from_numpy(shared), *(to_device(torch.from_numpy(each), device) for each in arrays))

@@ -19,7 +19,7 @@ from treadle.model.kv_cache import CacheStep
 from treadle.model.matmul import autocast
 from treadle.model.predictions import FromLogits, InChunks, Predictions
 from treadle.model.recurrent import chunks_of, pack_recurrent_layers
-from treadle.model.shared_prefix import places, shared_prefix
+from treadle.model.shared_prefix import Sharing, sharing_of
 from treadle.types import Batch, to_device
 
 
@@ -114,18 +114,20 @@ class ModelWithLoss(nn.Module):
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
-        needs_every_token = self._has_router or self._attention_chunk or self._scales_by_place or self._is_recurrent
-        prefix = shared_prefix(batch) if self.shares_prefix and ids.is_cpu and not needs_every_token else 0
-        if prefix:
-            kept, source = places(batch.lengths, prefix)
-            ids, positions, targets = ids[kept], positions[kept], source[targets]
-        options = self._options | self._layout(batch.lengths, ids.device, prefix)
+        needs_every_token = self._attention_chunk or self._scales_by_place or self._is_recurrent
+        takes_flex = self.flex_windows and ids.is_cuda  # whose masks are square
+        if sharing := sharing_of(batch) if self.shares_prefix and not (needs_every_token or takes_flex) else None:
+            ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
+        options = self._options | self._layout(batch.lengths, ids.device, sharing)
         output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
         hidden = output.last_hidden_state[0]
-        if prefix or len(targets) < len(hidden):
+        if sharing or len(targets) < len(hidden):
             hidden = hidden.index_select(0, targets)
         predictions = InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
-        return predictions, self._router_losses(batch, output.router_logits) if self._has_router else []
+        if not self._has_router:
+            return predictions, []
+        by_layer = [each.index_select(0, sharing.source) if sharing else each for each in output.router_logits]
+        return predictions, self._router_losses(batch, by_layer)
 
     def _cached(self, batch: Batch, cache: CacheStep) -> Predictions:
         ids, positions = batch.input_ids, batch.position_ids
@@ -138,13 +140,15 @@ class ModelWithLoss(nn.Module):
         hidden = output.last_hidden_state[0].index_select(0, batch.target_index)
         return InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
 
-    def _layout(self, lengths: tuple[int, ...], device: torch.device, prefix: int) -> dict[str, Any]:
+    def _layout(self, lengths: tuple[int, ...], device: torch.device, sharing: Sharing | None) -> dict[str, Any]:
         """What the layers that mix tokens need to keep the examples apart."""
         # Evaluation compiles nothing, and FlexAttention must be compiled.
         flex_windows = self.flex_windows if torch.is_grad_enabled() else ()
-        bounds = attention.boundaries(lengths, device, prefix, self.even_rows, flex_windows)
+        bounds = attention.boundaries(lengths, device, sharing, self.even_rows, flex_windows)
         if size := self._attention_chunk:
-            by_chunk = attention.boundaries(attention.in_chunks(lengths, size), device, 0, self.even_rows, flex_windows)
+            by_chunk = attention.boundaries(
+                attention.in_chunks(lengths, size), device, None, self.even_rows, flex_windows
+            )
             bounds = bounds._replace(by_chunk=by_chunk)
         if self._scales_by_place:
             bounds = bounds._replace(places=to_device(torch.cat([torch.arange(length) for length in lengths]), device))

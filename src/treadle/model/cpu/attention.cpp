@@ -32,7 +32,7 @@ static inline void multiply(float* c, int64_t c_row, const float* a, int64_t a_r
 struct Attention {
   Rows q, k, v, out, grad_out, grad_q, grad_k, grad_v;  // the last two have as many heads as q
   float* log_sums;                                      // [tokens, heads]
-  const int64_t* lengths;
+  const int64_t *lengths, *shared;                      // an example has no queries for its shared tokens
   int64_t examples, heads, shared_heads, size, window;
   float scale;
 };
@@ -40,16 +40,17 @@ struct Attention {
 // One head of one example. Scores are held as [keys, TILE], so a query has a lane, and softmax never crosses lanes.
 struct Head {
   const Attention& a;
-  int64_t start, length, head, width = padded(a.size, TILE), window = a.window ? a.window : length;
-  Buffer k = gather(a.k, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
-  Buffer v = gather(a.v, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
+  int64_t key_start, start, shared, length, head;  // `start` is where its queries would begin, if it had them all
+  int64_t width = padded(a.size, TILE), window = a.window ? a.window : length;
+  Buffer k = gather(a.k, key_start, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
+  Buffer v = gather(a.v, key_start, head / (a.heads / a.shared_heads), 0, padded(length, TILE), 1);
   Buffer q_columns = Buffer(width * TILE);
   alignas(64) float scores[KEYS * TILE];
 
-  Buffer gather(const Rows& rows, int64_t of_head, int64_t first, int64_t count, float scale) const {
+  Buffer gather(const Rows& rows, int64_t from, int64_t of_head, int64_t first, int64_t count, float scale) const {
     Buffer values(count * width);
     for (int64_t i = 0; i < std::min(count, length - first); i++)
-      read(rows, start + first + i, of_head, a.size, scale, &values[i * width]);
+      read(rows, from + first + i, of_head, a.size, scale, &values[i * width]);
     return values;
   }
 
@@ -70,8 +71,8 @@ struct Head {
 
   void forward() {
     Buffer columns(width * TILE), rows(width * TILE);
-    for (int64_t query = 0; query < length; query += TILE) {
-      transpose(gather(a.q, head, query, TILE, a.scale).data(), TILE, width, q_columns.data());
+    for (int64_t query = shared; query < length; query += TILE) {
+      transpose(gather(a.q, start, head, query, TILE, a.scale).data(), TILE, width, q_columns.data());
       std::fill(columns.begin(), columns.end(), 0.f);
       float top[TILE], total[TILE] = {};
       std::fill_n(top, TILE, HIDDEN / 2);
@@ -100,10 +101,10 @@ struct Head {
   void backward() {
     Buffer grad_k(k.size()), grad_v(k.size()), grad_columns(width * TILE), grad_q(width * TILE);
     alignas(64) float grad_scores[KEYS * TILE];
-    for (int64_t query = 0; query < length; query += TILE) {
+    for (int64_t query = shared; query < length; query += TILE) {
       int64_t queries = std::min<int64_t>(TILE, length - query);
-      Buffer q = gather(a.q, head, query, TILE, a.scale), grad = gather(a.grad_out, head, query, TILE, 1);
-      Buffer out = gather(a.out, head, query, TILE, 1);
+      Buffer q = gather(a.q, start, head, query, TILE, a.scale), grad = gather(a.grad_out, start, head, query, TILE, 1);
+      Buffer out = gather(a.out, start, head, query, TILE, 1);
       float log_sum[TILE], mean[TILE] = {};
       std::fill_n(log_sum, TILE, -HIDDEN);
       for (int64_t i = 0; i < queries; i++) {
@@ -131,18 +132,22 @@ struct Head {
       for (int64_t i = 0; i < queries; i++) write(a.grad_q, start + query + i, head, a.size, a.scale, &out[i * width]);
     }
     for (int64_t j = 0; j < length; j++) {
-      write(a.grad_k, start + j, head, a.size, 1, &grad_k[j * width]);
-      write(a.grad_v, start + j, head, a.size, 1, &grad_v[j * width]);
+      write(a.grad_k, key_start + j, head, a.size, 1, &grad_k[j * width]);
+      write(a.grad_v, key_start + j, head, a.size, 1, &grad_v[j * width]);
     }
   }
 };
 
 extern "C" void attention(const Attention* a, int threads) {
-  std::vector<int64_t> starts(a->examples);
-  for (int64_t i = 1; i < a->examples; i++) starts[i] = starts[i - 1] + a->lengths[i - 1];
+  std::vector<int64_t> key_starts(a->examples), starts(a->examples, -a->shared[0]);
+  for (int64_t i = 1; i < a->examples; i++) {
+    key_starts[i] = key_starts[i - 1] + a->lengths[i - 1];
+    starts[i] = starts[i - 1] + a->lengths[i - 1] - a->shared[i];
+  }
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t task = 0; task < a->examples * a->heads; task++) {
-    Head head{*a, starts[task / a->heads], a->lengths[task / a->heads], task % a->heads};
+    const int64_t i = task / a->heads;
+    Head head{*a, key_starts[i], starts[i], a->shared[i], a->lengths[i], task % a->heads};
     a->grad_out.data ? head.backward() : head.forward();
   }
 }

@@ -48,7 +48,7 @@ def _structure(*groups: tuple[Any, str]) -> Any:
 _Rows = _structure((ctypes.c_void_p, "data"), (ctypes.c_int64, "row_stride head_stride kind"))
 _Attention = _structure(
     (_Rows, "q k v out grad_out grad_q grad_k grad_v"),
-    (ctypes.c_void_p, "log_sums lengths"),
+    (ctypes.c_void_p, "log_sums lengths shared"),
     (ctypes.c_int64, "examples heads shared_heads size window"),
     (ctypes.c_float, "scale"),
 )
@@ -121,19 +121,26 @@ def can_take(*tensors: Tensor) -> bool:
     return library() is not None
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int) -> tuple[Tensor, Tensor]:
-    """The output [tokens, heads, size], and the log of each softmax's denominator [tokens, heads]."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float, window: int, shared: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The output [queries, heads, size], and the log of each softmax's denominator [queries, heads]. Each example has
+    keys for all its tokens, and no queries for its first `shared`."""
     out, log_sums = v.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-    _attend([q, k, v, out], log_sums, lengths, scale, window)
+    _attend([q, k, v, out], log_sums, lengths, shared, scale, window)
     return out, log_sums
 
 
-def attention_backward(grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int) -> list[Tensor]:
+def attention_backward(
+    grad: Tensor, saved: list[Tensor], lengths: Tensor, scale: float, window: int, shared: Tensor
+) -> list[Tensor]:
     q, k, v, out, log_sums = saved
-    is_grouped = q.shape != k.shape
+    is_grouped = q.shape[1] != k.shape[1]
     grad_q = q.new_empty(q.shape)
-    by_query_head = [q.new_empty(q.shape, dtype=torch.float32 if is_grouped else each.dtype) for each in (k, v)]
-    _attend([q, k, v, out, grad, grad_q, *by_query_head], log_sums, lengths, scale, window)
+    by_query_head = [
+        q.new_empty(len(k), *q.shape[1:], dtype=torch.float32 if is_grouped else each.dtype) for each in (k, v)
+    ]
+    _attend([q, k, v, out, grad, grad_q, *by_query_head], log_sums, lengths, shared, scale, window)
     grad_k, grad_v = (
         each.unflatten(1, (k.shape[1], -1)).sum(2).to(like.dtype) if is_grouped else each
         for each, like in zip(by_query_head, (k, v), strict=True)
@@ -278,11 +285,24 @@ def _layer(name: str, tensors: list[Any], eps: float = 0) -> None:
     _call(name, _Layer, [*tensors, None, None, None][:6], *tensors[0].shape, ROWS_IN_A_BLOCK, eps)
 
 
-def _attend(tensors: list[Tensor], log_sums: Tensor, lengths: Tensor, scale: float, window: int) -> None:
+def _attend(
+    tensors: list[Tensor], log_sums: Tensor, lengths: Tensor, shared: Tensor, scale: float, window: int
+) -> None:
     q, k, v = tensors[:3]
-    assert len(q) == len(k) == lengths.sum() and k.shape == v.shape, "the kernel would read out of bounds"
+    assert len(q) + shared.sum() == len(k) == lengths.sum() and k.shape == v.shape, (
+        "the kernel would read out of bounds"
+    )
     sizes = len(lengths), q.shape[1], k.shape[1], q.shape[2], window
-    _call("attention", _Attention, [*tensors, *[None] * 4][:8], log_sums.data_ptr(), lengths.data_ptr(), *sizes, scale)
+    _call(
+        "attention",
+        _Attention,
+        [*tensors, *[None] * 4][:8],
+        log_sums.data_ptr(),
+        lengths.data_ptr(),
+        shared.data_ptr(),
+        *sizes,
+        scale,
+    )
 
 
 def _call(name: str, structure: Any, tensors: list[Tensor | None], *settings: float) -> None:
