@@ -31,7 +31,7 @@ IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32)'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py \
-	tests/inference tests/evaluation/test_during_training.py
+	tests/inference tests/evaluation/test_during_training.py tests/preferences/test_runs.py
 
 .PHONY: demo browser clang test test-all test-gpu test-llama-cpp test-models lint bench bench-sampling bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu
@@ -136,6 +136,7 @@ lint: .venv/installed
 
 bench: .venv/installed .peers/trl/installed .peers/litgpt/installed
 	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/preferences.py race
 
 bench-sampling: .venv/installed
 	$(BIN)/python benchmarks/sampling.py

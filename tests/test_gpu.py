@@ -118,6 +118,19 @@ def test_the_sampler(name, precision, tiny_model, pairs):
     assert same >= len(prompts) * (1 if precision == "fp32" else 0.5)
 
 
+@pytest.mark.parametrize(
+    ("loss", "precision", "tolerance"), [("dpo", "fp32", 1e-4), ("dpo", "bf16", 0.05), ("kto", "bf16", 0.05)]
+)
+def test_preferences(loss, precision, tolerance, finetuning, pairs, tiny_model, tmp_path):
+    """With a sliding window, over prompts that are shared."""
+    rows = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
+    common = {"model.path": tiny_model("mistral"), "data.train": helpers.write_jsonl(tmp_path / "pairs.jsonl", rows)}
+    common |= {"preference.loss": loss, "lora.alpha": 4}
+    on_gpu = {"train.device": DEVICE, "train.precision": precision, "output": tmp_path / "gpu"}
+    runs = (treadle.train(helpers.recipe("dpo", finetuning, common | changes)).output for changes in (on_gpu, {}))
+    assert_same_run(*runs, tolerance)
+
+
 def test_qlora(finetune, tmp_path):
     pytest.importorskip("bitsandbytes", reason="`make gpu-wheels` can leave it out")
     model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)

@@ -16,10 +16,12 @@ def test_the_readmes_commands(cli, tiny_model, text, pairs, tmp_path, monkeypatc
     pairs = [pair | {"answer": f"{pair['answer']} {number}"} for number, pair in enumerate(pairs)]
     helpers.write_jsonl(Path("math.jsonl"), pairs[:40])
     helpers.write_jsonl(Path("held-out.jsonl"), pairs[40:])
+    preferred = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
+    helpers.write_jsonl(Path("pairs.jsonl"), preferred)
     readme = (ROOT / "README.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
     commands = [shlex.split(line) for line in re.findall(r"^treadle (.*)", readme, re.MULTILINE)]
     for words in commands:
-        steps = {"pretrain": 2, "finetune": 2, "ternarize": 2, "train": 3}.get(words[0])
+        steps = {"pretrain": 2, "finetune": 2, "dpo": 2, "ternarize": 2, "train": 3}.get(words[0])
         code, out, err = cli(*words, *[f"train.steps={steps}", "log.sample_tokens=4"] * bool(steps))
         assert code == 0, (words, err)
         assert words[0] != "finetune" or re.search(r"final_number: [\d.]+ ± [\d.]+ before training, and [\d.]+ ±", out)

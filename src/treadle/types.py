@@ -90,6 +90,12 @@ class Loss(NamedTuple):
 
 
 class Objective(Protocol):
+    is_per_token: bool = True  # whether its denominator is the targets, so that there is a perplexity
+
+    def prepare(self, model: nn.Module, batches: Sequence[Batch], device: torch.device, ranks: Any) -> None:
+        """Called on every rank with its part of a step or of a held-out source, for what depends on the whole of it."""
+        return
+
     def denominator(self, batch: Batch) -> int:
         """This batch's part of what the step's sums are divided by, known without running the model."""
 

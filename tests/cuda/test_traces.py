@@ -145,6 +145,25 @@ def test_replies_during_validation(model, settings, options, trace, record_prope
     assert max(each["sequences"] for each in passes) == 256 // options.get("ranks", 1)
 
 
+@pytest.mark.parametrize(
+    ("loss", "settings", "options"),
+    [
+        ("dpo", PATHS["regions"], {"gib": 24}),
+        ("dpo", PATHS["blocks"], {"gib": 24, "build": True}),
+        ("orpo", METHODS["full"] | PATHS["regions"], {}),
+        ("kto", METHODS["full"] | PATHS["regions"] | {"parallel.backend": "fsdp"}, {"ranks": 8}),
+    ],
+    ids=str,
+)
+def test_preferences(loss, settings, options, trace, record_property):
+    """The plan counts a pair's prompt twice, so it is an upper bound. KTO waits for its baseline."""
+    result = trace("llama-1b", settings | {"preference.loss": loss}, ragged=True, steps=3, **options)
+    planned, step = sum(result["planned"].values()) - result["planned"]["runtime"], result["steps"][-1]
+    record_property("planned and traced", (planned, result["peak"]))
+    assert result["peak"] <= planned and "ran out of memory" not in result["log"] and "self-check" not in result["log"]
+    assert (step["syncs"], step["fp32_flops"]) == (1 + (loss == "kto"), 0)
+
+
 def test_rows_of_untrained_tokens(trace, record_property):
     result = trace("llama-8b", PATHS["regions"] | {"lora.train_tokens": "<|im_end|>"}, gib=40)
     assert_planned(result, record_property)

@@ -76,7 +76,7 @@ def twins(size):
             dist.destroy_process_group()
 
 
-def write_inputs(folder, config, ragged, tokens):
+def write_inputs(folder, config, ragged, tokens, of_pairs):
     AutoConfig.for_model(**config).save_pretrained(folder / "model")
     helpers.make_tokenizer().save_pretrained(folder / "model")
     (folder / "model/model.safetensors").touch()
@@ -84,6 +84,11 @@ def write_inputs(folder, config, ragged, tokens):
         (folder / "data.txt").write_text("布" * tokens)
         return folder / "data.txt"
     rows = [{"question": str(number), "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
+    if of_pairs:
+        rows = [
+            {"prompt": row["question"] + row["answer"], "chosen": row["answer"], "rejected": "a" + row["answer"]}
+            for row in rows
+        ]
     return helpers.write_jsonl(folder / "data.jsonl", rows)
 
 
@@ -152,7 +157,13 @@ def trace(
         patch.setattr(device_check, "unsupported_reason", lambda *_, **__: None)
         patch.setattr(AsyncCompile, "triton", lambda *_, **__: SimpleNamespace(run=lambda *_, **__: None))
     settings = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100} | settings
-    data = write_inputs(folder, config, ragged, 3 * settings["data.seq_len"] * settings["train.global_batch"])
+    data = write_inputs(
+        folder,
+        config,
+        ragged,
+        3 * settings["data.seq_len"] * settings["train.global_batch"],
+        "preference.loss" in settings,
+    )
     common = {"model.path": folder / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
     common |= {"lora.train_tokens": []} if settings.get("lora", True) else {}  # these models have no stop token
     common |= {"eval.at_start": True, "eval.batches": 1, "train.device": "cuda", "log.to": []}

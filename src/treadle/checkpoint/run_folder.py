@@ -26,6 +26,7 @@ class RunFolder:
         self.checkpoints, self.best, self.final = path / "checkpoints", path / "best", path / "final"
         self.metrics, self.report, self.samples = path / "metrics.jsonl", path / "report.html", path / "samples.json"
         self.comparison, self.replies = path / "comparison.html", path / "replies"
+        self.reference = path / "reference.safetensors"
         self.trackers = {name: path / name for name in ("tensorboard", "wandb", "mlflow")}
         # These two stay in place for a restarted run. Rows are filed by checksum, so the old run still finds its own.
         self.rows, self.out_of_memory = path / "data", path / "out-of-memory.json"

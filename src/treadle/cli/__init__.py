@@ -114,6 +114,14 @@ def ternarize(
     train(["ternarize", *(overrides or ())], restart, nproc, backend)
 
 
+@app.command(epilog=common_keys("dpo"))
+def dpo(
+    overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
+) -> None:
+    """Tune a model on preferences (DPO, IPO, SimPO, ORPO, KTO): treadle dpo model.path=MODEL data.train=pairs.jsonl"""
+    train(["dpo", *(overrides or ())], restart, nproc, backend)
+
+
 @app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("plan"))
 def plan(
     words: RecipeLine = None,

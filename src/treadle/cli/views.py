@@ -115,17 +115,14 @@ def show_check(check: tuple[str, bool, str]) -> None:
 
 
 def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
-    if "rows" not in found:
-        return [
-            (
-                f"{example['source']}, example {number}: {example['length']:,} tokens",
-                example["input_ids"],
-                example["is_target"],
-            )
-            for number, example in enumerate(found["examples"], 1)
-        ]
     passages = []
-    for number, row in enumerate(found["rows"], 1):
+    for number, example in enumerate(() if "rows" in found else found["examples"], 1):
+        label = f", labelled {str(example['label']).lower()}" if "label" in example else ""
+        sides = {f", {side}": example[side] for side in ("chosen", "rejected") if side in example} or {label: example}
+        for kind, each in sides.items():
+            title = f"{example['source']}, example {number}{kind}: {each['length']:,} tokens"
+            passages.append((title, each["input_ids"], each["is_target"]))
+    for number, row in enumerate(found.get("rows", ()), 1):
         is_target = [False, *(label >= 0 for label in row["labels"])]
         for part, (stop, length) in enumerate(zip(accumulate(row["lengths"]), row["lengths"], strict=True), 1):
             title = f"row {number} ({row['source']}), part {part} of {len(row['lengths'])}: {length:,} tokens"

@@ -28,7 +28,10 @@ class Batcher:
 
     def step(self, dataset: Dataset, total_rows: int, step: int) -> list[Batch]:
         indices = step_indices(step, self.global_batch, total_rows)
-        rows = [dataset.row(index) for index in indices[self.data_rank :: self.data_size]]
+        return self.divide([dataset.row(index) for index in indices[self.data_rank :: self.data_size]])
+
+    def divide(self, rows: list[Row]) -> list[Batch]:
+        """This rank's rows, as micro-batches."""
         if self.micro_rows:
             micro_batches = [rows[start : start + self.micro_rows] for start in range(0, len(rows), self.micro_rows)]
         else:
@@ -60,6 +63,14 @@ def collate(rows: Sequence[Row]) -> Batch:
         group_sizes=tuple(size for row in rows for size in row.groups),
         extras=tuple(extras for row in rows for extras in row.extras or [{}] * len(row.lengths)),
     )
+
+
+def some_examples(batch: Batch, which: slice) -> Batch:
+    """Of a batch on the host, each as a group of its own."""
+    labels = np.full(len(batch.input_ids), IGNORE)
+    labels[batch.target_index.numpy()] = batch.target_ids.numpy()
+    whole = Row("", batch.input_ids.numpy(), labels, batch.position_ids.numpy(), batch.lengths, extras=batch.extras)
+    return collate(list(_groups(whole))[which])
 
 
 def _groups(row: Row) -> Iterator[Row]:

@@ -9,23 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.comparisons import Comparisons, usable_pairs
 from treadle.data.documents import ShuffledDocuments
 from treadle.data.encoding import Encoder, cache_of
 from treadle.data.extras import Extras
 from treadle.data.order import Blend, Epochs
 from treadle.data.overlap import Documents, count_repeated
 from treadle.data.packing import best_fit, in_order
+from treadle.data.preferences import PAIRS
 from treadle.data.rows import DocumentEnds, Examples, Windows
 from treadle.data.sources import Located, Sources, locate_all
 from treadle.data.splits import WHOLE, Shares, split_points
 from treadle.data.store import FORMAT_VERSION, TokenStore
 from treadle.errors import InputError
 from treadle.files import digest, seed_for
-from treadle.recipe.schema import Data
+from treadle.recipe.schema import Data, Preference
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
+Rows = Windows | Examples | Comparisons
 LARGEST_RAISED_SHARE = 0.2  # to which `data.min_valid` raises the validation share
 FEW_HELD_OUT = 30  # examples; an accuracy on fewer may be off by 20 points
 
@@ -41,10 +44,13 @@ class Compiled:
     ends: DocumentEnds
     vocab_size: int
     extras: Extras | None = None
+    are_pairs: bool = False  # if so, `usable` has the chosen example of each
+    first_number: int = 0  # of the run's numbers for examples of preferences, of which it takes two for each
 
     @property
     def documents(self) -> int:
-        return len(self.store.offsets) - 1
+        """Or pairs."""
+        return (len(self.store.offsets) - 1) // (1 + self.are_pairs)
 
     @property
     def skipped(self) -> int:
@@ -52,7 +58,10 @@ class Compiled:
 
     @property
     def truncated(self) -> int:
-        return 0 if self.usable is None else int((np.diff(self.store.offsets)[self.usable] > self.seq_len).sum())
+        if self.usable is None:
+            return 0
+        is_long = np.diff(self.store.offsets) > self.seq_len
+        return int((is_long[self.usable] | is_long[self.usable + self.are_pairs]).sum())
 
 
 @dataclass(frozen=True)
@@ -70,9 +79,7 @@ class Part:
         start, stop, _ = self.span.indices(len(self.compiled.store.tokens))
         return np.arange(*np.searchsorted(self.compiled.store.offsets, [start, stop]))
 
-    def rows(
-        self, training: bool, pack: bool, shuffle: bool = False, documents_seed: int | None = None
-    ) -> Windows | Examples:
+    def rows(self, training: bool, pack: bool, shuffle: bool = False, documents_seed: int | None = None) -> Rows:
         whole = self.compiled
         if whole.usable is None:
             tokens, shuffled = whole.store.tokens, None
@@ -81,6 +88,9 @@ class Part:
             return Windows(
                 whole.source.name, tokens[self.span], whole.seq_len, training, whole.ends, whole.vocab_size, shuffled
             )
+        if whole.store.labels is not None:
+            how = whole.seq_len, whole.are_pairs, whole.first_number
+            return Comparisons(whole.source.name, whole.store, self.examples, *how)
         packer = (best_fit if shuffle else in_order) if pack else None
         return Examples(whole.source.name, whole.store, whole.usable[self.span], whole.seq_len, packer, whole.extras)
 
@@ -97,11 +107,13 @@ class Corpus:
         with_extras: bool = False,
         heeded: Collection[str] = (),
         store_version: int = FORMAT_VERSION,
+        preference: Preference | None = None,
     ) -> None:
-        """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns. The
-        last two are the `Encoder`'s."""
+        """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns.
+        `heeded` and `store_version` are the `Encoder`'s."""
         self._data, sources = data, sources or locate_all(data)
-        encoder = Encoder(tokenizer, data, date, heeded, store_version)
+        encoder = Encoder(tokenizer, data, date, heeded, store_version, bool(preference))
+        self.are_pairs, self.example_numbers = preference is not None and preference.loss != "kto", 0
         self.ends = DocumentEnds(
             encoder.end_of_document, data.reset_position_ids, data.reset_attention_mask, data.eod_mask_loss
         )
@@ -112,9 +124,11 @@ class Corpus:
             for source in sources[split]:
                 store = encoder.store(source, training_shares(data) if split == "train" else WHOLE)
                 _require_ids_below(vocab_size, source, store)
-                usable = _usable(source, store, seq_len, data)
+                usable = _pairs(source, store, seq_len) if self.are_pairs else _usable(source, store, seq_len, data)
                 extras = Extras(source, cache_of(data)) if with_extras and usable is not None else None
-                compiled.append(Compiled(source, store, seq_len, usable, self.ends, vocab_size, extras))
+                numbering = self.are_pairs, self.example_numbers
+                compiled.append(Compiled(source, store, seq_len, usable, self.ends, vocab_size, extras, *numbering))
+                self.example_numbers += 0 if store.labels is None else 2 * len(store.labels)
         self.sources = [source for sources in self._by_split.values() for source in sources]
         shapes = {source.store.shape for source in self.sources}
         self.template = encoder.template if shapes - {"text", "megatron", "tokens"} else None
@@ -145,7 +159,7 @@ class Corpus:
             for split, sources in self._by_split.items()
         }
 
-    def training_rows(self, pack: bool, seed: int = 0) -> list[Windows | Examples]:
+    def training_rows(self, pack: bool, seed: int = 0) -> list[Rows]:
         sources = [
             part.rows(True, pack, self._data.shuffle, seed_for(seed, number) if self._data.shuffle_documents else None)
             for number, part in enumerate(self.parts["train"])
@@ -159,7 +173,7 @@ class Corpus:
                 )
         return sources
 
-    def blend(self, sources: Sequence[Windows | Examples], seed: int) -> Blend:
+    def blend(self, sources: Sequence[Rows], seed: int) -> Blend:
         seeds = [seed_for(seed, number) if self._data.shuffle else None for number in range(len(sources))]
         weights = [source.weight or len(rows) for source, rows in zip(self._data.train, sources, strict=True)]
         return Blend([Epochs(rows, key) for rows, key in zip(sources, seeds, strict=True)], weights)
@@ -179,8 +193,9 @@ class Corpus:
         """Say what was read, and all that will not be trained on."""
         for whole in self.sources:
             name, store = whole.source.name, whole.store
-            unit = "document" if whole.usable is None else "example"
-            reason = " (no target within data.seq_len)" if whole.skipped else ""
+            unit = "document" if whole.usable is None else "pair" if whole.are_pairs else "example"
+            lack = "no two different replies" if whole.are_pairs else "no target"
+            reason = f" ({lack} within data.seq_len)" if whole.skipped else ""
             if counts:
                 log.log(
                     logging.WARNING if whole.truncated or whole.skipped else logging.INFO,
@@ -256,6 +271,17 @@ def _usable(source: Located, store: TokenStore, seq_len: int, data: Data) -> np.
         raise InputError(
             f"All {len(store.offsets) - 1} examples of {source} were skipped: none has a target within "
             f"data.seq_len={seq_len} tokens. Raise it, or check that the rows have answers."
+        )
+    return usable
+
+
+def _pairs(source: Located, store: TokenStore, seq_len: int) -> np.ndarray:
+    if store.shape != PAIRS:
+        raise InputError(f"{source} has labelled replies, and no pairs to compare. Add preference.loss=kto.")
+    if not len(usable := usable_pairs(store, seq_len)):
+        raise InputError(
+            f"All pairs of {source} were skipped: none has two different replies within data.seq_len={seq_len} tokens. "
+            "Raise it, or check chosen and rejected."
         )
     return usable
 

@@ -15,6 +15,7 @@ from treadle.data.chat import ChatRenderer
 from treadle.data.fields import as_text, field_name
 from treadle.data.megatron import read_megatron
 from treadle.data.passages import Passage, passages, split_passages
+from treadle.data.preferences import Preferences
 from treadle.data.readers import suffix_of
 from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
@@ -53,11 +54,12 @@ class Encoder:
         date: datetime.date | None,
         heeded: Collection[str] = (),
         version: int = FORMAT_VERSION,
+        of_preferences: bool = False,
     ) -> None:
         """`heeded` are the levels of objection that refuse a source. `version` is that of the stores to use."""
         self._heeded, self._ignored, self._version = heeded, set(map(field_name, data.ignore_fields)), version
         self._tokenizer, self._loss_on_all, self._cache = tokenizer, data.loss_on == "all", cache_of(data)
-        self._system = data.system
+        self._system, self._of_preferences = data.system, of_preferences
         self._date = date or (datetime.date.today() if "strftime_now" in str(tokenizer.chat_template) else None)
         serialized, template = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template or DEFAULT_TEMPLATE
         self._key = digest(serialized, tokenizer.special_tokens_map)
@@ -72,11 +74,14 @@ class Encoder:
         self._id_limit = max(self._backend.get_vocab().values()) + 1
 
     def store(self, source: Located, shares: Shares) -> TokenStore:
+        if self._of_preferences and source.container in ("text", "megatron"):
+            raise InputError(f"{source} holds no preferences. Give rows with chosen and rejected, or with a label.")
         if source.container == "megatron":
             return read_megatron(source.files[0], source.files[1], self._cache)
         if len(source.files) >= MANY_FILES:
             log.info("Checking the %s files of %s", f"{len(source.files):,}", source.name)
-        options = shares if source.container == "text" else self._chat_key
+        options: Any = shares if source.container == "text" else self._chat_key
+        options = [options, "preferences"] if self._of_preferences else options
         folder = self._cache / "stores" / digest(self._version, self._key, content_key(source, self._cache), options)
         store = TokenStore.open(build_once(folder, partial(self._compile, source, shares), matches_its_fingerprint))
         for objection in (Objection(*fields) for fields in store.objections):
@@ -106,7 +111,8 @@ class Encoder:
             if source.container == "text":
                 writer.start(self._id_limit)
                 return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
-            items = Items(source, self._system, unread := Unread(self._heed), as_version_1=self._version == 1)
+            how = source, self._system, (unread := Unread(self._heed))
+            items = Preferences(*how) if self._of_preferences else Items(*how, as_version_1=self._version == 1)
             rows: Any = iter(items)
             first = next(rows)
             rows = chain([first], rows)
@@ -118,6 +124,8 @@ class Encoder:
                 counts["left_out"] = self._write_chats(rows, writer)
             else:
                 self._write_tokens(rows, writer)
+            if isinstance(items, Preferences):
+                writer.write_labels(items.labels)
             if not writer.length:
                 raise InputError(f"Every row of {source} is empty. Point to a file with text in it.")
             writer.finish(

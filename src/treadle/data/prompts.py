@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.data.fields import as_text, by_name, field_name, unpacked
 from treadle.data.megatron import read_megatron
+from treadle.data.preferences import Preferences
 from treadle.data.readers import text_lines
 from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
@@ -167,7 +168,9 @@ def _rows(source: Located, cache: Path, unread: Unread) -> Iterator[tuple[Docume
             ids = store.tokens[start:stop].astype(np.int64)
             yield Tokens(f"{source.files[0]}, document {number}", ids, None, False), {"input_ids": ids.tolist()}
     else:
-        items = Items(source, unread=unread, needs_answers=False)
+        items = (
+            Preferences(source, unread=unread) if of_preferences else Items(source, unread=unread, needs_answers=False)
+        )
         for item in items:
             yield item, items.fields
 

@@ -198,7 +198,7 @@ class Items:
                 Turn(role, read_text(said, place, self.unread))
                 for role, said in zip(("user", "assistant"), pair, strict=True)
             ]
-        if _holds_turns(fields[name]):  # replies within a prompt are context
+        if holds_turns(fields[name]):  # replies within a prompt are context
             return turns + [replace(turn, is_context=True) for turn in self._listed_turns(fields[name], name, place)]
         parts = (
             read_text(fields.get(each, ""), place, self.unread) for each in dict.fromkeys([name, "input", "context"])
@@ -211,11 +211,11 @@ class Items:
             self.unread.name([f"{column} (all but the first)"] * (len(set(map(str, answers))) > 1))
             self.unread.name([f"{column} (where there is none, so that the reply is empty)"] * (not answers))
             reply = answers[0] if answers else ""
-        if _holds_turns(fields[names[0]]) and is_turn(unpacked(reply)):
+        if holds_turns(fields[names[0]]) and is_turn(unpacked(reply)):
             reply = [unpacked(reply)]
         # Text that is JSON may be an answer, unless the prompt is written so too.
-        is_json = isinstance(reply, str) and '"' in reply.partition(":")[0] and not _holds_turns(fields[names[0]])
-        if _holds_turns(reply) and not is_json:
+        is_json = isinstance(reply, str) and '"' in reply.partition(":")[0] and not holds_turns(fields[names[0]])
+        if holds_turns(reply) and not is_json:
             return self._listed_turns(reply, names[1], place)
         if isinstance(reply, list) and all(isinstance(each, str) for each in reply):
             raise InputError(
@@ -242,7 +242,7 @@ def _squad_answers(value: Any, column: str) -> list | None:
     return value if column == "answers.text" or (len(value) == 1 and isinstance(value[0], str)) else None
 
 
-def _holds_turns(value: Any) -> bool:
+def holds_turns(value: Any) -> bool:
     """Whether a value is a list of turns, or text that is meant as one, as in a table."""
     if isinstance(value, str) and not spells_turns(value) and "role" not in value[:200].lower():
         return False

@@ -26,6 +26,7 @@ class TokenStore:
     largest_id_place: str
     is_target: np.ndarray | None = None  # like `tokens`; a stream has none
     first_target: np.ndarray | None = None  # [documents], within each
+    labels: np.ndarray | None = None  # [documents], of preferences: whether each is one to prefer
     split_offsets: list[int] | None = None  # where text that was split by character divides
     empty: int = 0  # rows of text that held none
     left_out: int = 0  # turns and pieces of reasoning that the chat template did not write
@@ -58,7 +59,7 @@ class StoreWriter(ExitStack):
     def __init__(self, folder: Path, version: int = FORMAT_VERSION) -> None:
         super().__init__()
         self._folder, self._version = folder, version
-        self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4"}
+        self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4", "labels": "?"}
         self._files: dict[str, Any] = {}
         self._largest = (-1, "")
         self.length = 0
@@ -81,6 +82,9 @@ class StoreWriter(ExitStack):
         is_target[:1] = False  # nothing comes before it to predict it from
         self._write("is_target", is_target)
         self._write("first_target", [is_target.argmax() if is_target.any() else NO_TARGET])
+
+    def write_labels(self, labels: Sequence[int]) -> None:
+        self._write("labels", list(labels))
 
     def finish(self, shape: str, **more_facts: Any) -> None:
         arrays = {

@@ -102,7 +102,7 @@ def other_task(fields: dict[str, Any], prompt: str | None = None) -> str | None:
         columns = f"prompt: {prompt}, completion: chosen" if prompt else "text: chosen"
     return (
         "the row is a preference pair, with its last reply only in chosen and rejected. "
-        f"To train on the chosen one, give the source columns: {{{columns}}}."
+        f"`treadle dpo` learns from both. To train on the chosen one, give the source columns: {{{columns}}}."
     )
 
 
@@ -113,7 +113,8 @@ def _objection(name: str, value: Any, shape: str) -> str | None:
         return f"the row has {name}, but treadle trains on text. Remove such rows."
     if shape != "text" and _is_verdict(name, value):
         return (
-            f"the row has {name}={value}, which marks a reply to avoid, as for KTO. Keep only the rows to learn from."
+            f"the row has {name}={value}, which marks a reply to avoid, as for KTO. Keep only the rows to learn from, "
+            "or use `treadle dpo preference.loss=kto`."
         )
     if (
         name == "position_ids"
@@ -129,10 +130,10 @@ def _objection(name: str, value: Any, shape: str) -> str | None:
 
 def _is_verdict(name: str, value: Any) -> bool:
     """Against the reply."""
-    return name in ("label", "kto_tag") and _flag(value) is False
+    return name in ("label", "kto_tag") and as_flag(value) is False
 
 
-def _flag(value: Any) -> bool | None:
+def as_flag(value: Any) -> bool | None:
     return FLAGS.get(str(value).strip().lower().removesuffix(".0")) if isinstance(value, str | int | float) else None
 
 
@@ -141,11 +142,11 @@ def _values(value: Any) -> list:
 
 
 def _holds_numbers(value: Any) -> bool:
-    return all(_flag(each) is not None or re.fullmatch(r"[-+.\de]+", str(each)) for each in _values(value)[:8])
+    return all(as_flag(each) is not None or re.fullmatch(r"[-+.\de]+", str(each)) for each in _values(value)[:8])
 
 
 def _is_neutral(name: str, value: Any) -> bool:
-    return all(_flag(each) is (not _INVERTED_MASK.search(name)) for each in _values(value))
+    return all(as_flag(each) is (not _INVERTED_MASK.search(name)) for each in _values(value))
 
 
 def _is_empty(value: Any) -> bool:

@@ -21,7 +21,7 @@ MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # for a saved mod
 @dataclass(frozen=True)
 class Score:
     loss: float  # nats per target token, or what the objective makes of them
-    perplexity: float
+    perplexity: float | None  # None if the loss is not for each token
     bits_per_byte: float | None  # None where the targets stand for no text
     target_tokens: int
     sources: dict[str, float]  # loss by source
@@ -44,6 +44,8 @@ def score(
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for source, batches in sources.items():
             values, own = defaultdict(list), dict.fromkeys(COUNTS, 0.0)
+            if not objective.is_per_token:  # the others need no second look, and their batches may be very many
+                objective.prepare(model, batches := list(batches), device, ranks)
             for batch in batches:
                 for name, value in objective(model, batch.to(device)).metrics.items():
                     values[name].append(value)
@@ -57,10 +59,11 @@ def score(
     denominator, targets, text_bytes = (totals.pop(name) for name in COUNTS)
     nats = totals.get("cross_entropy", totals["loss"])
     means = {name: total / denominator if denominator else math.nan for name, total in totals.items()}
+    perplexity = math.exp(min(nats / targets, 700)) if targets else math.nan
     return Score(
         loss=means.pop("loss"),
-        perplexity=math.exp(min(nats / targets, 700)) if targets else math.nan,
-        bits_per_byte=nats / math.log(2) / text_bytes if text_bytes else None,
+        perplexity=perplexity if objective.is_per_token else None,
+        bits_per_byte=nats / math.log(2) / text_bytes if text_bytes and objective.is_per_token else None,
         target_tokens=int(targets),
         sources={name: sums["loss"] / sums["denominator"] for name, sums in by_source.items() if sums["denominator"]},
         metrics=means,

@@ -42,6 +42,8 @@ def model_card(recipe: dict[str, Any], step: int | None, is_adapter: bool) -> st
         method += ", with ternary weights and int8 activations"
     if recipe.get("distill"):
         method += f", distilled from {_code(recipe['distill']['teacher'])}"
+    if recipe.get("preference"):
+        method += f", on preferences with the {recipe['preference']['loss']} loss"
     facts = {
         "Base": _code(base) if base else "none",
         "Data": ", ".join(map(_code, sources)),

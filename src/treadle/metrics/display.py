@@ -77,14 +77,16 @@ class Display:
 
     def write(self, line: Line) -> None:
         width = len(str(self._last_step))
-        head = f"step {line['step']:>{width}}/{self._last_step}  {line['split']:<5}  loss {line['loss']:.4f}"
+        head = f"step {line['step']:>{width}}/{self._last_step}  {line['split']:<5}"
+        head += f"  accuracy {line['accuracy']:.3f}  margin {line['margin']:.3f}" if _is_of_preferences(line) else ""
+        head += f"  loss {line['loss']:.4f}"
         if line["split"] == "train":
             tail = f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  {self._time_left(line['step'])} left"
             log.log(logging.DEBUG if self._bar else logging.INFO, "%s  %s", head, tail)
             return
         parts = [head, *(f"{name} {with_error(line, name)}" for name in task_metrics(line))]
         parts += [f"{line['truncated_share']:.0%} of replies cut short"] if line.get("truncated_share") else []
-        parts += [f"perplexity {line['perplexity']:.2f}"]
+        parts += [f"perplexity {line['perplexity']:.2f}"] if line["perplexity"] is not None else []
         parts += [f"{line['bits_per_byte']:.3f} bits/byte"] if line["bits_per_byte"] is not None else []
         parts += [f"{name} {loss:.4f}" for name, loss in line["sources"].items() if len(line["sources"]) > 1]
         log.info("  ".join(parts))
@@ -97,17 +99,27 @@ class Display:
         return timedelta(seconds=round((self._last_step - step) * self._step_seconds))
 
 
+def _is_of_preferences(line: Line) -> bool:
+    return {"accuracy", "margin"} <= line.keys() - set(task_metrics(line)) and None not in (
+        line["accuracy"],
+        line["margin"],
+    )
+
+
 class Tally:
     """Progress through rows that are answered or scored, on stderr."""
 
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, is_shown: bool = True) -> None:
         self._first, self._done, self._total, self._tokens = done, done, total, 0
         self._started = self._said_at = time.monotonic()
-        self._bar: Any = _NotebookBar(done, total) if _is_in_notebook() else None
-        self._bar = self._bar or (_TerminalBar(done, total, on_stderr=True) if sys.stderr.isatty() else None)
+        self._bar: _NotebookBar | _TerminalBar | None = None
+        if is_shown and _is_in_notebook():
+            self._bar = _NotebookBar(done, total)
+        elif is_shown and sys.stderr.isatty():
+            self._bar = _TerminalBar(done, total, on_stderr=True)
 
-    def add(self, tokens: int) -> None:
-        self._done, self._tokens, now = self._done + 1, self._tokens + tokens, time.monotonic()
+    def add(self, tokens: int, rows: int = 1) -> None:
+        self._done, self._tokens, now = self._done + rows, self._tokens + tokens, time.monotonic()
         seconds = max(now - self._started, 1e-9)
         left = timedelta(seconds=round(seconds * (self._total - self._done) / (self._done - self._first)))
         text = (f"{self._tokens / seconds:,.0f} tokens/s  " if self._tokens else "") + f"{left} left"

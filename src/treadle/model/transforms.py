@@ -1,5 +1,6 @@
 """What is done to a loaded model before a backend takes it, as an ordered list."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,8 @@ from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import find_blocks
 from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe import Recipe
+
+_IS_NOISE = re.compile("dropout|layerdrop|jitter")
 
 
 class Transform(Protocol):
@@ -52,6 +55,8 @@ def transforms_for(
         warmup = ternary.warmup_steps if ternary.schedule == "linear" else 0
         transforms.append(TernaryLayers(layout, recipe.parallel.shards_weights, warmup or 0))
     transforms.append(ReachAllExperts())
+    if recipe.preference:
+        transforms.append(NoDropout())
     if True in (train.compile, train.compile_regions):
         transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged))
     if train.recompute is True:
@@ -115,6 +120,17 @@ class TernaryLayers(Transform):
         metrics = {"lambda": self._quantizer.training_strength}
         self._quantizer.begin(step + 1)
         return metrics
+
+
+class NoDropout(Transform):
+    """The model's own dropout would swamp the small differences from the reference. `lora.dropout` stays."""
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for name, module in wrapped.model.named_modules():
+            if isinstance(module, nn.Dropout) and "lora_dropout" not in name:
+                module.p = 0.0
+            rates = [key for key, value in vars(module).items() if isinstance(value, float) and _IS_NOISE.search(key)]
+            vars(module).update(dict.fromkeys(rates, 0.0))
 
 
 class ReachAllExperts(Transform):

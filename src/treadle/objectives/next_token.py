@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from treadle.model.wrapper import has_router
-from treadle.types import Batch, Loss
+from treadle.types import Batch, Loss, Objective
 
 
-class NextToken:
+class NextToken(Objective):
     def __init__(self, config: Any) -> None:
         text = config.get_text_config()
         # As in transformers, the router's loss is minimised only if the configuration asks for it.

@@ -57,7 +57,7 @@ class Machine:
 class Workload:
     """The shape of the data, in tokens."""
 
-    longest_example: int
+    longest_example: int  # or group, such as a pair
     longest_row: int
     mean_row: float
     context: float  # the length of the example that the average token is in
@@ -87,7 +87,8 @@ class Workload:
         """The most that data could ask."""
         train, batch = recipe.train, recipe.train.global_batch
         total_rows = train.steps * batch if train.steps and batch else train.rows
-        return cls(seq_len, seq_len, seq_len, seq_len, 1.0, batch, total_rows)
+        row = seq_len * (2 if recipe.preference else 1)
+        return cls(row, row, row, seq_len, 1.0, batch, total_rows)
 
 
 @dataclass(frozen=True)

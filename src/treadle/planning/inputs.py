@@ -17,6 +17,7 @@ from treadle.data.sources import BUILT_IN, Sources, is_hub_id, locate_all
 from treadle.data.store import FORMAT_VERSION
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError
+from treadle.inference.saved import Saved
 from treadle.model.adapter_files import adapter_base, lora_settings, model_file, stored_metadata
 from treadle.model.config import Models, context_length, preset_config, row_length, stored_config, unreachable
 from treadle.model.ternary.layout import TernaryLayout
@@ -57,6 +58,8 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
         if teacher and adapter_base(teacher):
             raise InputError(f"distill.teacher: {teacher} is a LoRA adapter. Merge it with `treadle export`.")
         paths["distill.teacher"] = teacher or paths["model.path"]
+    if recipe.preference and recipe.preference.reference:
+        paths["preference.reference"] = model_folder(recipe.preference.reference, "preference.reference")
     changes: dict[str, Any] = {
         key: str(Path(path).absolute()) if Path(path).exists() else path for key, path in paths.items() if path
     }
@@ -150,7 +153,7 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
     version = checkpoint.state.get("token_store", 1) if checkpoint else FORMAT_VERSION
     reading = bool(recipe.objective), () if checkpoint else heeded_objections(recipe), version
-    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, *reading)
+    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, *reading, recipe.preference)
     is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
     if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
         models = replace(models, grown_vocab_size=limit)
@@ -160,7 +163,18 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
             f"distill.teacher: {recipe.distill.teacher} has no embedding for token id {largest}, which the data holds. "
             "Fine-tune it on the new tokens first, or set distill=null."
         )
+    if recipe.preference and recipe.preference.reference:
+        _check_reference(recipe, tokenizer, seq_len, largest)
     return Job(recipe, models, tokenizer, corpus)
+
+
+def _check_reference(recipe: Recipe, tokenizer: Any, seq_len: int, largest_id: int) -> None:
+    path = str(recipe.preference and recipe.preference.reference)
+    saved = Saved.find(path, Recipe().replace({"model.trust_remote_code": recipe.model.trust_remote_code}))
+    if saved.tokenizer.get_vocab() != tokenizer.get_vocab() or largest_id >= saved.vocab_size:
+        raise InputError(f"preference.reference: {path} has another tokenizer than the model. Leave the key out.")
+    if (context := context_length(saved.config)) and context < seq_len:
+        raise InputError(f"preference.reference: {path} has a context of {context} tokens. Lower data.seq_len to that.")
 
 
 def heeded_objections(recipe: Recipe) -> tuple[str, ...]:

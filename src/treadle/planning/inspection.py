@@ -93,8 +93,9 @@ def _summary(source: Compiled) -> dict[str, Any]:
     if source.usable is None and source.ends.mask_loss:
         targets -= count - 1  # what follows the end of each document
     if source.usable is not None:
-        count, starts = len(source.usable), store.offsets[source.usable]
-        stops = np.minimum(store.offsets[source.usable + 1], starts + source.seq_len)
+        examples = np.concatenate([source.usable, source.usable + 1]) if source.are_pairs else source.usable
+        count, starts = len(source.usable), store.offsets[examples]
+        stops = np.minimum(store.offsets[examples + 1], starts + source.seq_len)
         tokens, mask = int((stops - starts).sum()), store.is_target
         targets = (
             tokens - count
@@ -113,14 +114,22 @@ def _summary(source: Compiled) -> dict[str, Any]:
 
 
 def _examples(source: Compiled) -> Iterator[dict[str, Any]]:
-    store, is_stream = source.store, source.usable is None
+    name, labels = {"source": source.source.name}, source.store.labels
     for number in range(source.documents) if source.usable is None else source.usable:
-        start, whole = int(store.offsets[number]), int(store.offsets[number + 1] - store.offsets[number])
-        span = slice(start, start + min(whole, SHOWN_TOKENS if is_stream else source.seq_len))
-        ids = store.tokens[span].tolist()
-        if store.is_target is not None:
-            is_target = store.is_target[span].tolist()
-        else:  # in a stream, a document's first token is predicted from the end of the one before
-            first = is_stream and number > 0 and not source.ends.mask_loss
-            is_target = [bool(first), *[True] * (len(ids) - 1)][: len(ids)]
-        yield {"source": source.source.name, "input_ids": ids, "is_target": is_target, "length": whole}
+        if source.are_pairs:
+            yield name | {"chosen": _example(source, number), "rejected": _example(source, number + 1)}
+        else:
+            yield name | _example(source, number) | ({} if labels is None else {"label": bool(labels[number])})
+
+
+def _example(source: Compiled, number: int) -> dict[str, Any]:
+    store, is_stream = source.store, source.usable is None
+    start, whole = int(store.offsets[number]), int(store.offsets[number + 1] - store.offsets[number])
+    span = slice(start, start + min(whole, SHOWN_TOKENS if is_stream else source.seq_len))
+    ids = store.tokens[span].tolist()
+    if store.is_target is not None:
+        is_target = store.is_target[span].tolist()
+    else:  # in a stream, a document's first token is predicted from the end of the one before
+        first = is_stream and number > 0 and not source.ends.mask_loss
+        is_target = [bool(first), *[True] * (len(ids) - 1)][: len(ids)]
+    return {"input_ids": ids, "is_target": is_target, "length": whole}

@@ -7,13 +7,14 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from treadle.data.corpus import Corpus
+from treadle.data.corpus import Corpus, Rows
 from treadle.data.encoding import cache_of
-from treadle.data.order import Blend
+from treadle.data.order import Blend, Epochs
 from treadle.data.prompts import Prompter
-from treadle.data.rows import Examples, Windows
+from treadle.data.rows import Windows
 from treadle.errors import InputError
 from treadle.files import content_hash
+from treadle.inference.saved import Saved
 from treadle.model.adapter_files import adapter_weights
 from treadle.model.config import Models
 from treadle.model.weights import base_fingerprint, variant_of
@@ -39,6 +40,8 @@ class Job:
     @cached_property
     def packs(self) -> bool:
         data, train = self.recipe.data, self.recipe.train
+        if self.recipe.preference:
+            return False
         has_streams = any(source.usable is None for source in self.corpus.sources)
         if data.pack != "auto" or has_streams or train.global_batch or train.rows:
             return bool(data.pack)
@@ -46,7 +49,7 @@ class Job:
         return sum(map(len, self._packed_sources)) * self._epochs >= WANTED_STEPS
 
     @cached_property
-    def sources(self) -> list[Windows | Examples]:
+    def sources(self) -> list[Rows]:
         return self._packed_sources if self.packs else self.corpus.training_rows(False, self.recipe.seed)
 
     @cached_property
@@ -88,7 +91,17 @@ class Job:
             prints["distill.teacher"] = base_fingerprint(str(recipe.distill.teacher), cache)
         if recipe.lora and recipe.lora.start_from:
             prints["lora.start_from"] = content_hash(adapter_weights(recipe.lora.start_from), cache)
+        if recipe.preference and recipe.preference.reference:
+            settings = Recipe().replace({"model.trust_remote_code": recipe.model.trust_remote_code})
+            prints["preference.reference"] = Saved.find(recipe.preference.reference, settings).fingerprint(cache)
         return prints
+
+    def scored(self, split: str) -> dict[str, tuple[Epochs, int]]:
+        """Each held-out source, and how many of its first rows `eval.batches` lets be scored."""
+        sources = self.corpus.held_out(split, self.packs)
+        rows = sum(map(len, sources.values()))
+        share = Fraction(min(rows, (self.recipe.eval.batches or rows) * self.global_batch), rows or 1)
+        return {name: (source, math.ceil(len(source) * share)) for name, source in sources.items()}
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -100,7 +113,7 @@ class Job:
         )
 
     @cached_property
-    def _packed_sources(self) -> list[Windows | Examples]:
+    def _packed_sources(self) -> list[Rows]:
         return self.corpus.training_rows(True, self.recipe.seed)
 
     @property
@@ -115,7 +128,13 @@ class Job:
         self.corpus.report()
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
-        row = f"up to {self.models.seq_len:,} tokens" if self.packs else "one example"
+        row = (
+            f"up to {self.models.seq_len:,} tokens"
+            if self.packs
+            else "one pair"
+            if self.corpus.are_pairs
+            else "one example"
+        )
         log.info(
             "Length: %s steps of %d rows, each %s; epochs: %s",
             f"{self.steps:,}",

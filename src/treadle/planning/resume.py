@@ -17,14 +17,14 @@ from treadle.recipe.parsing import RIVALS, leaves
 
 log = logging.getLogger(__name__)
 
-METHODS = ("lora", "ternary", "distill")
+METHODS = ("lora", "ternary", "distill", "preference")
 CURVE_SECTIONS = ("seed", "objective", "model", "tokenizer", "data", *METHODS, "optim", "train.global_batch")
 """What shapes the curve, less the keys below."""
 COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
     *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache", "lora.start_from"),
-    "data.ignore_fields",
+    *("data.ignore_fields", "preference.reference"),
 }
 NOT_INHERITED = (
     *("objective", "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code

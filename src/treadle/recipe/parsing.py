@@ -35,6 +35,7 @@ NAMING_KEYS = {
     "resume",
     "chat_template",
     "teacher",
+    "reference",
     "name",
     "project",
     "system",

@@ -193,6 +193,47 @@ class Distill(Section):
     """Softens both models' probabilities. The divergence is scaled by its square."""
 
 
+class Preference(Section):
+    loss: Annotated[Literal["dpo", "ipo", "simpo", "orpo", "kto"], AnyCase] = "dpo"
+    """`dpo`, `ipo`, `simpo` or `orpo` on pairs, or `kto` on labelled replies or pairs."""
+    beta: PositiveFloat = 0.1
+    """β: how sharply the loss answers to a reply's lead. Under DPO, a higher one stays nearer to the reference."""
+    margin: NonNegativeFloat | None = None
+    """The lead that `dpo` and `simpo` ask of the chosen reply: SimPO's gamma. Default: 0.5 for `simpo`, and else 0."""
+    sft_weight: NonNegativeFloat | None = None
+    """Adds this much of the preferred reply's mean cross-entropy. Default: 1 for `orpo`, and else 0."""
+    reference: Location | None = None
+    """A model with the same tokenizer, for `dpo`, `ipo` and `kto`. Default: the model as the run found it."""
+    desirable_weight: PositiveFloat = 1.0
+    """KTO's weight for a reply that is labelled true."""
+    undesirable_weight: PositiveFloat = 1.0
+    """KTO's weight for a reply that is labelled false."""
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss in ("dpo", "ipo", "kto")
+
+    @property
+    def wanted_margin(self) -> float:
+        return (0.5 if self.loss == "simpo" else 0.0) if self.margin is None else self.margin
+
+    @property
+    def likelihood_weight(self) -> float:
+        return float(self.loss == "orpo") if self.sft_weight is None else self.sft_weight
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        is_idle = {
+            "margin": self.margin is not None and self.loss not in ("dpo", "simpo"),
+            "reference": self.reference and not self.has_reference,
+            "desirable_weight": self.desirable_weight != 1 and self.loss != "kto",
+            "undesirable_weight": self.undesirable_weight != 1 and self.loss != "kto",
+        }
+        if key := next(filter(is_idle.get, is_idle), None):
+            raise ValueError(f"preference.{key} has no part in the {self.loss} loss; remove it")
+        return self
+
+
 class Optim(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw`, or `muon`, which updates the hidden matrices and leaves the rest to AdamW at the same rate."""
@@ -232,7 +273,7 @@ class Train(Section):
     rows: PositiveInt | None = None
     """Length of the run in rows, over all ranks."""
     global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
-    """Rows in a step, over all ranks. Default: up to 16, fewer if the run would have under 100 steps."""
+    """Rows in a step, or pairs, over all ranks. Default: up to 16, fewer if the run would have under 100 steps."""
     micro_batch: PositiveInt | Auto = "auto"
     """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
     accumulation: PositiveInt | None = None
@@ -325,7 +366,7 @@ class Eval(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
     """Strings before which a reply ends."""
     best: Annotated[str, Field(min_length=1)] = "loss"
-    """What chooses `best/`: the lowest `loss`, or the highest value of a metric, by its name."""
+    """What chooses `best/`: the lowest `loss`, or the highest metric, or `accuracy` or `margin` of preferences."""
     patience: PositiveInt | None = None
     """Early stopping: finish the run after this many validations without a new best."""
 
@@ -373,6 +414,7 @@ class Recipe(Section):
     lora: Lora | None = None
     ternary: Ternary | None = None
     distill: Distill | None = None
+    preference: Preference | None = None
     optim: Optim = Optim()
     train: Train = Train()
     parallel: Parallel = Parallel()
@@ -458,6 +500,10 @@ class Recipe(Section):
             raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
         if self.distill and self.objective:
             raise ValueError("distillation is an objective of its own; add distill=null to use yours")
+        if self.preference and (other := "distill" if self.distill else "objective" if self.objective else None):
+            raise ValueError(f"preference tuning is an objective of its own; add {other}=null, or preference=null")
+        if self.preference and (self.data.pack is True or self.data.loss_on == "all"):
+            raise ValueError("a row of preferences is one comparison of replies; remove data.pack and data.loss_on")
         if self.distill and self.model.preset and not self.distill.teacher:
             raise ValueError("a preset has no float original to learn from; set distill.teacher, or distill=null")
         if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):

@@ -11,6 +11,7 @@ from treadle.report.runs import Run
 MOST_POINTS = 2000
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#475569")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+PREFERENCE_CHARTS = {"accuracy": "Preference accuracy", "margin": "Margin of the preferred reply"}
 TRAINING_CHARTS = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
@@ -24,16 +25,16 @@ Points = list[tuple[float, float]]
 
 
 def charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    traces: dict[str, list[dict]] = {
-        title: [] for title in ("Loss", "Validation loss by source", *TRAINING_CHARTS.values())
-    }
+    titles = *PREFERENCE_CHARTS.values(), "Loss", "Validation loss by source", *TRAINING_CHARTS.values()
+    traces: dict[str, list[dict]] = {title: [] for title in titles}
     for number, run in enumerate(runs):
         colour, label = colour_of(number), f"{run.name}: " * (len(runs) > 1)
         train, valid = run.lines["train"], run.lines["valid"]
-        traces["Loss"] += [
-            _trace(f"{label}train", _points(train, "loss"), colour) | {"opacity": 0.45 if valid else 1},
-            _trace(f"{label}valid", _points(valid, "loss"), colour, markers=True),
-        ]
+        for key, title in ({"loss": "Loss"} | (PREFERENCE_CHARTS if run.recipe.get("preference") else {})).items():
+            traces[title] += [
+                _trace(f"{label}train", _points(train, key), colour) | {"opacity": 0.45 if valid else 1},
+                _trace(f"{label}valid", _points(valid, key), colour, markers=True),
+            ]
         sources = dict.fromkeys(name for line in valid for name in line.get("sources", ()))
         for place, source in enumerate(sources):
             points = [(line["step"], line["sources"][source]) for line in valid if source in line.get("sources", ())]
@@ -91,7 +92,7 @@ def _layout(title: str) -> dict[str, Any]:
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}},
         "yaxis": axis | ticks | {"rangemode": "normal" if is_loss else "tozero"},
         "margin": {"l": 10, "r": 10, "t": 28, "b": 10},  # the toolbar has the top to itself
-        "showlegend": is_loss,
+        "showlegend": is_loss or title in PREFERENCE_CHARTS.values(),
         "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "hovermode": "x unified",
         "font": {"family": "system-ui, sans-serif", "size": 12},

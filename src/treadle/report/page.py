@@ -76,7 +76,7 @@ def _summary(run: Run) -> dict[str, str]:
 
 def _task_summary(run: Run) -> dict[str, str]:
     valid, summary = run.lines["valid"], {}
-    for name in task_metrics(valid[-1]) if valid else ():
+    for name in [*(["accuracy"] if run.recipe.get("preference") else []), *task_metrics(valid[-1])] if valid else ():
         start = f"{with_error(valid[0], name)} → " if not valid[0]["step"] and valid[1:] else ""
         summary[name] = start + with_error(valid[-1], name)
         if badness(best := min(valid, key=lambda line: badness(line, name)), name) < badness(valid[-1], name):

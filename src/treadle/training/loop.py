@@ -36,6 +36,7 @@ def train_steps(
         counts = sum(map(objective.denominator, batches)), sum(batch.tokens for batch in batches)
         denominator, tokens = ranks.sum(counts, DATA)
         if denominator:
+            objective.prepare(backend.model, batches, backend.device, ranks)
             sums = _accumulate(batches, denominator, objective, backend)
             update = backend.step(lr_of(step))
         batches = batches_of(step + 1)  # while the device is still busy

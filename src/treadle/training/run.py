@@ -1,14 +1,15 @@
 """One rank's part of a run: resolve the recipe, build the model, and drive the loop."""
 
 import logging
-import math
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from treadle import user_code
 from treadle.checkpoint.metadata import ModelMetadata, has_its_weights
@@ -37,6 +38,7 @@ from treadle.model.wrapper import has_router
 from treadle.objectives.custom import Custom
 from treadle.objectives.distillation import Distillation
 from treadle.objectives.next_token import NextToken
+from treadle.objectives.preference import Kto, Pairwise
 from treadle.optim import learning_rate
 from treadle.planning import resume
 from treadle.planning.advice import advice_text
@@ -50,6 +52,7 @@ from treadle.training.build import Learner, build, checked_machine, self_checked
 from treadle.training.hooks import LogSteps, RequireLearning, SaveCheckpoints
 from treadle.training.launch import Request
 from treadle.training.loop import train_steps
+from treadle.training.reference import Reference
 from treadle.training.samples import live_sampler
 from treadle.training.user_hooks import Run
 from treadle.training.validation import (
@@ -112,17 +115,19 @@ def run_rank(request: Request) -> Outcome:
         tasks = ranks.together(partial(held_out_tasks, job, metrics))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
-        learner = build(plan, ranks, device)
+        learner, reference = _built_with_reference(job, plan, folder, progress.step, ranks, device)
         if checkpoint and checkpoint.tensors:
             read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
             learner.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
         stored = outputs.stored_recipe(plan, folder, request.rows)
-        training = Training(job, plan, stored, learner, _objective(plan, loss), tasks, folder, ranks)
+        training = Training(job, plan, stored, learner, _objective(plan, loss, reference), tasks, folder, ranks)
         scorers = training.scorers()
 
         # Nothing in the output has changed up to here, so a refused run leaves no trace.
         ranks.on_main(partial(outputs.open_folder, folder, stored, request.rows, restart))
+        if reference:
+            ranks.on_main(reference.save)
         rank_log.start(folder.log_file(ranks.rank))
         if not ranks.on_main(folder.best.exists):  # as after `train.resume` into a new output
             progress.best_loss, progress.stale_validations = None, 0
@@ -155,8 +160,7 @@ class Training:
 
     @cached_property
     def batcher(self) -> Batcher:
-        sizes, mesh = (self.job.global_batch, self.plan.micro_rows, self.plan.micro_tokens), self.ranks.mesh
-        return Batcher(*sizes, self.ranks, mesh.index(DATA), mesh.size(DATA))
+        return _batcher(self.job, self.plan, self.ranks)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -168,19 +172,18 @@ class Training:
         sizes, has_own_size = token_bytes(job.tokenizer), settings.micro_batch and self.plan.takes_many
         batcher = replace(self.batcher, micro_rows=settings.micro_batch) if has_own_size else self.batcher
 
-        def score_split(sources: dict, share: Fraction) -> Score:
-            batches = {name: batcher.first_rows(rows, math.ceil(len(rows) * share)) for name, rows in sources.items()}
+        def score_split(sources: dict) -> Score:
+            batches = {name: batcher.first_rows(rows, count) for name, (rows, count) in sources.items()}
             with explaining_out_of_memory(lambda: "Lower eval.micro_batch.") if has_own_size else nullcontext():
                 return score(backend.model, self.objective, batches, sizes, backend.device, self.ranks)
 
         scorers: dict[str, Callable[[], Score]] = {}
         for split in ("valid", "test"):
-            if sources := job.corpus.held_out(split, job.packs):
-                rows = sum(map(len, sources.values()))
-                limit = min(rows, (settings.batches or rows) * job.global_batch)
+            if sources := job.scored(split):
+                rows, limit = sum(len(each) for each, _ in sources.values()), sum(each for _, each in sources.values())
                 if limit < rows:
                     log.info("Scoring the first %d of %d %s rows; eval.batches=null scores all.", limit, rows, split)
-                scorers[split] = partial(score_split, sources, Fraction(limit, rows))
+                scorers[split] = partial(score_split, sources)
         return scorers
 
     def run(
@@ -277,7 +280,12 @@ class Training:
 
 def _inputs(recipe: Recipe, sources: Sources) -> list[str | Path]:
     files = [file for located in sources.values() for source in located for file in source.files]
-    models = recipe.model.path, getattr(recipe.distill, "teacher", None), getattr(recipe.lora, "start_from", None)
+    models: tuple = (
+        recipe.model.path,
+        getattr(recipe.distill, "teacher", None),
+        getattr(recipe.lora, "start_from", None),
+    )
+    models = (*models, getattr(recipe.preference, "reference", None))
     code = (reference.rpartition(":")[0] for reference in filter(None, (recipe.objective, *recipe.hooks)))
     metrics = (reference.rpartition(":")[0] for reference in recipe.eval.metrics if ":" in reference)
     return [*files, *code, *metrics, *filter(None, (*models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
@@ -295,8 +303,32 @@ def _user_functions(
     return loss, [UserFunction.of("hook", hook, "run") for hook in hooks], metrics
 
 
-def _objective(plan: Plan, loss: UserFunction | None) -> Objective:
+def _batcher(job: Job, plan: Plan, ranks: Ranks) -> Batcher:
+    place = ranks.mesh.index(DATA), ranks.mesh.size(DATA)
+    return Batcher(job.global_batch, plan.micro_rows, plan.micro_tokens, ranks, *place)
+
+
+def _built_with_reference(
+    job: Job, plan: Plan, folder: RunFolder, step: int, ranks: Ranks, device: torch.device
+) -> tuple[Learner, Reference | None]:
+    """Until a checkpoint is restored, the model is as the run first found it, and so is its own reference."""
+    if not (settings := plan.recipe.preference) or not settings.has_reference:
+        return build(plan, ranks, device), None
+    reference, batcher = Reference(job, plan, folder, step, ranks), _batcher(job, plan, ranks)
+    if settings.reference:
+        reference.compute_with_other(settings.reference, batcher)
+    learner = build(plan, ranks, device)
+    reference.compute(learner.backend.model, device, batcher)
+    with learner.backend.gathered():  # on leaving, FSDP drops what a forward pass kept, which a restore would miss
+        return learner, reference
+
+
+def _objective(plan: Plan, loss: UserFunction | None, reference: Reference | None) -> Objective:
     config, distill = plan.models.config, plan.recipe.distill
+    if settings := plan.recipe.preference:
+        if has_router(config):
+            log.info("Preference tuning leaves out the router's aux_loss.")
+        return (Kto if settings.loss == "kto" else Pairwise)(settings, reference.values if reference else np.zeros(0))
     objective = Custom(config, loss) if loss else Distillation(config, distill) if distill else NextToken(config)
     if has_router(config) and not objective.router_weight:
         log.info("The router's aux_loss is logged but not minimised; model.config.output_router_logits=true adds it.")

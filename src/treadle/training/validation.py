@@ -54,7 +54,10 @@ class Task:
 def held_out_tasks(job: Job, metrics: Sequence[Metric]) -> dict[str, Task]:
     """By split. What the settings need of the data is checked here, before any weight is loaded."""
     settings, tasks, parts = job.recipe.eval, {}, job.corpus.parts
-    if settings.best != "loss" and settings.best not in (names := [metric.name for metric in metrics]):
+    names, own = [metric.name for metric in metrics], ["accuracy", "margin"] if job.recipe.preference else []
+    if taken := set(names) & set(own):
+        raise InputError(f"eval.metrics: in preference tuning, the name {min(taken)} is taken. Rename that metric.")
+    if settings.best not in ("loss", *own, *names):
         raise InputError(
             f"eval.best={settings.best} is not among eval.metrics ({', '.join(names) or 'there are none'}). "
             "Name that metric there, or use eval.best=loss."
@@ -81,8 +84,9 @@ def _prompts(job: Job, split: str) -> list[Prompt]:
     for part in job.corpus.parts[split]:
         if part.compiled.store.first_target is None:
             log.warning("eval.metrics leave out %s, which is plain text.", part.compiled.source.name)
-        else:
-            examples.append((part.compiled.source, part.examples))
+        else:  # a reply to avoid is nothing to compare with
+            numbers, labels = part.examples, part.compiled.store.labels
+            examples.append((part.compiled.source, numbers if labels is None else numbers[labels[numbers]]))
     total = sum(len(numbers) for _, numbers in examples)
     share = Fraction(min(total, job.recipe.eval.metric_rows or total), total or 1)
     prompts = [
@@ -156,7 +160,7 @@ def compare_with_best(folder: RunFolder, lines: list[Line], settings: Eval) -> N
     if not valid:
         return
     last, start, best = valid[max(valid)], valid.get(0), valid.get(ModelMetadata.read(folder.best).step)
-    for name in task_metrics(last):
+    for name in [*(["accuracy"] if last["perplexity"] is None else []), *task_metrics(last)]:
         if start and name in start:
             log.info("%s: %s before training, and %s after.", name, with_error(start, name), with_error(last, name))
     if not folder.best.exists():

@@ -1,0 +1,97 @@
+"""Preference tuning: DPO, IPO, SimPO and ORPO on pairs, and KTO on labelled replies.
+
+With L a reply's log-probability and n its tokens, r is L less the reference's.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from treadle.data.batches import some_examples
+from treadle.distributed.mesh import DATA
+from treadle.distributed.ranks import Ranks
+from treadle.recipe.schema import Preference
+from treadle.types import Batch, Loss, Objective, to_device
+
+TIE = 1e-4  # a smaller margin is rounding, as in the first step, and counts as half right
+
+
+def reply_logprobs(model: nn.Module, batch: Batch) -> Tensor:
+    """L, for each example."""
+    logprobs = model(batch, lambda predictions: {"logprobs": predictions.logprobs()})["logprobs"]
+    return torch.stack([each.sum() for each in logprobs.split(batch.target_counts)])
+
+
+class _OfGroups(Objective):
+    is_per_token = False
+
+    def __init__(self, settings: Preference, reference: np.ndarray) -> None:
+        """`reference` has each example's L, by its number."""
+        self._settings, self._reference = settings, reference
+
+    def denominator(self, batch: Batch) -> int:
+        return 0 if batch.is_dummy else len(batch.group_sizes)
+
+    def _ratios(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        if not self._settings.has_reference:
+            return logprobs
+        return logprobs - _on(batch, self._reference[[extras["number"] for extras in batch.extras]])
+
+    def _summed(self, losses: Tensor, margins: Tensor) -> Loss:
+        right = (margins > TIE).float() + (margins.abs() <= TIE) / 2
+        return Loss(total := losses.sum(), {"loss": total, "accuracy": right.sum(), "margin": margins.detach().sum()})
+
+
+class Pairwise(_OfGroups):
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        logprobs, settings, beta = reply_logprobs(model, batch), self._settings, self._settings.beta
+        if batch.is_dummy:  # it still needs its backward pass, to keep this rank in step with the others
+            return self._summed(logprobs[:0], logprobs[:0])
+        counts = _on(batch, batch.target_counts)
+        scores = self._ratios(logprobs, batch) / (1 if settings.loss == "dpo" else counts)
+        if settings.loss == "orpo":  # the log of the odds
+            scores = scores - torch.log(-torch.expm1(scores.clamp(max=-1e-7)))
+        lead = scores[0::2] - scores[1::2]
+        if settings.loss == "ipo":
+            losses = (lead - 1 / (2 * beta)).square()
+        elif settings.loss == "orpo":
+            losses = -beta * logsigmoid(lead)
+        else:
+            losses = -logsigmoid(beta * lead - settings.wanted_margin)
+        return self._summed(losses - settings.likelihood_weight * (logprobs / counts)[0::2], beta * lead)
+
+
+class Kto(_OfGroups):
+    _baseline = 0.0
+
+    def prepare(self, model: nn.Module, batches: Sequence[Batch], device: torch.device, ranks: Ranks) -> None:
+        """The baseline is the mean r of mismatched replies, over the whole step and not in each micro-batch."""
+        total = torch.zeros((), device=device)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for batch in batches:
+                mismatched = (batch if batch.is_dummy else some_examples(batch, slice(1, None, 2))).to(device)
+                logprobs = reply_logprobs(model, mismatched)
+                total += 0 if batch.is_dummy else self._ratios(logprobs, mismatched).sum()
+        ratios, count = ranks.sum([float(total), sum(map(self.denominator, batches))], DATA)
+        self._baseline = max(0.0, ratios / max(1, count))
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        if batch.is_dummy:
+            return self._summed(*[reply_logprobs(model, batch)[:0]] * 2)
+        settings, own = self._settings, some_examples(batch.on_host or batch, slice(0, None, 2))
+        logprobs, is_good = (
+            reply_logprobs(model, own.to(batch.input_ids.device)),
+            [each["label"] for each in own.extras],
+        )
+        margins = settings.beta * (self._ratios(logprobs, own.to(logprobs.device)) - self._baseline)
+        margins = margins * _on(batch, [1 if good else -1 for good in is_good])
+        weights = _on(batch, [settings.desirable_weight if good else settings.undesirable_weight for good in is_good])
+        likelihoods = logprobs * _on(batch, np.divide(is_good, own.target_counts))
+        return self._summed(weights * (1 - margins.sigmoid()) - settings.likelihood_weight * likelihoods, margins)
+
+
+def _on(batch: Batch, values: Sequence[float] | np.ndarray) -> Tensor:
+    return to_device(torch.tensor(values, dtype=torch.float32), batch.input_ids.device)
