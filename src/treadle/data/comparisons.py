@@ -38,15 +38,22 @@ class Comparisons:
     def __len__(self) -> int:
         return len(self.firsts)
 
-    @cached_property
+    @property
     def longest(self) -> int:
-        """The most tokens in a row."""
+        return int(self._row_lengths.max())
+
+    @property
+    def epoch_tokens(self) -> int:
+        return int(self._row_lengths.sum())
+
+    @cached_property
+    def _row_lengths(self) -> np.ndarray:
         starts, targets = self.store.offsets, self.store.first_target
         assert targets is not None
         others = self._others(np.arange(len(self)))
         lengths = [starts[each + 1] - starts[each] for each in (self.firsts, others)]
         lengths[1] += 0 if self.are_pairs else targets[self.firsts] - targets[others]
-        return int(np.minimum(lengths, self.seq_len).sum(0).max())
+        return np.minimum(lengths, self.seq_len).sum(0)
 
     def row(self, slot: int, epoch: int = 0) -> Row:
         labels, targets = self.store.labels, self.store.first_target
