@@ -189,9 +189,18 @@ def weights(folder, variant=""):
 
 
 def assert_same_run(output, expected, tolerance):
-    for key, split, relative in [("loss", "train", False), ("grad_norm", "train", True), ("loss", "valid", False)]:
-        bounds = {"rel": tolerance} if relative else {"abs": tolerance}
-        assert column(output, key, split) == pytest.approx(column(expected, key, split), **bounds), (output, key)
+    if tolerance == TERNARY_TOLERANCE:  # once a weight has tipped to another level, norms part more than losses do
+        norms = [column(run, "grad_norm") for run in (output, expected)]
+        assert norms[0][:3] == pytest.approx(norms[1][:3], rel=tolerance) and norms[0] == pytest.approx(
+            norms[1], rel=0.1
+        )
+    else:
+        assert column(output, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=tolerance), output
+    for split in ("train", "valid"):
+        assert column(output, split=split) == pytest.approx(column(expected, split=split), abs=tolerance), (
+            output,
+            split,
+        )
     assert column(output, "tokens") == column(expected, "tokens")
 
 

@@ -25,6 +25,7 @@ def test_help_imports_no_torch():
 def test_recipes(cli, tmp_path):
     assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == [
         "continue-pretraining",
+        "dpo",
         "finetune",
         "gpt-300m",
         "lora-megatron",

@@ -195,7 +195,7 @@ def test_what_a_hook_logs_joins_that_steps_line_and_the_trackers(finetune):
 def test_closures_reach_new_processes_and_one_rank_can_stop_all(finetune):
     last = 2
     outcome = finetune(nproc=2, hooks=[lambda run: run.step == last and not run.is_main and run.stop()])
-    assert (outcome.step, outcome.finished, len(outcome.metrics)) == (2, False, 2)
+    assert (outcome.step, outcome.finished, [line["step"] for line in outcome.metrics]) == (2, False, [0, 1, 2])
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"can't be sent to 2 processes.*FILE\.py:name"):
         finetune(nproc=2, hooks=[lambda run: lock])

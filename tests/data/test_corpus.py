@@ -157,7 +157,7 @@ def test_new_tokens_train_and_are_saved_under_lora(name, finetune, tiny_model, t
         "data.valid": data,
     }
     output = finetune(changes | {"train.steps": 50, "optim.lr": 0.02, "lora.alpha": 4}).output
-    (loss,) = column(output, split="valid")
+    _, loss = column(output, split="valid")
     assert loss < 0.25  # two equal rows could not get below ln(2) / 2
     for form in (output, output / "checkpoints/step-00000050"):
         assert treadle.evaluate(form, data, ["train.precision=fp32"]).loss == pytest.approx(loss, abs=1e-4)

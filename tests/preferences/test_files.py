@@ -38,8 +38,14 @@ PAIRS = {
     },
     "alpaca": {"instruction": BEFORE[2], "input": "", "history": [BEFORE[:2]], "chosen": GOOD, "rejected": BAD},
     "alpaca, with two outputs": {"instruction": BEFORE[2], "history": [BEFORE[:2]], "output": [GOOD, BAD]},
+    "a prompt beside its chat": {"prompt": BEFORE[2], "messages": turns(*BEFORE), "chosen": GOOD, "rejected": BAD},
+    "a prompt that the sides go on from": {
+        "prompt": turns(*BEFORE[:2]),
+        "chosen": turns(BEFORE[2], GOOD),
+        "rejected": turns(BEFORE[2], BAD),
+    },
     "hh-rlhf": {"chosen": transcript(*BEFORE, GOOD), "rejected": transcript(*BEFORE, BAD)},
-    "hh-rlhf, with a prompt": {"prompt": transcript(*BEFORE, "").rstrip(), "Chosen": GOOD, "Rejected": BAD},
+    "hh-rlhf, with a prompt": {"prompt": transcript(*BEFORE, "").rstrip(), "Chosen": f" {GOOD}", "Rejected": f" {BAD}"},
 }
 
 
@@ -88,6 +94,38 @@ def test_pairs_of_plain_text(read):
     assert read([{"q": "red wool", "replies": ["a loom", "under"]}], columns=columns)[1] == pair
 
 
+def test_which_field_is_the_prompt(read):
+    system, replies = (
+        [{"role": "system", "content": "weave"}],
+        {"chosen": turns("red", "a"), "rejected": turns("red", "the")},
+    )
+    assert read([{"prompt": system, **replies}])[1][0][0][0].startswith(
+        "<|im_start|>system\nweave<|im_end|>\n<|im_start|>user"
+    )
+    pair = [(expected(["red"], "a"), expected(["red"], "the"))]
+    assert (
+        read([{"prompt": "junk", "query": "red", "chosen": "a", "rejected": "the"}], columns={"question": "query"})[1]
+        == pair
+    )
+    openai = {"input": {"messages": turns("red")}, "good": turns("", "a")[1:], "bad": turns("", "the")[1:]}
+    assert read([openai], columns={"messages": "input.messages", "chosen": "good", "rejected": "bad"})[1] == pair
+
+
+@pytest.mark.parametrize("reply", ['{"from": "Paris", "value": "12"}', '[{"role": "user", "content": "x"}]'])
+def test_a_reply_may_be_json(reply, read):
+    assert read([{"prompt": "red", "chosen": reply, "rejected": "no"}])[1][0][0] == expected(["red"], reply)
+
+
+@pytest.mark.parametrize("loss", ["dpo", "kto"])
+def test_pairs_that_compare_nothing_are_skipped(loss, read):
+    rows = [{"prompt": "red", "chosen": "a", "rejected": each} for each in ("the", None, float("nan"), [], "a")]
+    rows += [
+        {"chosen": turns("red", "a"), "rejected": other} for other in (turns("wool", "a"), turns("red", "a", "and"))
+    ]
+    summary = read(rows, {"preference.loss": loss})[0]
+    assert (summary["examples"], summary["skipped"]) == ((1, 6) if loss == "dpo" else (2, 12))
+
+
 def test_labels(read):
     kto, both = {"preference.loss": "kto"}, [(*expected(BEFORE, GOOD), True), (*expected(BEFORE, BAD), False)]
     sides = (GOOD, True), (BAD, False)
@@ -124,6 +162,8 @@ def test_pairs_that_truncation_spoils_are_skipped_and_counted(read, capsys):
         ([{"prompt": "a", "completion": "b", "label": 3}], "line 1: label is 3"),
         ([PAIRS["turns"], {"prompt": "a", "completion": "b", "label": 1}], "line 2: the file mixes"),
         ([{"chosen": "red", "rejected": "wool"}], "line 1: the row has no prompt"),
+        ([{"problem": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}], "line 1: .*unless problem is one"),
+        ([{"prompt": "", "chosen": "It is 4", "rejected": "It is 5"}], "line 1: prompt is empty"),
         ([{"chosen": turns("a", "b"), "rejected": "c"}], "line 1: only one"),
         ([{"prompt": turns("a", "b"), "chosen": "c", "rejected": "d"}], "line 1: prompt ends with a reply"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c", "images": ["x.png"]}], "line 1: the row has images"),

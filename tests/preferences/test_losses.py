@@ -36,7 +36,7 @@ def encoded(prompt, reply):
     return ids, tokenizer.encode(reply + "<|im_end|>")
 
 
-def plain_loss(name, policy, reference, rows):
+def plain_loss(name, policy, reference, rows, mismatched=()):
     def ratio(example):
         return logprob(policy, *example) - logprob(reference, *example).detach()
 
@@ -46,9 +46,10 @@ def plain_loss(name, policy, reference, rows):
     pairs = [[encoded(row["prompt"], row[side]) for side in ("chosen", "rejected")] for row in rows]
     if name == "kto":
         examples = [example for pair in pairs for example in pair]
-        others = examples[len(pairs) :] + examples[: len(pairs)]
+        assert sorted(mismatched) == sorted(reply for _, reply in examples)
+        assert all(own[1] != other for own, other in zip(examples, mismatched, strict=True))
         z = (
-            torch.stack([ratio((own[0], other[1])) for own, other in zip(examples, others, strict=True)])
+            torch.stack([ratio((own[0], other)) for own, other in zip(examples, mismatched, strict=True)])
             .mean()
             .detach()
         )
@@ -96,7 +97,13 @@ def case(tuning, preferred, tiny_model, tmp_path):
         objective.prepare(wrapped, batches, CPU, Ranks())
         loss = sum(objective(wrapped, batch).total for batch in batches) / sum(map(objective.denominator, batches))
         ours = loss, torch.autograd.grad(loss, list(wrapped.parameters()))
-        return SimpleNamespace(policy=policy, reference=reference, rows=rows, ours=ours)
+        return SimpleNamespace(
+            policy=policy,
+            reference=reference,
+            rows=rows,
+            ours=ours,
+            mismatched=[[t for t in row.labels[row.lengths[0] :].tolist() if t >= 0] for row in stored],
+        )
 
     return make
 
@@ -110,7 +117,7 @@ def assert_same(ours, loss, model):
 @pytest.mark.parametrize("name", LOSSES)
 def test_against_a_plain_reference(name, case):
     made = case(name)
-    assert_same(made.ours, plain_loss(name, made.policy, made.reference, made.rows), made.policy)
+    assert_same(made.ours, plain_loss(name, made.policy, made.reference, made.rows, made.mismatched), made.policy)
 
 
 def test_a_margin_and_an_sft_weight(case):
@@ -143,7 +150,7 @@ def test_against_trls_trainers(name, case, preferred, tmp_path):
                 "prompt_ids": prompt,
                 "completion_ids": reply,
                 "label": not at % 2,
-                "KL_completion_ids": examples[at - ROWS][1],
+                "KL_completion_ids": made.mismatched[at],
             }
             for at, (prompt, reply) in enumerate(examples)
         ]
@@ -199,6 +206,12 @@ def test_the_reference_is_an_sft_adapter_and_not_its_base(tune, finetune, tiny_m
         for each in (treadle.export_model(adapter, "hf", tmp_path / "hf"), tiny_model())
     )
     assert column(on_base.output)[0] == pytest.approx(plain_loss("dpo", *models, preferred[:3]).item(), abs=1e-4)
+
+
+def test_a_restart_with_another_model_has_another_reference(tune):
+    tune({"lora": None, "train.steps": 1})
+    output = tune({"lora": None, "train.steps": 1, "ternary": {}}, restart=True).output
+    assert column(output, split="valid")[0] == pytest.approx(math.log(2), abs=2e-3)
 
 
 def test_the_models_own_dropout_is_off(tune, tmp_path):

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from treadle.data.order import mix
 from treadle.data.store import TokenStore
 from treadle.types import IGNORE, Row
 
@@ -16,7 +17,7 @@ def usable_pairs(store: TokenStore, seq_len: int) -> np.ndarray:
     """The chosen example of each pair that, cut to `seq_len`, still has two replies, and different ones."""
     assert store.first_target is not None
     lengths = np.minimum(np.diff(store.offsets), seq_len).reshape(-1, 2)
-    is_usable = (store.first_target < seq_len).reshape(-1, 2).all(1)
+    is_usable = np.maximum(store.first_target[0::2], store.first_target[1::2]) < seq_len
     for pair in np.flatnonzero(is_usable & (lengths[:, 0] == lengths[:, 1])):
         chosen, rejected = (store.tokens[start : start + lengths[pair, 0]] for start in store.offsets[2 * pair :][:2])
         is_usable[pair] = (chosen != rejected).any()
@@ -77,8 +78,14 @@ class Comparisons:
         return Row(self.source, ids, shifted, np.concatenate([np.arange(n) for n in lengths]), lengths, (2,), extras)
 
     def _others(self, slots: np.ndarray | int) -> np.ndarray:
-        """For KTO, half of the rows away, since neighbours in a file often have one prompt."""
-        return self.firsts[slots] + 1 if self.are_pairs else self.firsts[(slots + len(self) // 2) % len(self)]
+        return self.firsts[slots] + 1 if self.are_pairs else self._partners[slots]
+
+    @cached_property
+    def _partners(self) -> np.ndarray:
+        """For KTO, each row's successor in a scrambled order. Some files repeat prompts at a fixed distance."""
+        order, partners = np.argsort(mix(np.arange(1, len(self) + 1, dtype=np.uint64))), np.empty_like(self.firsts)
+        partners[order] = self.firsts[np.roll(order, -1)]
+        return partners
 
     def _example(self, number: int) -> Example:
         assert self.store.is_target is not None

@@ -203,6 +203,16 @@ class Corpus:
                     f"{len(store.tokens):,} tokens; {whole.truncated:,} truncated, {whole.skipped:,} skipped{reason}",
                     name,
                 )
+            if counts and store.labels is not None and not whole.are_pairs:
+                good = int(store.labels[whole.usable].sum())
+                bad = whole.documents - whole.skipped - good
+                log.log(
+                    logging.INFO if good and bad else logging.WARNING,
+                    "%s: %d are labelled true, and %d false.",
+                    name,
+                    good,
+                    bad,
+                )
             if whole.source.note:
                 log.info("%s: %s.", name, whole.source.note)
             if store.unused_fields:

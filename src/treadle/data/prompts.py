@@ -53,6 +53,7 @@ class Prompter:
     date: datetime.date | None = None
     ignored: Collection[str] = ()  # as `data.ignore_fields`
     special_tokens: Collection[str] = ()  # as `tokenizer.special_tokens`
+    of_preferences: bool = False  # whether sources are read as those of preference tuning
     unread: set[str] = field(default_factory=set)  # the fields so far that are in no prompt
 
     @cached_property
@@ -91,7 +92,9 @@ class Prompter:
     ) -> Iterator[Prompt]:
         """The rows whose numbers are `wanted`, or all. A chat that goes on after its last reply is answered at its
         end, or `to_judge` at that reply."""
-        for number, (item, fields) in enumerate(_rows(source, cache, Unread(self._heed, self.unread))):
+        for number, (item, fields) in enumerate(
+            _rows(source, cache, Unread(self._heed, self.unread), self.of_preferences)
+        ):
             if wanted is not None and number not in wanted:
                 continue
             if isinstance(item, Document):
@@ -154,7 +157,9 @@ def surveyed(prompts: Iterable[Prompt], context: int | None, fate: str) -> Itera
         log.warning("%d prompts %s. The first: %s.", count, fault, firsts[fault])
 
 
-def _rows(source: Located, cache: Path, unread: Unread) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any]]]:
+def _rows(
+    source: Located, cache: Path, unread: Unread, of_preferences: bool
+) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any]]]:
     """Of plain text, each line that is not blank; of Megatron files, each document."""
     if source.container == "text":
         for file in source.files:

@@ -44,13 +44,15 @@ class Unread:
             if _is_empty(value := fields[name]):
                 continue
             if is_media(name):
-                self._object(name, "turn", place, f"a {what} has {name}, but treadle trains on text. Remove such rows.")
+                self.object_to(
+                    name, "turn", place, f"a {what} has {name}, but treadle trains on text. Remove such rows."
+                )
             elif name in ("tools", "functions", "function_calls"):
                 remedy = "Put definitions in the row's `tools`, and calls in a turn's `tool_calls`."
-                self._object(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
+                self.object_to(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
             elif name == "mask" or ((_MASK.search(name) or _is_verdict(name, value)) and not _is_neutral(name, value)):
                 remedy = "Give the turn, or a part of text, a `weight` of 0 or 1 in its place."
-                self._object(
+                self.object_to(
                     name, "turn", place, f"a {what} has {name}={value!r:.40}, which looks like a mask. {remedy}"
                 )
 
@@ -61,24 +63,24 @@ class Unread:
         for name, value in others.items():
             is_a_class = is_mapped and name == "label" and str(value).isdecimal()
             if not _is_empty(value) and not is_a_class and (message := _objection(name, value, shape)):
-                self._object(name, level, place, message)
+                self.object_to(name, level, place, message)
 
     def beside_text(self, text: str, others: dict[str, Any], place: str) -> None:
         """For a row that is taken as text though no `columns` say so."""
         either = "To learn the text alone, give the source columns: {text: text}."
         for name in (name for name in _ANSWERS if not _is_empty(others.get(name))):
             remedy = f"To learn to give it, give the source columns: {{prompt: text, completion: {name}}}."
-            self._object(name, "text", place, f"the row has text and {name}. {remedy} {either}")
+            self.object_to(name, "text", place, f"the row has text and {name}. {remedy} {either}")
         if spells_turns(text):
             remedy = "To read them, give the source columns: {messages: text}."
-            self._object("text", "text", place, f"the text spells the turns of a chat. {remedy} {either}")
+            self.object_to("text", "text", place, f"the text spells the turns of a chat. {remedy} {either}")
 
     def unanswered(self, others: dict[str, Any], turns: str, place: str) -> None:
         """For a chat, from the field `turns`, that does not end with a reply."""
         if message := other_task(others, turns):
-            self._object("chosen", "row", place, message)
+            self.object_to("chosen", "row", place, message)
 
-    def _object(self, name: str, level: str, place: str, message: str) -> None:
+    def object_to(self, name: str, level: str, place: str, message: str) -> None:
         if (name, level) not in self.objections:
             self.objections[name, level] = Objection(name, level, place, message)
             self.on_objection(self.objections[name, level])

@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
+
+import torch
 
 from treadle.errors import InputError
-from treadle.files import seed_for
 from treadle.inference.draws import Sampling
 from treadle.inference.generation import Generator, fresh_seed
 from treadle.inference.sampler import Request
@@ -60,7 +60,7 @@ class Chat:
             raise InputError("--system needs a model that chats, and no --raw.")
         self._system = [{"role": "system", "content": system}] if system else []
         self._top_p = top_p
-        self._seeds = (fresh_seed() if seed is None else seed_for(seed, number) for number in count())
+        self._seeds = None if seed is None else torch.Generator().manual_seed(seed % 2**64)
         self.turns: list[dict[str, str]] = []
 
     def say(self, text: str, show: Callable[[str], None] = lambda text: None) -> str:
@@ -102,7 +102,7 @@ class Chat:
 
         window, ended = prompt, False
         while not ended and (room := sampling.max_tokens - len(ids)):
-            request = Request(window, 0 if sampling.is_greedy else next(self._seeds))
+            request = Request(window, 0 if sampling.is_greedy else fresh_seed(self._seeds))
             (reply,) = sampler.sample([request], replace(sampling, max_tokens=room), watch)
             window, ended = (prompt + ids)[-((sampler.context or 2) // 2) :], reply.ended
         advance(text := sampler.text_after(prompt, ids))

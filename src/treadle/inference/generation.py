@@ -132,6 +132,6 @@ class Generator:
         return Sampler(self.served, self.prompter, stop_ids(wrapped.model, saved.tokenizer, closers), cached, batch)
 
 
-def fresh_seed() -> int:
-    """From torch's generator, so that `torch.manual_seed` decides it."""
-    return int(torch.randint(1 << 62, ()))
+def fresh_seed(source: torch.Generator | None = None) -> int:
+    """By default from torch's own generator, so that `torch.manual_seed` decides it."""
+    return int(torch.randint(1 << 62, (), generator=source))

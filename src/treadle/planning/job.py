@@ -109,7 +109,14 @@ class Job:
         size = self.models.grown_vocab_size or self.models.config.get_text_config().vocab_size
         tokens = self.recipe.tokenizer
         return Prompter(
-            self.tokenizer, size, is_chat, data.system, tokens.date, data.ignore_fields, tokens.special_tokens
+            self.tokenizer,
+            size,
+            is_chat,
+            data.system,
+            tokens.date,
+            data.ignore_fields,
+            tokens.special_tokens,
+            bool(self.recipe.preference),
         )
 
     @cached_property
@@ -128,13 +135,8 @@ class Job:
         self.corpus.report()
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
-        row = (
-            f"up to {self.models.seq_len:,} tokens"
-            if self.packs
-            else "one pair"
-            if self.corpus.are_pairs
-            else "one example"
-        )
+        unpacked = "one pair" if self.corpus.are_pairs else "one example"
+        row = f"up to {self.models.seq_len:,} tokens" if self.packs else unpacked
         log.info(
             "Length: %s steps of %d rows, each %s; epochs: %s",
             f"{self.steps:,}",

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -30,26 +31,19 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ROWS_AT_ONCE = 64  # on a rank
+DECIDING_KEYS = (  # beside the contents of the model and the data
+    *("seed", "model.preset", "model.config", "model.load_in_4bit", "ternary", "train.precision"),
+    *("tokenizer.special_tokens", "data.seq_len", "data.split", "data.min_valid"),
+)
 
 
 class Reference:
     def __init__(self, job: Job, plan: Plan, folder: RunFolder, step: int, ranks: Ranks) -> None:
         """`step` is the last that is already taken."""
         self._job, self._plan, self._file, self._step, self._ranks = job, plan, folder.reference, step, ranks
-        train, data = plan.recipe.train, plan.recipe.data
-        self._facts = {
-            "format_version": str(FORMAT_VERSION),
-            "key": digest(
-                job.fingerprints,
-                job.recipe.model.config,
-                job.recipe.model.load_in_4bit,
-                train.precision,
-                data.seq_len,
-                data.split,
-                data.min_valid,
-                job.corpus.are_pairs,
-            ),
-        }
+        settings = [attrgetter(key)(plan.recipe) for key in DECIDING_KEYS]
+        key = digest(job.fingerprints, job.corpus.are_pairs, settings)
+        self._facts = {"format_version": str(FORMAT_VERSION), "key": key}
         self.values = ranks.on_main(self._stored)  # by example number; NaN where it is not known
         self._has_news = False
 
@@ -80,7 +74,7 @@ class Reference:
             closing(Tally(0, total, self._ranks.is_main)) as tally,
         ):
             while rows := list(islice(missing, size)):
-                found = {}
+                found: dict[int, float] = {}
                 for batch in batcher.divide(rows[batcher.data_rank :: batcher.data_size]):
                     logprobs = reply_logprobs(model, batch.to(device)).tolist()
                     found |= (

@@ -75,7 +75,9 @@ def held_out_tasks(job: Job, metrics: Sequence[Metric]) -> dict[str, Task]:
             (judge := Judge(metrics)).survey(prompts, context_length(job.models.config))
             tasks[split] = Task(prompts, judge)
     if metrics and "valid" not in tasks:
-        raise InputError("eval.metrics judge replies, and the validation data is plain text. Set data.valid to chats.")
+        raise InputError(
+            "eval.metrics judge replies, and the validation data is plain text or has none to prefer. Set data.valid."
+        )
     return tasks
 
 
