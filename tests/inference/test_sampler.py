@@ -55,7 +55,8 @@ def cramped(monkeypatch):
 @pytest.mark.parametrize("name", [*helpers.ARCHITECTURES, *helpers.LESS_TESTED])
 def test_greedy_replies_are_those_of_transformers(name, tiny_model, cramped, capsys):
     sampler = treadle.load(tiny_model(name), [*FP32, "eval.micro_batch=3"]).sampler
-    model = AutoModelForCausalLM.from_pretrained(tiny_model(name))
+    # In transformers 5.17, SDPA leaves out Gemma 2's soft cap.
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(name), attn_implementation="eager")
     assert replies(sampler, prompts(4), Sampling(14)) == their_greedy_replies(model, prompts(4), 14, sampler.stop_ids)
     warnings = capsys.readouterr().err
     assert "one example at a time" in warnings if name == "bloom" else "Warning" not in warnings
