@@ -34,7 +34,7 @@ from treadle.inference.sampler import Sampler
 from treadle.model import assembly, cache_check, device_check
 from treadle.model.weights import build_empty
 from treadle.planning.memory import RUNTIME_BYTES
-from treadle.training import run, samples
+from treadle.training import driver, run, samples
 
 COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
 COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops")
@@ -119,7 +119,7 @@ def trace(
         }
         return tokens
 
-    def counting(*arguments, steps_of=run.train_steps, **options):
+    def counting(*arguments, steps_of=driver.train_steps, **options):
         before = list(COUNTS)
         for number, step in enumerate(steps_of(*arguments, **options), 1):
             found["steps"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
@@ -140,7 +140,7 @@ def trace(
         found["devices"] = sorted({str(tensor.device) for tensor in learner.backend.model.state_dict().values()})
         return learner
 
-    patch.setattr(run, "train_steps", counting)
+    patch.setattr(driver, "train_steps", counting)
     patch.setattr(run, "build", planned)
     patch.setattr(Sampler, "_pass", counted_pass)
     patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
