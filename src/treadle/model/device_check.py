@@ -136,7 +136,8 @@ def small_trainee(
     wrapped.even_rows, wrapped.chunked_head.most_rows = not ragged, 64  # so few rows that chunks are summed
     trust = recipe.model.trust_remote_code
     layout = choose_layout(model.config, recipe.ternary, "fp32", trust, report=False) if recipe.ternary else None
-    path = Recipe(ternary=recipe.ternary).replace({"train.compile": compile, "train.compile_regions": regions})
+    methods = Recipe(ternary=recipe.ternary, preference=recipe.preference)
+    path = methods.replace({"train.compile": compile, "train.compile_regions": regions})
     for transform in transforms_for(path, device, layout, ragged):
         transform.apply(wrapped)
     trainee = make_trainee(wrapped)

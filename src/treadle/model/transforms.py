@@ -58,7 +58,9 @@ def transforms_for(
     if recipe.preference:
         transforms.append(NoDropout())
     if True in (train.compile, train.compile_regions):
-        transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged))
+        # A GPU shares prefixes only where that pays, and a compiled block would need a second graph for when it does.
+        shares = device.type == "cpu" or train.compile is not True or bool(recipe.preference)
+        transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged, shares_prefixes=shares))
     if train.recompute is True:
         transforms.append(Recompute())
     return transforms
@@ -155,6 +157,7 @@ class Compile(Transform):
 
     whole_blocks: bool
     ragged: bool
+    shares_prefixes: bool = True
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         import torch._dynamo
@@ -166,7 +169,7 @@ class Compile(Transform):
         # Never `dynamic=None`: it would use a static graph for the first step after each resume, and round differently.
         compiler = partial(torch.compile, dynamic=self.ragged)
         for member in wrapped.members:
-            member.shares_prefix = self.ragged  # sharing would change the number of tokens
+            member.shares_prefix = self.ragged and self.shares_prefixes  # sharing would change the number of tokens
             for block in find_blocks(member.model) if self.whole_blocks else ():
                 block.forward = compiler(block.forward)
             if not self.whole_blocks:

@@ -115,8 +115,8 @@ class ModelWithLoss(nn.Module):
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
         needs_every_token = self._attention_chunk or self._scales_by_place or self._is_recurrent
-        takes_flex = self.flex_windows and ids.is_cuda  # whose masks are square
-        if sharing := sharing_of(batch) if self.shares_prefix and not (needs_every_token or takes_flex) else None:
+        keeps_shapes = ids.is_cuda and (self.flex_windows or self.even_rows)  # for FlexAttention's masks, and cuDNN
+        if sharing := sharing_of(batch) if self.shares_prefix and not (needs_every_token or keeps_shapes) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
         options = self._options | self._layout(batch.lengths, ids.device, sharing)
         output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
