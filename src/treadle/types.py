@@ -82,6 +82,23 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+class StepBatches(NamedTuple):
+    """One rank's part of a step."""
+
+    micro_batches: Sequence[Batch]  # as many as on every other rank
+    sampled_tokens: int | None = None  # on all ranks, trained on or not; they stand for the denominator and the tokens
+    metrics: Mapping[str, float | None] = {}  # of the whole step
+
+
+class BatchSource(Protocol):
+    def batches(self, step: int) -> StepBatches:
+        """Called on every rank when the step is due, so it may use the model."""
+
+    def prefetch(self, step: int) -> None:
+        """Called while the device is still busy with the step before, whose hooks have not run."""
+        return
+
+
 class Loss(NamedTuple):
     """Sums over one batch. The loop divides them by the whole step's denominator."""
 
@@ -157,6 +174,9 @@ class Backend(Protocol):
 
     def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, float]) -> None: ...
 
+    def rewrite(self, change: Callable[[dict[str, Shard]], None]) -> None:
+        """Let `change` write into the shards, and bring every copy of the weights up to date."""
+
     def full_tensor(self, name: str) -> Tensor:
         """One parameter, gathered on the CPU."""
 
@@ -181,4 +201,4 @@ class Step:
 
     tokens: int
     seconds: float
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)

@@ -1,12 +1,11 @@
 """Users' own functions: loading one that a recipe names, and reporting its failure by file and line."""
 
-import asyncio
 import inspect
 import runpy
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +106,7 @@ def _where(error: BaseException) -> str:
     ours = (
         str(Path(__file__).parent) + "/",
         "<frozen runpy>",
-        *(str(Path(each.__file__ or "").parent) for each in (asyncio, futures)),
+        *(f"{sysconfig.get_path('stdlib')}/{package}/" for package in ("asyncio", "concurrent")),
     )
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format(chain=False)).removeprefix("Traceback (most recent call last):\n").rstrip()

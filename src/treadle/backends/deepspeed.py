@@ -134,8 +134,11 @@ class DeepSpeed:
     def restore(self, read_into: Callable[[dict[str, Shard]], None], counters: Mapping[str, Any]) -> None:
         self._counters = Counters(**counters)
         self._prime()
-        read_into(self.shards())
-        # That filled the fp32 masters. The weights that the model runs on are copies.
+        self.rewrite(read_into)
+
+    def rewrite(self, change: Callable[[dict[str, Shard]], None]) -> None:
+        change(self.shards())
+        # That wrote the fp32 masters. The weights that the model runs on are copies.
         if self._stage == 3:
             self._zero._partition_all_parameters()
             for number in range(len(self._zero.fp32_partitioned_groups_flat)):

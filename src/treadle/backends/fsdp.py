@@ -1,7 +1,7 @@
 """FSDP2: weights, gradients and optimizer state sharded block by block, perhaps in groups or off the GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -31,6 +31,10 @@ class Fsdp(Single):
             yield
         finally:
             self.model.reshard()
+
+    def rewrite(self, change: Callable[[dict[str, Shard]], None]) -> None:
+        self.model.reshard()  # a forward pass with no backward one leaves what is outside the blocks gathered
+        super().rewrite(change)
 
     def full_tensor(self, name: str) -> Tensor:
         parameter: Any = self._parameters[name]

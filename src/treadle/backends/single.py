@@ -75,7 +75,10 @@ class Single:
         self._counters = Counters(**counters)
         for optimizer in self._optimizers:
             prime_adam(optimizer, self._counters.updates)
-        read_into(self.shards())
+        self.rewrite(read_into)
+
+    def rewrite(self, change: Callable[[dict[str, Shard]], None]) -> None:
+        change(self.shards())
 
     def full_tensor(self, name: str) -> Tensor:
         return self._parameters[name].detach().cpu()

@@ -26,7 +26,7 @@ class RunFolder:
         self.checkpoints, self.best, self.final = path / "checkpoints", path / "best", path / "final"
         self.metrics, self.report, self.samples = path / "metrics.jsonl", path / "report.html", path / "samples.json"
         self.comparison, self.replies = path / "comparison.html", path / "replies"
-        self.reference = path / "reference.safetensors"
+        self.reference, self.rollouts = path / "reference.safetensors", path / "rollouts"
         self.trackers = {name: path / name for name in ("tensorboard", "wandb", "mlflow")}
         # These two stay in place for a restarted run. Rows are filed by checksum, so the old run still finds its own.
         self.rows, self.out_of_memory = path / "data", path / "out-of-memory.json"
@@ -36,6 +36,9 @@ class RunFolder:
 
     def replies_file(self, split: str, step: int) -> Path:
         return self.replies / f"{split}-{step:08d}.json"
+
+    def rollouts_file(self, step: int) -> Path:
+        return self.rollouts / f"step-{step:08d}.jsonl"
 
     @property
     def is_run(self) -> bool:
@@ -96,7 +99,7 @@ class RunFolder:
     def protect_inputs(self, inputs: Iterable[str | Path], restart: bool) -> None:
         """Refuse a run that would replace or move one of its own inputs."""
         folder, products = self.path.resolve(), [self.checkpoints, self.best, self.final, *self.trackers.values()]
-        products += [self.metrics, self.report, self.samples, self.replies, self.out_of_memory]
+        products += [self.metrics, self.report, self.samples, self.replies, self.rollouts, self.out_of_memory]
         at_risk = [folder] if restart else [folder / product.name for product in products]
         for path in (Path(each).resolve() for each in inputs):
             is_at_risk = path == folder or any(map(path.is_relative_to, at_risk))

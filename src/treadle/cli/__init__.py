@@ -122,6 +122,14 @@ def dpo(
     train(["dpo", *(overrides or ())], restart, nproc, backend)
 
 
+@app.command(epilog=common_keys("grpo"))
+def grpo(
+    overrides: Overrides = None, restart: Restart = False, nproc: Nproc = None, backend: BackendName = None
+) -> None:
+    """RL from rewards (GRPO, Dr. GRPO, RLOO): treadle grpo model.path=MODEL data.train=FILE rl.rewards=final_number"""
+    train(["grpo", *(overrides or ())], restart, nproc, backend)
+
+
 @app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("plan"))
 def plan(
     words: RecipeLine = None,

@@ -118,6 +118,7 @@ def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
     passages = []
     for number, example in enumerate(() if "rows" in found else found["examples"], 1):
         label = f", labelled {str(example['label']).lower()}" if "label" in example else ""
+        label = f", with the reference {example['reference']!r:.60}" if example.get("reference") else label
         sides = {f", {side}": example[side] for side in ("chosen", "rejected") if side in example} or {label: example}
         for kind, each in sides.items():
             title = f"{example['source']}, example {number}{kind}: {each['length']:,} tokens"

@@ -2,16 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
 from treadle.distributed.ranks import Ranks
-from treadle.types import IGNORE, Batch, Dataset, Row
+from treadle.types import IGNORE, Batch, BatchSource, Dataset, Row, StepBatches
 
+SHARED_TOKEN_SIZE = 0.25  # of a token that is computed, as attention keeps a copy of its keys and values
 _DUMMY = Row("", np.zeros(8, np.int64), np.full(8, IGNORE), np.arange(8), (8,))
 
 
@@ -25,6 +26,7 @@ class Batcher:
     ranks: Ranks
     data_rank: int = 0
     data_size: int = 1
+    shares_prefixes: bool = False  # whether the model computes a group's common start once
 
     def step(self, dataset: Dataset, total_rows: int, step: int) -> list[Batch]:
         indices = step_indices(step, self.global_batch, total_rows)
@@ -35,14 +37,53 @@ class Batcher:
         if self.micro_rows:
             micro_batches = [rows[start : start + self.micro_rows] for start in range(0, len(rows), self.micro_rows)]
         else:
-            micro_batches = _balanced([group for row in rows for group in _groups(row)], self.micro_tokens)
+            micro_batches = _balanced([group for row in rows for group in _groups(row)], self._size, self.micro_tokens)
         # Sharded weights are gathered in every forward pass, so all ranks must make as many.
         dummies = self.ranks.max(len(micro_batches)) - len(micro_batches)
         return [replace(collate([_DUMMY]), is_dummy=True)] * dummies + list(map(collate, micro_batches))
 
+    def deal(self, groups: list[list[Row]]) -> list[Batch]:
+        """This rank's micro-batches of all ranks' groups. Their examples need nothing of each other, and stay together
+        only to share a prefix, so a group that is too large for a micro-batch is divided."""
+        pieces: list[Row] = []
+        for group in groups:
+            piece: list[Row] = []
+            for example in group:
+                if piece and not self.micro_rows and self._size(_joined([*piece, example])) > self.micro_tokens:
+                    pieces.append(_joined(piece))
+                    piece = []
+                piece.append(example)
+            pieces.append(_joined(piece))
+        return self.divide(sorted(pieces, key=self._size, reverse=True)[self.data_rank :: self.data_size])
+
     def first_rows(self, dataset: Dataset, rows: int) -> Iterator[Batch]:
         for step in range(1, math.ceil(rows / self.global_batch) + 1):
             yield from self.step(dataset, rows, step)
+
+    def _size(self, group: Row) -> int:
+        """The memory that it takes, in tokens."""
+        if not self.shares_prefixes or len(group.lengths) == 1:
+            return len(group.input_ids)
+        starts = np.array([0, *accumulate(group.lengths[:-1])])
+        heads = group.input_ids[starts[:, None] + np.arange(min(group.lengths) - 1)]
+        shared = int((heads == heads[0]).all(0).cumprod().sum()) * (len(starts) - 1)
+        return len(group.input_ids) - int(shared * (1 - SHARED_TOKEN_SIZE))
+
+
+@dataclass
+class StoredBatches(BatchSource):
+    batcher: Batcher
+    dataset: Dataset
+    total_rows: int
+    _ready: dict[int, list[Batch]] = field(default_factory=dict)
+
+    def batches(self, step: int) -> StepBatches:
+        if step not in self._ready:
+            self.prefetch(step)
+        return StepBatches(self._ready.pop(step))
+
+    def prefetch(self, step: int) -> None:
+        self._ready = {step: self.batcher.step(self.dataset, self.total_rows, step)}
 
 
 def step_indices(step: int, global_batch: int, total_rows: int) -> range:
@@ -81,16 +122,25 @@ def _groups(row: Row) -> Iterator[Row]:
         yield Row(row.source, *arrays, row.lengths[first:stop], (stop - first,), row.extras[first:stop])
 
 
-def _balanced(groups: list[Row], budget: int) -> list[list[Row]]:
+def _joined(examples: list[Row]) -> Row:
+    """As one group."""
+    arrays = (
+        np.concatenate([getattr(row, name) for row in examples]) for name in ("input_ids", "labels", "position_ids")
+    )
+    lengths, extras = tuple(row.lengths[0] for row in examples), tuple(row.extras[0] for row in examples)
+    return Row(examples[0].source, next(arrays), next(arrays), next(arrays), lengths, (len(examples),), extras)
+
+
+def _balanced(groups: list[Row], size_of: Callable[[Row], int], budget: int) -> list[list[Row]]:
     """About the fewest micro-batches that fit the budget, of even size, since a small last one would be slow."""
-    groups = sorted(groups, key=lambda group: -len(group.input_ids))
-    count = math.ceil(sum(min(len(group.input_ids), budget) for group in groups) / budget)
+    sized = sorted(((size_of(group), group) for group in groups), key=lambda pair: -pair[0])
+    count = math.ceil(sum(min(size, budget) for size, _ in sized) / budget)
     while True:
         micro_batches: list[list[Row]] = [[] for _ in range(min(count, len(groups)))]
         loads = [(0, number) for number in range(len(micro_batches))]
-        for group in groups:
+        for size, group in sized:
             load, number = loads[0]
-            heapq.heapreplace(loads, (load + len(group.input_ids), number))
+            heapq.heapreplace(loads, (load + size, number))
             micro_batches[number].append(group)
         if all(load <= budget or len(micro_batches[number]) == 1 for load, number in loads):
             return micro_batches

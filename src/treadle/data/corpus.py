@@ -12,11 +12,13 @@ import numpy as np
 from treadle.data.comparisons import Comparisons, usable_pairs
 from treadle.data.documents import ShuffledDocuments
 from treadle.data.encoding import Encoder, cache_of
-from treadle.data.extras import Extras
+from treadle.data.extras import Extras, other_columns
 from treadle.data.order import Blend, Epochs
 from treadle.data.overlap import Documents, count_repeated
 from treadle.data.packing import best_fit, in_order
 from treadle.data.preferences import PAIRS
+from treadle.data.prompt_store import PLAIN_PROMPTS, PROMPTS, open_prompts
+from treadle.data.prompts import Prompter
 from treadle.data.rows import DocumentEnds, Examples, Windows
 from treadle.data.sources import Located, Sources, locate_all
 from treadle.data.splits import WHOLE, Shares, split_points
@@ -46,6 +48,7 @@ class Compiled:
     extras: Extras | None = None
     are_pairs: bool = False  # if so, `usable` has the chosen example of each
     first_number: int = 0  # of the run's numbers for examples of preferences, of which it takes two for each
+    reply_tokens: int = 0  # that a model may add to each example, if those are prompts
 
     @property
     def documents(self) -> int:
@@ -60,7 +63,7 @@ class Compiled:
     def truncated(self) -> int:
         if self.usable is None:
             return 0
-        is_long = np.diff(self.store.offsets) > self.seq_len
+        is_long = np.diff(self.store.offsets) + self.reply_tokens > self.seq_len
         return int((is_long[self.usable] | is_long[self.usable + self.are_pairs]).sum())
 
 
@@ -108,9 +111,12 @@ class Corpus:
         heeded: Collection[str] = (),
         store_version: int = FORMAT_VERSION,
         preference: Preference | None = None,
+        prompter: Prompter | None = None,
+        reply_tokens: int = 0,
     ) -> None:
         """`sources` are those of `data`, if they have been located. `with_extras` keeps examples' other columns.
-        `heeded` and `store_version` are the `Encoder`'s."""
+        `heeded` and `store_version` are the `Encoder`'s. With a `prompter`, rows are prompts for replies of up to
+        `reply_tokens`."""
         self._data, sources = data, sources or locate_all(data)
         encoder = Encoder(tokenizer, data, date, heeded, store_version, bool(preference))
         self.are_pairs, self.example_numbers = preference is not None and preference.loss != "kto", 0
@@ -122,18 +128,22 @@ class Corpus:
         self._by_split: dict[str, list[Compiled]] = {split: [] for split in SPLITS}
         for split, compiled in self._by_split.items():
             for source in sources[split]:
-                store = encoder.store(source, training_shares(data) if split == "train" else WHOLE)
+                extras: Extras | None = None
+                if prompter:
+                    store, extras = open_prompts(source, prompter, encoder.key, cache_of(data))
+                else:
+                    store = encoder.store(source, training_shares(data) if split == "train" else WHOLE)
                 _require_ids_below(vocab_size, source, store)
                 usable = _pairs(source, store, seq_len) if self.are_pairs else _usable(source, store, seq_len, data)
-                extras = Extras(source, cache_of(data)) if with_extras and usable is not None else None
-                numbering = self.are_pairs, self.example_numbers
-                compiled.append(Compiled(source, store, seq_len, usable, self.ends, vocab_size, extras, *numbering))
+                extras = other_columns(source, cache_of(data)) if with_extras and usable is not None else extras
+                by_kind = extras, self.are_pairs, self.example_numbers, reply_tokens
+                compiled.append(Compiled(source, store, seq_len, usable, self.ends, vocab_size, *by_kind))
                 self.example_numbers += 0 if store.labels is None else 2 * len(store.labels)
         self.sources = [source for sources in self._by_split.values() for source in sources]
         shapes = {source.store.shape for source in self.sources}
-        self.template = encoder.template if shapes - {"text", "megatron", "tokens"} else None
+        self.template = encoder.template if shapes - {"text", "megatron", "tokens", PLAIN_PROMPTS} else None
         # Token ids do not say whether they spell chats.
-        self.has_chats = True if self.template else None if shapes - {"text"} else False
+        self.has_chats = True if self.template else None if shapes - {"text", PLAIN_PROMPTS} else False
 
     @cached_property
     def parts(self) -> dict[str, list[Part]]:
@@ -195,12 +205,15 @@ class Corpus:
             name, store = whole.source.name, whole.store
             unit = "document" if whole.usable is None else "pair" if whole.are_pairs else "example"
             lack = "no two different replies" if whole.are_pairs else "no target"
+            cut = "truncated"
+            if whole.reply_tokens:
+                unit, lack, cut = "prompt", "empty, or no room for a reply", "with less room than the longest reply"
             reason = f" ({lack} within data.seq_len)" if whole.skipped else ""
             if counts:
                 log.log(
                     logging.WARNING if whole.truncated or whole.skipped else logging.INFO,
                     f"Data: %s ({store.shape}): {whole.documents:,} {unit}{'s' * (whole.documents != 1)}, "
-                    f"{len(store.tokens):,} tokens; {whole.truncated:,} truncated, {whole.skipped:,} skipped{reason}",
+                    f"{len(store.tokens):,} tokens; {whole.truncated:,} {cut}, {whole.skipped:,} skipped{reason}",
                     name,
                 )
             if counts and store.labels is not None and not whole.are_pairs:
@@ -216,7 +229,13 @@ class Corpus:
             if whole.source.note:
                 log.info("%s: %s.", name, whole.source.note)
             if store.unused_fields:
-                fate = "go to the objective" if whole.extras else "are not used"
+                fate = (
+                    "are in no prompt"
+                    if whole.reply_tokens
+                    else "go to the objective"
+                    if whole.extras
+                    else "are not used"
+                )
                 log.info("%s: these fields %s: %s.", name, fate, ", ".join(store.unused_fields))
             if store.left_out:
                 log.warning("%s: the chat template leaves out %d turns or pieces of reasoning.", name, store.left_out)
@@ -277,6 +296,10 @@ def _usable(source: Located, store: TokenStore, seq_len: int, data: Data) -> np.
         usable = np.flatnonzero(np.diff(store.offsets) > 1)
     else:
         return None
+    if not len(usable) and store.shape in (PROMPTS, PLAIN_PROMPTS):
+        raise InputError(
+            f"All prompts of {source} were skipped: each is empty, or fills data.seq_len={seq_len} tokens. Raise it."
+        )
     if not len(usable):
         raise InputError(
             f"All {len(store.offsets) - 1} examples of {source} were skipped: none has a target within "

@@ -21,7 +21,7 @@ from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
 from treadle.data.splits import Shares
 from treadle.data.store import FORMAT_VERSION, StoreWriter, TokenStore, matches_its_fingerprint
-from treadle.data.template import DEFAULT_TEMPLATE, Template
+from treadle.data.template import DEFAULT_TEMPLATE, Template, template_of
 from treadle.data.unread import Objection, Unread
 from treadle.errors import InputError
 from treadle.files import build_once, content_hash, default_cache, digest
@@ -73,6 +73,11 @@ class Encoder:
         self._backend.post_processor = None
         self._id_limit = max(self._backend.get_vocab().values()) + 1
 
+    @property
+    def key(self) -> str:
+        """Of all that decides how a chat is tokenised."""
+        return digest(self._key, self._chat_key)
+
     def store(self, source: Located, shares: Shares) -> TokenStore:
         if self._of_preferences and source.container in ("text", "megatron"):
             raise InputError(f"{source} holds no preferences. Give rows with chosen and rejected, or with a label.")
@@ -99,11 +104,7 @@ class Encoder:
 
     @cached_property
     def template(self) -> Template:
-        """The chat template. Reading this gives the default one to a tokenizer that has none."""
-        if not self._tokenizer.chat_template:
-            log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
-            self._tokenizer.chat_template = DEFAULT_TEMPLATE
-        return Template(self._tokenizer, self._date)
+        return template_of(self._tokenizer, self._date)
 
     def _compile(self, source: Located, shares: Shares, folder: Path) -> None:
         log.info("Tokenising %s", source)

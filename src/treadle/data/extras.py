@@ -1,6 +1,8 @@
-"""The columns of a source's rows that are no part of its text, kept on disk for objectives to read."""
+"""The columns of a source's rows that are no part of its text, kept on disk for objectives and rewards to read."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +20,36 @@ FORMAT_VERSION = 1
 class Extras:
     """One JSON object for each example of the source's token store."""
 
-    def __init__(self, source: Located, cache: Path) -> None:
-        folder = cache / "extras" / digest(FORMAT_VERSION, content_key(source, cache))
-        build_once(folder, lambda draft: _write(source, draft))
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.fingerprint = fingerprint
         try:
             self._ends = np.memmap(folder / "ends.bin", "<i8", "r")
             self._lines = np.memmap(folder / "rows.jsonl", np.uint8, "r", shape=int(self._ends[-1]))
         except (OSError, ValueError):
             raise InputError(f"The cache folder {folder} is damaged. Delete it, and it will be built again.") from None
-        self.fingerprint = content_hash(folder / "rows.jsonl", cache)
 
     def __getitem__(self, example: int) -> dict[str, Any]:
         return json.loads(self._lines[self._ends[example - 1] if example else 0 : self._ends[example]].tobytes())
 
 
-def _write(source: Located, folder: Path) -> None:
-    items = Items(source)
+def other_columns(source: Located, cache: Path) -> Extras:
+    def write(folder: Path) -> None:
+        items = Items(source)
+        with writing_extras(folder, sort_keys=True) as add:
+            for item in items:
+                if not isinstance(item, Document) or item.text:  # the token store leaves out empty text
+                    add(items.other_columns)
+
+    folder = build_once(cache / "extras" / digest(FORMAT_VERSION, content_key(source, cache)), write)
+    return Extras(folder, content_hash(folder / "rows.jsonl", cache))
+
+
+@contextmanager
+def writing_extras(folder: Path, sort_keys: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
     with (folder / "rows.jsonl").open("wb") as lines, (folder / "ends.bin").open("wb") as ends:
-        for item in items:
-            if not isinstance(item, Document) or item.text:  # the token store leaves out empty text
-                lines.write(json.dumps(items.other_columns, default=str, sort_keys=True).encode() + b"\n")
-                ends.write(lines.tell().to_bytes(8, "little"))
+
+        def add(values: dict[str, Any]) -> None:
+            lines.write(json.dumps(values, default=str, sort_keys=sort_keys).encode() + b"\n")
+            ends.write(lines.tell().to_bytes(8, "little"))
+
+        yield add

@@ -19,7 +19,7 @@ from treadle.data.preferences import Preferences
 from treadle.data.readers import text_lines
 from treadle.data.shapes import Chat, Document, Items, Tokens
 from treadle.data.sources import Located
-from treadle.data.template import DEFAULT_TEMPLATE, Template
+from treadle.data.template import Template, template_of
 from treadle.data.tokenizer import hidden_tokens
 from treadle.data.turns import Turn, is_turn
 from treadle.data.unread import Objection, Unread, is_media
@@ -40,6 +40,12 @@ class Prompt:
     has_reply: bool = False  # whether training could learn from the row
     turns: list[dict[str, str]] | None = None  # if the row is stored as a list of them
     fields: dict[str, Any] = field(default_factory=dict)  # the row as it is stored
+    is_templated: bool = False
+
+    @property
+    def summary(self) -> dict[str, str]:
+        """For the files that keep replies."""
+        return {"place": self.place, "prompt": self.text, "reference": self.reference}
 
 
 @dataclass
@@ -58,10 +64,7 @@ class Prompter:
 
     @cached_property
     def template(self) -> Template:
-        if not self.tokenizer.chat_template:
-            log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
-            self.tokenizer.chat_template = DEFAULT_TEMPLATE
-        return Template(self.tokenizer, self.date)
+        return template_of(self.tokenizer, self.date)
 
     @cached_property
     def hidden(self) -> dict[int, str]:
@@ -102,7 +105,8 @@ class Prompter:
             else:
                 prompt = self._from_chat(item, fields, to_judge) if isinstance(item, Chat) else self._from_tokens(item)
             reference = self._hidden_text.sub("", prompt.reference or _answer_column(fields, item.place))
-            yield replace(prompt, fields=fields, reference=reference)
+            is_templated = isinstance(item, Chat) or (prompt.is_plain_text and self.is_chat)
+            yield replace(prompt, fields=fields, reference=reference, is_templated=is_templated)
 
     def report_unread(self) -> None:
         if self.unread:

@@ -83,6 +83,12 @@ class StoreWriter(ExitStack):
         self._write("is_target", is_target)
         self._write("first_target", [is_target.argmax() if is_target.any() else NO_TARGET])
 
+    def append_prompt(self, ids: list[int], place: str, is_usable: bool) -> None:
+        """Its first target is the token that a model will write after it."""
+        self.append(ids, place, ends_document=True)
+        self._write("is_target", np.zeros(len(ids), bool))
+        self._write("first_target", [len(ids) if is_usable else NO_TARGET])
+
     def write_labels(self, labels: Sequence[int]) -> None:
         self._write("labels", list(labels))
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import os
 import re
 from contextlib import suppress
@@ -12,6 +13,8 @@ from typing import Any
 from treadle.data.shapes import Chat
 from treadle.data.turns import REASONING_FIELDS, Call, Turn
 from treadle.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 DEFAULT_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
@@ -165,6 +168,14 @@ class Template:
             message["content"] = content if turn.content else no_content
             message["tool_calls"] = [_call(call, as_json) for call in turn.calls]
         return message
+
+
+def template_of(tokenizer: Any, date: datetime.date | None) -> Template:
+    """This gives the default template to a tokenizer that has none."""
+    if not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template: using plain `User:` and `Assistant:` turns.")
+        tokenizer.chat_template = DEFAULT_TEMPLATE
+    return Template(tokenizer, date)
 
 
 def _call(call: Call, as_json: bool) -> dict[str, Any]:

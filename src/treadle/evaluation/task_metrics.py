@@ -1,15 +1,14 @@
 """Judging replies. A metric is called as TRL calls a reward function, and every failure is traced to its row."""
 
-import asyncio
 import copy
 import inspect
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from typing import Any
 
 from treadle.data.fields import field_name
@@ -17,6 +16,7 @@ from treadle.data.prompts import Prompt, surveyed
 from treadle.errors import InputError, MetricError, TreadleError
 from treadle.evaluation.built_in import BUILT_IN, BuiltIn
 from treadle.inference.sampler import Reply
+from treadle.user_calls import started
 from treadle.user_code import UserFunction, name_of
 
 log = logging.getLogger(__name__)
@@ -24,15 +24,25 @@ log = logging.getLogger(__name__)
 ROWS_IN_A_CALL = 64
 OWN_FIELDS = {"step", "split", "loss", "perplexity", "bits_per_byte", "target_tokens", "sources", "cross_entropy"}
 OWN_FIELDS |= {"aux_loss", "distill_loss", "reply_tokens", "truncated_share"}
-KEYWORDS = ("prompts", "completions", "completion_ids", "references")
+KEYWORDS = ("prompts", "completions", "completion_ids", "references", "ended")
+REWARD_KEYWORDS = ("trainer_state", "log_extra", "log_metric")
 
 Answered = tuple[Prompt, Reply]
+
+
+@dataclass(frozen=True)
+class Call:
+    rows: Sequence[Answered]
+    columns: Iterable[str]  # that any row of the data has
+    lent: Mapping[str, Any] = field(default_factory=dict)  # more keywords, which are not copied
+    seconds: float | None = None  # that it may take
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     function: Callable
+    role: str = "metric"  # or reward
 
     def check(self, prompt: Prompt) -> None:
         """Refuse a row that a built-in metric could not judge."""
@@ -48,22 +58,42 @@ class Metric:
     def parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function).parameters.values())
 
-    def __call__(self, rows: Sequence[Answered], columns: Iterable[str]) -> list[float | None]:
-        try:
-            return self._scores(rows, columns)
-        except TreadleError as error:
-            for row in rows if len(rows) > 1 else ():
-                self([row], columns)
-            place = rows[0][0].place + (f", or one of the {len(rows) - 1} rows after it" if len(rows) > 1 else "")
-            raise MetricError(f"{place}: {error}") from error
+    def begin(self, call: Call) -> Callable[[], list[float | None]]:
+        """Call the function, and return what gives its scores. Until that is asked, an async one runs on beside."""
+        with self._naming_row(call):
+            result = self._begin(call)
 
-    def _scores(self, rows: Sequence[Answered], columns: Iterable[str]) -> list[float | None]:
-        keywords, user = _keywords(rows, columns), UserFunction("metric", self.function)
+        def scores() -> list[float | None]:
+            with self._naming_row(call):
+                return self._checked(result(), call.rows)
+
+        return scores
+
+    @contextmanager
+    def _naming_row(self, call: Call) -> Iterator[None]:
+        """After a failure, each row is tried alone, with all its samples."""
+        try:
+            yield
+        except TreadleError as error:
+            rows = [list(samples) for _, samples in groupby(call.rows, lambda row: id(row[0]))]
+            for samples in rows if rows[1:] else ():
+                self.begin(replace(call, rows=samples))()
+            others = f", or one of the {len(rows) - 1} rows judged with it" if rows[1:] else ""
+            raise MetricError(f"{call.rows[0][0].place}{others}: {error}") from error
+
+    def _begin(self, call: Call) -> Callable[[], Any]:
+        rows = call.rows
+        keywords: dict[str, Any] = {"ended": [reply.ended for _, reply in rows]} | _keywords(rows, call.columns)
         if "references" not in keywords or isinstance(self.function, BuiltIn):  # a row's own column comes first
             keywords["references"] = [prompt.reference for prompt, _ in rows]
+        keywords |= call.lent
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters):
             keywords = {each.name: keywords[each.name] for each in self.parameters if each.name in keywords}
-        scores = user.guarded(lambda: _awaited(self.function(**copy.deepcopy(keywords))))
+        copies = {name: value if name in call.lent else copy.deepcopy(value) for name, value in keywords.items()}
+        return started(UserFunction(self.role, self.function), copies, call.seconds)
+
+    def _checked(self, scores: Any, rows: Sequence[Answered]) -> list[float | None]:
+        user = UserFunction(self.role, self.function)
         scores = scores.tolist() if hasattr(scores, "tolist") else scores
         if not isinstance(scores, list | tuple) or len(scores) != len(rows):
             raise user.error(f"returned {scores!r:.60}. It must return a list with a number or None for each reply.")
@@ -73,7 +103,9 @@ class Metric:
         return [None if score is None else float(score) for score in scores]
 
 
-def find_metrics(wanted: Sequence[str | Callable], load: Callable[[str, str], Any], key: str) -> list[Metric]:
+def find_metrics(
+    wanted: Sequence[str | Callable], load: Callable[[str, str], Any], key: str, role: str = "metric"
+) -> list[Metric]:
     """From built-in names, `FILE.py:name` and functions."""
     metrics: list[Metric] = []
     for each in wanted:
@@ -84,12 +116,14 @@ def find_metrics(wanted: Sequence[str | Callable], load: Callable[[str, str], An
         elif each.lower() in BUILT_IN:
             metric = Metric(each.lower(), BUILT_IN[each.lower()])
         else:
-            raise InputError(f"{key}: there is no metric {each}. Use {', '.join(BUILT_IN)}, or FILE.py:name.")
+            others = "FILE.py:name, or a reward model's folder" if role == "reward" else "or FILE.py:name"
+            raise InputError(f"{key}: there is no {role} {each}. Use {', '.join(BUILT_IN)}, {others}.")
         if not callable(metric.function) or inspect.isclass(metric.function):
             raise InputError(f"{key}: {metric.name} must be a function, such as one of (completions, **columns).")
-        if metric.name in OWN_FIELDS | {other.name for other in metrics} or metric.name.endswith("_stderr"):
-            raise InputError(f"{key}: the name {metric.name} is taken. Give each metric a name of its own.")
-        metrics.append(metric)
+        taken = {other.name for other in metrics} | (OWN_FIELDS if role == "metric" else set())
+        if metric.name in taken or metric.name.endswith("_stderr"):
+            raise InputError(f"{key}: the name {metric.name} is taken. Give each {role} a name of its own.")
+        metrics.append(replace(metric, role=role))
     return metrics
 
 
@@ -111,7 +145,7 @@ class Judge:
     metrics: Sequence[Metric]
     rows: int = 0
     all_have_replies: bool = True
-    _columns: dict[str, None] = field(default_factory=dict)
+    columns: dict[str, None] = field(default_factory=dict)
 
     def survey(self, prompts: Iterable[Prompt], context: int | None) -> None:
         """Check every row, which needs no model."""
@@ -119,15 +153,16 @@ class Judge:
         for prompt in surveyed(prompts, context, "are judged on an empty reply"):
             for metric in self.metrics:
                 metric.check(prompt)
-            self._columns |= dict.fromkeys(_columns_of(prompt))
+            self.columns |= dict.fromkeys(_columns_of(prompt))
             self.rows, first = self.rows + 1, first or prompt.place
             self.all_have_replies &= prompt.has_reply
         for metric in self.metrics if self.rows else ():
             for each in metric.parameters:
                 is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-                if is_needed and each.name not in (known := [*KEYWORDS, *self._columns]):
+                known = [*KEYWORDS, *(REWARD_KEYWORDS if metric.role == "reward" else ()), *self.columns]
+                if is_needed and each.name not in known:
                     raise InputError(
-                        f"{first}: the metric {metric.name} takes {each.name}, which no row has. "
+                        f"{first}: the {metric.role} {metric.name} takes {each.name}, which no row has. "
                         f"It can take {', '.join(known)}."
                     )
 
@@ -138,7 +173,8 @@ class Judge:
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         rows, count, tokens, truncated = iter(answered), 0, 0, 0
         while some := list(islice(rows, ROWS_IN_A_CALL)):
-            by_row = zip(*(metric(some, self._columns) for metric in self.metrics), strict=True)
+            results = [metric.begin(Call(some, self.columns)) for metric in self.metrics]
+            by_row = zip(*(result() for result in results), strict=True)
             for (prompt, reply), values in zip(some, by_row, strict=True):
                 keep(prompt, reply, own := dict(zip(scores, values, strict=True)))
                 for name, value in own.items():
@@ -149,10 +185,14 @@ class Judge:
                 log.info("%s skipped %d of %d rows.", name, count - len(given), count)
         return Verdict(
             {name: statistics.fmean(values) if values else None for name, values in scores.items()},
-            {name: statistics.stdev(each) / len(each) ** 0.5 if each[1:] else None for name, each in scores.items()},
+            {name: standard_error(each) for name, each in scores.items()},
             tokens / count,
             truncated / count,
         )
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / len(values) ** 0.5 if values[1:] else None
 
 
 def _columns_of(prompt: Prompt) -> dict[str, Any]:
@@ -169,10 +209,3 @@ def _keywords(rows: Sequence[Answered], columns: Iterable[str]) -> dict[str, lis
         ],
         "completion_ids": [reply.ids for _, reply in rows],
     }
-
-
-def _awaited(result: Any) -> Any:
-    if not inspect.iscoroutine(result):
-        return result
-    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread already runs a loop
-        return pool.submit(asyncio.run, result).result()

@@ -42,8 +42,11 @@ def model_card(recipe: dict[str, Any], step: int | None, is_adapter: bool) -> st
         method += ", with ternary weights and int8 activations"
     if recipe.get("distill"):
         method += f", distilled from {_code(recipe['distill']['teacher'])}"
+        method += " on its own replies" if recipe["distill"].get("on_policy") else ""
     if recipe.get("preference"):
         method += f", on preferences with the {recipe['preference']['loss']} loss"
+    if rl := recipe.get("rl"):
+        method += f", by RL ({rl['advantage']}) on the rewards {', '.join(map(_code, rl['rewards']))}"
     facts = {
         "Base": _code(base) if base else "none",
         "Data": ", ".join(map(_code, sources)),

@@ -32,6 +32,7 @@ LEAD_IN = 8  # tokens of the prompt that are decoded with a reply, or it could l
 class Request(NamedTuple):
     prompt: list[int]
     seed: int = 0
+    longest: int | None = None  # of the prompt and the reply together
 
 
 class Reply(NamedTuple):
@@ -86,7 +87,7 @@ class Sampler:
 
     def _sequence(self, number: int, request: Request, sampling: Sampling) -> Sequence:
         length = len(request.prompt)
-        longest = int(min(length + sampling.max_tokens, self.context or math.inf))
+        longest = int(min(length + sampling.max_tokens, self.context or math.inf, request.longest or math.inf))
         return Sequence(number, list(request.prompt), length, longest, np.random.default_rng(request.seed % 2**64))
 
     def _reply(self, sequence: Sequence, sampling: Sampling) -> Reply:

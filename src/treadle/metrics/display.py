@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -60,31 +61,36 @@ def _is_in_notebook() -> bool:
 
 
 class Display:
-    def __init__(self, first_step: int, last_step: int) -> None:
-        self._last_step = last_step
+    def __init__(self, first_step: int, last_step: int, leading: Sequence[str] = ()) -> None:
+        """`leading` are the fields to show before the loss."""
+        self._last_step, self._leading = last_step, leading
         self._step_seconds = 0.0
         self._timed_steps = 0
         kind = _NotebookBar if _is_in_notebook() else _TerminalBar if sys.stdout.isatty() else None
         self._bar = kind(first_step, last_step) if kind else None
 
-    def advance(self, step: int, loss: float, tokens: int, seconds: float) -> None:
+    def advance(self, step: int, metrics: Line, tokens: int, seconds: float) -> None:
         # A running mean that soon forgets the first step, which includes compiling.
         self._timed_steps += 1
         self._step_seconds += (seconds - self._step_seconds) / min(max(1, self._timed_steps - 1), 50)
         if self._bar:
-            text = f"loss {loss:.4f}  {tokens / self._step_seconds:,.0f} tokens/s  {self._time_left(step)} left"
+            text = (
+                f"{self._figures(metrics)}  {tokens / self._step_seconds:,.0f} tokens/s  {self._time_left(step)} left"
+            )
             self._bar.show(step, text)
 
     def write(self, line: Line) -> None:
         width = len(str(self._last_step))
-        head = f"step {line['step']:>{width}}/{self._last_step}  {line['split']:<5}"
-        head += f"  accuracy {line['accuracy']:.3f}  margin {line['margin']:.3f}" if _is_of_preferences(line) else ""
-        head += f"  loss {line['loss']:.4f}"
+        head = f"step {line['step']:>{width}}/{self._last_step}  {line['split']:<5}  {self._figures(line)}"
         if line["split"] == "train":
+            head += f"  {line['truncated_share']:.0%} cut short" if line.get("truncated_share") else ""
             tail = f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  {self._time_left(line['step'])} left"
             log.log(logging.DEBUG if self._bar else logging.INFO, "%s  %s", head, tail)
             return
-        parts = [head, *(f"{name} {with_error(line, name)}" for name in task_metrics(line))]
+        parts = [
+            head,
+            *(f"{name} {with_error(line, name)}" for name in task_metrics(line) if name not in self._leading),
+        ]
         parts += [f"{line['truncated_share']:.0%} of replies cut short"] if line.get("truncated_share") else []
         parts += [f"perplexity {line['perplexity']:.2f}"] if line["perplexity"] is not None else []
         parts += [f"{line['bits_per_byte']:.3f} bits/byte"] if line["bits_per_byte"] is not None else []
@@ -95,15 +101,16 @@ class Display:
         if self._bar:
             self._bar.close()
 
+    def _figures(self, line: Line) -> str:
+        parts = [f"{name} {'none' if line[name] is None else format(line[name], '.3f')}" for name in self._leading]
+        if "reward" in self._leading:  # RL's loss is near 0 by construction
+            return "  ".join(
+                [*parts, f"no signal {line['no_signal_share']:.0%}", f"reply {line['reply_tokens']:.0f} tokens"]
+            )
+        return "  ".join([*parts, f"loss {line['loss']:.4f}"])
+
     def _time_left(self, step: int) -> timedelta:
         return timedelta(seconds=round((self._last_step - step) * self._step_seconds))
-
-
-def _is_of_preferences(line: Line) -> bool:
-    return {"accuracy", "margin"} <= line.keys() - set(task_metrics(line)) and None not in (
-        line["accuracy"],
-        line["margin"],
-    )
 
 
 class Tally:

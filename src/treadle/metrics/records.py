@@ -43,6 +43,11 @@ def badness(line: Line, key: str) -> float:
     return value if key == "loss" else -value
 
 
+def leading_fields(recipe: dict[str, Any]) -> tuple[str, ...]:
+    """What says more of this run than its loss does."""
+    return ("reward",) if recipe.get("rl") else ("accuracy", "margin") if recipe.get("preference") else ()
+
+
 def task_metrics(line: Line) -> list[str]:
     return [name for name in line if f"{name}_stderr" in line]
 

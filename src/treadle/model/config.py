@@ -55,19 +55,24 @@ def unreachable(path: str, error: Exception) -> InputError:
     return InputError(f"Can't open the model {path}, as a folder or a hub id: {first_line(error)}")
 
 
-def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:
+def any_config(path: str, trust_remote_code: bool) -> Any:
+    """Of any kind of model."""
     if Path(path).exists() and not (Path(path) / "config.json").is_file():
         raise InputError(f"{path} is not a model folder: it has no config.json.")
     if not Path(path).exists() and (path.startswith((".", "/")) or path.count("/") > 1 or _has_local_parent(path)):
         raise InputError(f"{path}: no such model folder. Relative paths start from {Path.cwd()}.")
     try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers raises a dozen kinds for a model that it can't find or read
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{path} needs its own code to be run. If you trust it, add model.trust_remote_code=true."
             ) from None
         raise unreachable(path, error) from None
+
+
+def stored_config(path: str, changes: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    config = any_config(path, trust_remote_code)
     if not is_language_model(config):
         raise InputError(f"{path} is a {config.model_type} model, which is not a causal language model.")
     if layout := TernaryLayout.of(config):  # treadle runs its own ternary models on latent weights

@@ -59,7 +59,7 @@ def disagreement(config: Any, recipe: Recipe, device: torch.device, packed: bool
         try:
             model = small_model(config, recipe, dtype)
             batch = _batch(RAGGED_LENGTHS if ragged else EVEN_LENGTHS, context_length(config))
-            results = partial(_results, batch=batch, by_target=bool(recipe.objective or recipe.preference))
+            results = partial(_results, batch=batch, by_target=bool(recipe.objective or recipe.preference or recipe.rl))
             exact = results(small_trainee(model, recipe, torch.device("cpu"), torch.float32), torch.device("cpu"))
             rounded = results(small_trainee(model, recipe, device, dtype), device)
         except Exception as error:  # any architecture, so any failure
@@ -136,7 +136,7 @@ def small_trainee(
     wrapped.even_rows, wrapped.chunked_head.most_rows = not ragged, 64  # so few rows that chunks are summed
     trust = recipe.model.trust_remote_code
     layout = choose_layout(model.config, recipe.ternary, "fp32", trust, report=False) if recipe.ternary else None
-    methods = Recipe(ternary=recipe.ternary, preference=recipe.preference)
+    methods = Recipe(ternary=recipe.ternary, preference=recipe.preference, rl=recipe.rl)
     path = methods.replace({"train.compile": compile, "train.compile_regions": regions})
     for transform in transforms_for(path, device, layout, ragged):
         transform.apply(wrapped)
@@ -157,7 +157,7 @@ def _batch(lengths: tuple[int, ...], context: int | None) -> Batch:
 
 
 def _results(trainee: Trainee, device: torch.device, batch: Batch, by_target: bool) -> dict[str, Tensor]:
-    """`by_target` takes the path of preferences and of a user's objective, with a weight for each target."""
+    """`by_target` takes the path of preferences, of RL and of a user's objective, with a weight for each target."""
 
     def weighted(predictions: Predictions) -> dict[str, Tensor]:
         return {"loss": -(predictions.logprobs() * torch.linspace(0, 2, len(batch.target_ids), device=device)).sum()}

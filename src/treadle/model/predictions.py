@@ -1,7 +1,7 @@
 """What a model says of a batch's targets, in the forms that an objective can ask for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -18,6 +18,9 @@ class Predictions(Protocol):
 
     def logprobs(self) -> Tensor:
         """One for each target."""
+
+    def at(self, temperature: float) -> "Predictions":
+        """Those of the distribution that is sampled at this temperature."""
 
     def summed(self, loss: ChunkLoss) -> Sequence[Tensor]:
         """The terms of a loss that needs all the logits."""
@@ -41,6 +44,10 @@ class InChunks:
     def logprobs(self) -> Tensor:
         return self.head(self.hidden, partial(self.chunked.logprobs, self.targets))
 
+    def at(self, temperature: float) -> "InChunks":
+        scale, cap = self.chunked.scale / temperature, self.chunked.softcap and self.chunked.softcap / temperature
+        return replace(self, chunked=replace(self.chunked, scale=scale, softcap=cap))
+
     def summed(self, loss: ChunkLoss) -> Sequence[Tensor]:
         return self.head(self.hidden, partial(self.chunked.summed, loss))
 
@@ -60,6 +67,9 @@ class FromLogits:
 
     def logprobs(self) -> Tensor:
         return -nn.functional.cross_entropy(self.logits, self.targets, reduction="none")
+
+    def at(self, temperature: float) -> "FromLogits":
+        return self if temperature == 1 else replace(self, logits=self.logits / temperature)
 
     def summed(self, loss: ChunkLoss) -> Sequence[Tensor]:
         return loss.function(self.logits, False, *loss.operands(slice(None)))[0].sum(0).unbind()

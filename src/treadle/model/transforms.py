@@ -1,7 +1,8 @@
 """What is done to a loaded model before a backend takes it, as an ordered list."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -32,6 +33,10 @@ class Transform(Protocol):
         """Called whenever the weights have changed, and once before the first step. Returns metrics of that step."""
         return {}
 
+    def as_in_training(self) -> AbstractContextManager[object]:
+        """Surrounds the sampling of replies to train on, which must come from the model that the step will run."""
+        return nullcontext()
+
 
 def transforms_for(
     recipe: Recipe, device: torch.device, layout: TernaryLayout | None, ragged: bool, models: Models | None = None
@@ -55,11 +60,11 @@ def transforms_for(
         warmup = ternary.warmup_steps if ternary.schedule == "linear" else 0
         transforms.append(TernaryLayers(layout, recipe.parallel.shards_weights, warmup or 0))
     transforms.append(ReachAllExperts())
-    if recipe.preference:
+    if recipe.preference or recipe.rollouts:
         transforms.append(NoDropout())
     if True in (train.compile, train.compile_regions):
         # A GPU shares prefixes only where that pays, and a compiled block would need a second graph for when it does.
-        shares = device.type == "cpu" or train.compile is not True or bool(recipe.preference)
+        shares = device.type == "cpu" or train.compile is not True or bool(recipe.preference or recipe.rl)
         transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged, shares_prefixes=shares))
     if train.recompute is True:
         transforms.append(Recompute())
@@ -123,9 +128,18 @@ class TernaryLayers(Transform):
         self._quantizer.begin(step + 1)
         return metrics
 
+    @contextmanager
+    def as_in_training(self) -> Iterator[None]:
+        self._quantizer.keeps_training_strength = True
+        try:
+            yield
+        finally:
+            self._quantizer.keeps_training_strength = False
+
 
 class NoDropout(Transform):
-    """The model's own dropout would swamp the small differences from the reference. `lora.dropout` stays."""
+    """The model's own dropout would swamp the small differences from a reference, and make it another model than the
+    one that sampled. `lora.dropout` stays."""
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         for name, module in wrapped.model.named_modules():

@@ -66,6 +66,12 @@ class ModelWithLoss(nn.Module):
     def members(self) -> list["ModelWithLoss"]:
         return [self, *self.companions.values()]
 
+    def shares_prefix_on(self, device: torch.device) -> bool:
+        if not self.packed or self._attention_chunk or self._scales_by_place or self._is_recurrent:
+            return False
+        keeps_shapes = device.type == "cuda" and (self.flex_windows or self.even_rows)  # for FlexAttention, and cuDNN
+        return self.shares_prefix and not keeps_shapes
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.companions.eval()
@@ -114,9 +120,7 @@ class ModelWithLoss(nn.Module):
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
-        needs_every_token = self._attention_chunk or self._scales_by_place or self._is_recurrent
-        keeps_shapes = ids.is_cuda and (self.flex_windows or self.even_rows)  # for FlexAttention's masks, and cuDNN
-        if sharing := sharing_of(batch) if self.shares_prefix and not (needs_every_token or keeps_shapes) else None:
+        if sharing := sharing_of(batch) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
         options = self._options | self._layout(batch.lengths, ids.device, sharing)
         output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)

@@ -38,6 +38,38 @@ class Distillation(NextToken):
         return dict(zip(("mixed", "loss", "distill_loss"), terms, strict=True))
 
 
+class OnPolicyDistillation(NextToken):
+    """τ² KL(student ‖ teacher), per token of the student's own replies."""
+
+    is_per_token = False  # the perplexity of a model's own samples would say nothing
+
+    def __init__(self, config: Any, settings: Distill) -> None:
+        super().__init__(config)
+        self._temperature = settings.temperature
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Loss:
+        sums = model(batch, self._sums, ["teacher"])
+        return self._with_router(sums["loss"], sums)
+
+    def _sums(self, student: Predictions, teacher: Predictions) -> dict[str, Tensor]:
+        def divergence(logits: Any) -> Tensor:
+            return student.summed(ChunkLoss(reverse_kl_chunk, lambda rows: (logits(rows), self._temperature)))[0]
+
+        return {"loss": teacher.with_logits(divergence)}
+
+
+def reverse_kl_chunk(logits: Tensor, with_gradient: bool, teacher: Tensor, temperature: float) -> tuple[Tensor, Any]:
+    """Each target's divergence, and the gradient of their sum. The teacher's spare rows are left out."""
+    teacher_logprobs, student_logprobs = (
+        (values if temperature == 1 else values / temperature).log_softmax(-1)
+        for values in (teacher[:, : logits.shape[1]].float(), logits)
+    )
+    gap, student_probs = student_logprobs - teacher_logprobs, student_logprobs.exp()
+    divergence = (student_probs * gap).sum(1, keepdim=True)
+    gradient = gap.sub_(divergence).mul_(student_probs).mul_(temperature) if with_gradient else None
+    return temperature**2 * divergence, gradient
+
+
 def distillation(targets: Tensor, teacher_logits: Any, weight: float, temperature: float) -> ChunkLoss:
     def operands(rows: slice) -> tuple:
         return targets[rows], teacher_logits(rows), weight, temperature

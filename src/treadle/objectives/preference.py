@@ -82,11 +82,9 @@ class Kto(_OfGroups):
         if batch.is_dummy:
             return self._summed(*[reply_logprobs(model, batch)[:0]] * 2)
         settings, own = self._settings, some_examples(batch.on_host or batch, slice(0, None, 2))
-        logprobs, is_good = (
-            reply_logprobs(model, own.to(batch.input_ids.device)),
-            [each["label"] for each in own.extras],
-        )
-        margins = settings.beta * (self._ratios(logprobs, own.to(logprobs.device)) - self._baseline)
+        own, is_good = own.to(batch.input_ids.device), [each["label"] for each in own.extras]
+        logprobs = reply_logprobs(model, own)
+        margins = settings.beta * (self._ratios(logprobs, own) - self._baseline)
         margins = margins * _on(batch, [1 if good else -1 for good in is_good])
         weights = _on(batch, [settings.desirable_weight if good else settings.undesirable_weight for good in is_good])
         likelihoods = logprobs * _on(batch, np.divide(is_good, own.target_counts))

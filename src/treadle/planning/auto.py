@@ -14,6 +14,7 @@ import torch
 from treadle import hardware
 from treadle.data.rows import Windows
 from treadle.errors import InputError, first_line
+from treadle.inference.reward_model import reward_model_parameters, reward_models
 from treadle.model.assembly import build_model, takes_packed
 from treadle.model.config import Models
 from treadle.model.cpu import kernels
@@ -71,6 +72,11 @@ class Workload:
         rows = [job.dataset.row(index) for index in range(min(SAMPLED_ROWS, job.total_rows))]
         lengths = np.array([length for row in rows for length in row.lengths], float)
         longest = max(source.longest for source in job.sources)
+        if rollouts := job.recipe.rollouts:  # as if every reply were of the longest
+            totals = np.minimum(lengths + rollouts.max_tokens, job.models.seq_len)
+            longest, size = min(longest + rollouts.max_tokens, job.models.seq_len), rollouts.group_size
+            shape = size * float(totals.mean()), float(totals.mean()), float(1 - lengths.sum() / totals.sum())
+            return cls(longest, size * longest, *shape, job.global_batch, job.total_rows, ragged=True)
         return cls(
             longest_example=longest,
             longest_row=job.models.seq_len if job.packs else longest,
@@ -87,6 +93,9 @@ class Workload:
         """The most that data could ask."""
         train, batch = recipe.train, recipe.train.global_batch
         total_rows = train.steps * batch if train.steps and batch else train.rows
+        if recipe.rollouts:
+            row = seq_len * recipe.rollouts.group_size
+            return cls(seq_len, row, row, seq_len, 1.0, batch, total_rows, ragged=True)
         row = seq_len * (2 if recipe.preference else 1)
         return cls(row, row, row, seq_len, 1.0, batch, total_rows)
 
@@ -325,7 +334,9 @@ def _footprint(recipe: Recipe, models: Models) -> Footprint:
     model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
     if recipe.lora and names_targets(recipe.lora.targets) and models.adapted_stacks is None:
         _require_called(model, recipe.lora.targets, idle_linears(models.config, recipe.model.trust_remote_code))
-    return Footprint.of(model, *map(Footprint.of, teacher))
+    judges = reward_models(recipe.rl.rewards if recipe.rl else ())
+    in_judges = sum(reward_model_parameters(path, recipe.model.trust_remote_code) for path in judges)
+    return replace(Footprint.of(model, *map(Footprint.of, teacher)), in_reward_models=in_judges)
 
 
 def _require_called(model: Any, targets: list[str], idle: set[str]) -> None:

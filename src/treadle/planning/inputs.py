@@ -17,13 +17,14 @@ from treadle.data.sources import BUILT_IN, Sources, is_hub_id, locate_all
 from treadle.data.store import FORMAT_VERSION
 from treadle.data.tokenizer import load_tokenizer, read_template
 from treadle.errors import InputError
+from treadle.inference.reward_model import reward_models
 from treadle.inference.saved import Saved
 from treadle.model.adapter_files import adapter_base, lora_settings, model_file, stored_metadata
 from treadle.model.config import Models, context_length, preset_config, row_length, stored_config, unreachable
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import variant_of
 from treadle.objectives.distillation import check_teacher
-from treadle.planning.job import Job
+from treadle.planning.job import Job, prompter_of
 from treadle.recipe import Recipe
 from treadle.user_code import absolute_reference
 
@@ -69,6 +70,8 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
     changes["eval.metrics"] = [
         absolute_reference(name, "eval.metrics") if ":" in name else name for name in recipe.eval.metrics
     ]
+    if recipe.rl:
+        changes["rl.rewards"] = [_absolute_reward(name) for name in recipe.rl.rewards]
     for split in SPLITS:
         changes[f"data.{split}"] = [
             source.model_dump()
@@ -76,6 +79,26 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
             for source in getattr(recipe.data, split)
         ]
     return recipe.replace(changes)
+
+
+def _absolute_reward(name: str) -> str:
+    if ":" in name:
+        return absolute_reference(name, "rl.rewards")
+    return str(Path(name).absolute()) if reward_models([name]) and Path(name).exists() else name
+
+
+def with_on_policy_weight(recipe: Recipe) -> Recipe:
+    """On-policy distillation has no cross-entropy to give a share to."""
+    if not (distill := recipe.distill) or not distill.on_policy:
+        return recipe
+    if distill.weight != 1 and "distill.weight" in recipe.stated_keys():
+        raise InputError("distill.on_policy learns from the teacher alone, so distill.weight must be 1. Leave it out.")
+    differs = recipe.ternary or recipe.model.load_in_4bit or (recipe.lora and recipe.lora.start_from)
+    if distill.teacher == recipe.model.path and not differs:
+        raise InputError(
+            "distill.on_policy: the model is its own teacher, and would learn nothing. Set distill.teacher."
+        )
+    return recipe.replace({"distill.weight": 1})
 
 
 def _with_adapter_unfolded(recipe: Recipe, path: str) -> Recipe:
@@ -153,14 +176,21 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
     version = checkpoint.state.get("token_store", 1) if checkpoint else FORMAT_VERSION
     reading = bool(recipe.objective), () if checkpoint else heeded_objections(recipe), version
-    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, *reading, recipe.preference)
+    method: dict[str, Any] = {"preference": recipe.preference}
+    if rollouts := recipe.rollouts:
+        prompter = prompter_of(recipe, tokenizer, limit, is_chat=bool(tokenizer.chat_template))
+        method = {"prompter": prompter, "reply_tokens": rollouts.max_tokens}
+    corpus = Corpus(recipe.data, tokenizer, seq_len, limit, recipe.tokenizer.date, sources, *reading, **method)
     is_beyond = any(source.store.largest_id >= embeddings for source in corpus.sources)
     if can_grow and (is_beyond or _has_new_tokens(recipe, tokenizer)):
         models = replace(models, grown_vocab_size=limit)
     largest = max(source.store.largest_id for source in corpus.sources)
+    if rollouts:  # the model may write any
+        largest = (models.grown_vocab_size or embeddings) - 1
     if recipe.distill and largest >= models.teacher_config.get_text_config().vocab_size:
         raise InputError(
-            f"distill.teacher: {recipe.distill.teacher} has no embedding for token id {largest}, which the data holds. "
+            f"distill.teacher: {recipe.distill.teacher} has no embedding for token id {largest}, which "
+            f"{'the student can write' if rollouts else 'the data holds'}. "
             "Fine-tune it on the new tokens first, or set distill=null."
         )
     if recipe.preference and recipe.preference.reference:

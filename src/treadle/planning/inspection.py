@@ -118,6 +118,8 @@ def _examples(source: Compiled) -> Iterator[dict[str, Any]]:
     for number in range(source.documents) if source.usable is None else source.usable:
         if source.are_pairs:
             yield name | {"chosen": _example(source, number), "rejected": _example(source, number + 1)}
+        elif source.reply_tokens and source.extras:
+            yield name | _example(source, number) | {"reference": source.extras[number]["reference"]}
         else:
             yield name | _example(source, number) | ({} if labels is None else {"label": bool(labels[number])})
 

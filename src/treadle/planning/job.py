@@ -13,7 +13,8 @@ from treadle.data.order import Blend, Epochs
 from treadle.data.prompts import Prompter
 from treadle.data.rows import Windows
 from treadle.errors import InputError
-from treadle.files import content_hash
+from treadle.files import content_hash, digest
+from treadle.inference.reward_model import reward_models
 from treadle.inference.saved import Saved
 from treadle.model.adapter_files import adapter_weights
 from treadle.model.config import Models
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 WANTED_STEPS = 100
 FEW_STEPS = 20
 LARGEST_DERIVED_BATCH = 16
+FEWEST_DERIVED_PROMPTS = 4  # with fewer, many steps of RL have no signal
 LONGEST_DERIVED_TERNARY_WARMUP = 1000
 
 
@@ -40,7 +42,7 @@ class Job:
     @cached_property
     def packs(self) -> bool:
         data, train = self.recipe.data, self.recipe.train
-        if self.recipe.preference:
+        if self.recipe.preference or self.recipe.rollouts:
             return False
         has_streams = any(source.usable is None for source in self.corpus.sources)
         if data.pack != "auto" or has_streams or train.global_batch or train.rows:
@@ -59,6 +61,7 @@ class Job:
     @property
     def global_batch(self) -> int:
         derived = 1 << max(0, (self._rows_by_length // WANTED_STEPS).bit_length() - 1)
+        derived = max(derived, FEWEST_DERIVED_PROMPTS) if self.recipe.rollouts else derived
         return self.recipe.train.global_batch or min(LARGEST_DERIVED_BATCH, derived)
 
     @property
@@ -94,6 +97,8 @@ class Job:
         if recipe.preference and recipe.preference.reference:
             settings = Recipe().replace({"model.trust_remote_code": recipe.model.trust_remote_code})
             prints["preference.reference"] = Saved.find(recipe.preference.reference, settings).fingerprint(cache)
+        if models := reward_models(recipe.rl.rewards if recipe.rl else ()):
+            prints["rl.rewards"] = digest([base_fingerprint(path, cache) for path in models])
         return prints
 
     def scored(self, split: str) -> dict[str, tuple[Epochs, int]]:
@@ -105,19 +110,9 @@ class Job:
 
     @cached_property
     def prompter(self) -> Prompter:
-        data, is_chat = self.recipe.data, bool(self.tokenizer.chat_template) and self.corpus.has_chats is not False
+        is_chat = bool(self.tokenizer.chat_template) and self.corpus.has_chats is not False
         size = self.models.grown_vocab_size or self.models.config.get_text_config().vocab_size
-        tokens = self.recipe.tokenizer
-        return Prompter(
-            self.tokenizer,
-            size,
-            is_chat,
-            data.system,
-            tokens.date,
-            data.ignore_fields,
-            tokens.special_tokens,
-            bool(self.recipe.preference),
-        )
+        return prompter_of(self.recipe, self.tokenizer, size, is_chat)
 
     @cached_property
     def _packed_sources(self) -> list[Rows]:
@@ -136,6 +131,9 @@ class Job:
         counts = self.dataset.counts(self.total_rows)
         epochs = [f"{count / len(rows):.3g} of {rows.source}" for count, rows in zip(counts, self.sources, strict=True)]
         unpacked = "one pair" if self.corpus.are_pairs else "one example"
+        if rollouts := self.recipe.rollouts:
+            replies = f"{rollouts.group_size} replies" if self.recipe.rl else "a reply"
+            unpacked = f"one prompt with {replies} of up to {rollouts.max_tokens:,} tokens"
         row = f"up to {self.models.seq_len:,} tokens" if self.packs else unpacked
         log.info(
             "Length: %s steps of %d rows, each %s; epochs: %s",
@@ -154,6 +152,12 @@ class Job:
             log.warning("log.project has no effect unless log.to has wandb or mlflow.")
         if self.steps < FEW_STEPS:
             log.warning("Only %d steps: the model will change little. Raise train.epochs or train.steps.", self.steps)
+
+
+def prompter_of(recipe: Recipe, tokenizer: Any, vocab_size: int, is_chat: bool) -> Prompter:
+    data, tokens = recipe.data, recipe.tokenizer
+    settings = data.system, tokens.date, data.ignore_fields, tokens.special_tokens, bool(recipe.preference)
+    return Prompter(tokenizer, vocab_size, is_chat, *settings)
 
 
 def with_global_batch(recipe: Recipe, ranks: int, resuming: bool) -> Recipe:

@@ -43,6 +43,7 @@ class Footprint:
     teacher: "Footprint | None" = None
     is_tied: bool = False  # whether the head is the embeddings
     largest_matrix: int = 0  # of Muon's
+    in_reward_models: int = 0
 
     @classmethod
     def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
@@ -133,6 +134,8 @@ class MemoryModel:
             "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
             "weights": (frozen + model.trainable * trained_size) * weights,
             "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
+            "reward models": model.in_reward_models * size,
+            "reference": 4 * model.trainable * optimizer * bool(on_cpu and recipe.rl and recipe.rl.kl),  # on the host
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
         }

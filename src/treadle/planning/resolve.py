@@ -8,7 +8,7 @@ from treadle.data.sources import Sources
 from treadle.planning import resume
 from treadle.planning.auto import Machine, Plan, Workload, choose_auto
 from treadle.planning.base_model import as_stored, with_trained_tokens
-from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths
+from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths, with_on_policy_weight
 from treadle.planning.job import Job, with_global_batch
 from treadle.recipe import Recipe
 
@@ -45,7 +45,7 @@ def resolve_job(
 
 def _reconciled(recipe: Recipe, ranks: int, checkpoint: Checkpoint | None, with_weights: bool) -> Recipe:
     """With what its other files say: an adapter, a DeepSpeed configuration and a checkpoint."""
-    recipe = with_absolute_paths(recipe, with_weights)
+    recipe = with_on_policy_weight(with_absolute_paths(recipe, with_weights))
     recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, ranks, resuming=bool(checkpoint))
     recipe = with_global_batch(recipe, ranks, resuming=bool(checkpoint))
     return resume.reconcile(recipe, checkpoint) if checkpoint else recipe

@@ -17,14 +17,14 @@ from treadle.recipe.parsing import RIVALS, leaves
 
 log = logging.getLogger(__name__)
 
-METHODS = ("lora", "ternary", "distill", "preference")
+METHODS = ("lora", "ternary", "distill", "preference", "rl")
 CURVE_SECTIONS = ("seed", "objective", "model", "tokenizer", "data", *METHODS, "optim", "train.global_batch")
 """What shapes the curve, less the keys below."""
 COMPARED_OTHERWISE = {
     # These may move, as their contents are fingerprinted.
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
     *("model.trust_remote_code", "data.cache", "distill.teacher", "model.cache", "lora.start_from"),
-    *("data.ignore_fields", "preference.reference"),
+    *("data.ignore_fields", "preference.reference", "rl.reward_seconds"),
 }
 NOT_INHERITED = (
     *("objective", "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code
@@ -85,6 +85,8 @@ def inherit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     skipped = [*NOT_INHERITED, *(name for name in METHODS if not getattr(stored, name) or not getattr(recipe, name))]
     if stored.distill and stored.distill.teacher == stored.model.path:  # the teacher moves with the model
         skipped.append("distill.teacher")
+    if stored.rl and any(":" in name for name in stored.rl.rewards):  # code, as in NOT_INHERITED
+        skipped.append("rl.rewards")
     if not checkpoint.path.is_relative_to(Path(recipe.output).absolute()):  # a new run, which must not log as the old
         skipped += ["log.dir", "log.name"]
     changes = {}
@@ -175,6 +177,8 @@ def _flat(recipe: Recipe) -> dict[str, Any]:
     values = dict(leaves(recipe.to_dict()))
     weights = [source.weight for source in recipe.data.train]
     objective = recipe.objective and recipe.objective.rpartition(":")[2]  # its file may move
+    if recipe.rl:
+        values["rl.rewards"] = [Path(name.rpartition(":")[2]).name for name in recipe.rl.rewards]
     return values | {"data.train weights": weights if any(weights) else None, "objective": objective}
 
 

@@ -92,6 +92,9 @@ def _length(job: Job) -> dict[str, Any]:
     counts = job.dataset.counts(job.total_rows)
     tokens = 0.0
     for source, ordered, count in zip(job.sources, job.dataset.sources, counts, strict=True):
+        if rollouts := job.recipe.rollouts:  # the most that can be sampled
+            tokens += count * rollouts.group_size * min(rollouts.max_tokens, job.models.seq_len)
+            continue
         if isinstance(source, Windows):
             tokens += count * job.models.seq_len
             continue

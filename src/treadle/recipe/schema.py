@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -191,6 +191,16 @@ class Distill(Section):
     """The teacher's share of the loss; the rest is cross-entropy."""
     temperature: PositiveFloat = 1.0
     """Softens both models' probabilities. The divergence is scaled by its square."""
+    on_policy: bool = False
+    """Learn by reverse KL alone, on the student's own replies to the data's prompts, sampled at `temperature`."""
+    max_tokens: PositiveInt = 256
+    """The longest of those replies."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.on_policy and self.max_tokens != Distill.model_fields["max_tokens"].default:
+            raise ValueError("distill.max_tokens is for the student's own replies; add distill.on_policy=true")
+        return self
 
 
 class Preference(Section):
@@ -234,6 +244,31 @@ class Preference(Section):
         return self
 
 
+class Rl(Section):
+    rewards: Annotated[list[Location], OneOrMany] = []
+    """Built-in metrics such as `final_number`, your functions as `FILE.py:name`, and reward models' folders or ids."""
+    weights: Annotated[list[float], OneOrMany] = []
+    """Of each reward in their sum. Default: 1 each."""
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 8
+    """Samples of each prompt."""
+    max_tokens: PositiveInt = 256
+    """The longest reply."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Of the samples, and of the probabilities that are trained. There is no top-p, which would part the two."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the model as the run found it."""
+    advantage: Annotated[Literal["grpo", "dr_grpo", "rloo"], AnyCase] = "grpo"
+    """`grpo`, `dr_grpo` or `rloo`: how a reward is set against its group's, and what the loss is divided by."""
+    reward_seconds: PositiveFloat | None = 900
+    """The longest that a reward may take over one call, of up to 64 samples; null waits for ever."""
+
+
+class RolloutSettings(NamedTuple):
+    group_size: int
+    max_tokens: int
+    temperature: float
+
+
 class Optim(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw`, or `muon`, which updates the hidden matrices and leaves the rest to AdamW at the same rate."""
@@ -273,7 +308,7 @@ class Train(Section):
     rows: PositiveInt | None = None
     """Length of the run in rows, over all ranks."""
     global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
-    """Rows in a step, or pairs, over all ranks. Default: up to 16, fewer if the run would have under 100 steps."""
+    """Rows, pairs or prompts in a step, over all ranks. Default: up to 16, fewer if that leaves under 100 steps."""
     micro_batch: PositiveInt | Auto = "auto"
     """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
     accumulation: PositiveInt | None = None
@@ -366,7 +401,7 @@ class Eval(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
     """Strings before which a reply ends."""
     best: Annotated[str, Field(min_length=1)] = "loss"
-    """What chooses `best/`: the lowest `loss`, or the highest metric, or `accuracy` or `margin` of preferences."""
+    """What chooses `best/`: the lowest `loss`, or the highest metric, `reward`, `accuracy` or `margin`."""
     patience: PositiveInt | None = None
     """Early stopping: finish the run after this many validations without a new best."""
 
@@ -415,6 +450,7 @@ class Recipe(Section):
     ternary: Ternary | None = None
     distill: Distill | None = None
     preference: Preference | None = None
+    rl: Rl | None = None
     optim: Optim = Optim()
     train: Train = Train()
     parallel: Parallel = Parallel()
@@ -456,6 +492,14 @@ class Recipe(Section):
             return cls.model_validate({k: v for k, v in values.items() if v is not None or k not in sections})
         except ValidationError as error:
             raise InputError(_explain(error)) from None
+
+    @property
+    def rollouts(self) -> RolloutSettings | None:
+        """How the run samples, if it learns from its own replies."""
+        if self.rl:
+            return RolloutSettings(self.rl.group_size, self.rl.max_tokens, self.rl.temperature)
+        distill = self.distill
+        return RolloutSettings(1, distill.max_tokens, distill.temperature) if distill and distill.on_policy else None
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, which does not count as the user stating them."""
@@ -504,6 +548,12 @@ class Recipe(Section):
             raise ValueError(f"preference tuning is an objective of its own; add {other}=null, or preference=null")
         if self.preference and (self.data.pack is True or self.data.loss_on == "all"):
             raise ValueError("a row of preferences is one comparison of replies; remove data.pack and data.loss_on")
+        if self.rl and (
+            other := next((key for key in ("preference", "distill", "objective") if vars(self)[key]), None)
+        ):
+            raise ValueError(f"RL is an objective of its own; add {other}=null, or rl=null")
+        if self.rollouts and (self.data.pack is True or self.data.loss_on == "all"):
+            raise ValueError("a row is one prompt, and only its replies are learnt; remove data.pack and data.loss_on")
         if self.distill and self.model.preset and not self.distill.teacher:
             raise ValueError("a preset has no float original to learn from; set distill.teacher, or distill=null")
         if self.tokenizer.vocab_size and (self.tokenizer.path or self.model.path):
@@ -532,6 +582,10 @@ def _explain(error: ValidationError) -> str:
         if problem["type"] in ("extra_forbidden", "invalid_key"):
             key += f".{next(iter(value))}" if isinstance(value, dict) and value else ""
             hint = f"Did you mean {meant}?" if (meant := meant_key(key, known)) else "docs/recipes.md lists every key."
+            if key in ("rl.top_p", "rl.top_k", "rl.min_p"):
+                hint = (
+                    "RL samples from all tokens, as those are the probabilities that it trains. Lower rl.temperature."
+                )
             problems[f"Unknown key {key}. {hint}"] = []
         elif problem["type"] == "value_error":
             problems[f"In the recipe, {message}."] = []

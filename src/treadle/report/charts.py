@@ -5,14 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.metrics.records import task_metrics
+from treadle.metrics.records import leading_fields, task_metrics
 from treadle.report.runs import Run
 
 MOST_POINTS = 2000
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#475569")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-PREFERENCE_CHARTS = {"accuracy": "Preference accuracy", "margin": "Margin of the preferred reply"}
+LEADING_CHARTS = {"reward": "Reward", "accuracy": "Preference accuracy", "margin": "Margin of the preferred reply"}
 TRAINING_CHARTS = {
+    "reply_tokens": "Tokens in a reply",
+    "truncated_share": "Share of replies that were cut short",
+    "no_signal_share": "Share of prompts whose samples had equal rewards",
+    "kl": "Divergence from the reference, a token",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
     "tokens_per_s": "Speed, in tokens a second",
@@ -25,17 +29,19 @@ Points = list[tuple[float, float]]
 
 
 def charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    titles = *PREFERENCE_CHARTS.values(), "Loss", "Validation loss by source", *TRAINING_CHARTS.values()
+    titles = *LEADING_CHARTS.values(), "Loss", "Validation loss by source", *TRAINING_CHARTS.values()
     traces: dict[str, list[dict]] = {title: [] for title in titles}
     for number, run in enumerate(runs):
         colour, label = colour_of(number), f"{run.name}: " * (len(runs) > 1)
         train, valid = run.lines["train"], run.lines["valid"]
-        for key, title in ({"loss": "Loss"} | (PREFERENCE_CHARTS if run.recipe.get("preference") else {})).items():
+        shown = {key: LEADING_CHARTS[key] for key in leading_fields(run.recipe)}
+        has_loss = not run.recipe.get("rl")  # RL's is near 0 by construction
+        for key, title in (shown | ({"loss": "Loss"} if has_loss else {})).items():
             traces[title] += [
                 _trace(f"{label}train", _points(train, key), colour) | {"opacity": 0.45 if valid else 1},
                 _trace(f"{label}valid", _points(valid, key), colour, markers=True),
             ]
-        sources = dict.fromkeys(name for line in valid for name in line.get("sources", ()))
+        sources = dict.fromkeys(name for line in valid for name in line.get("sources", ()) if has_loss)
         for place, source in enumerate(sources):
             points = [(line["step"], line["sources"][source]) for line in valid if source in line.get("sources", ())]
             style = (colour, DASHES[place % len(DASHES)]) if len(runs) > 1 else (colour_of(place), "solid")
@@ -43,9 +49,8 @@ def charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
         for key, title in TRAINING_CHARTS.items():
             traces[title].append(_trace(run.name, _points(train, key), colour) | {"showlegend": False})
     drawn = {title: [trace for trace in group if trace["x"]] for title, group in traces.items()}
-    return _task_charts(runs) + [
-        {"title": title, "data": group, "layout": _layout(title)} for title, group in drawn.items() if group
-    ]
+    figures = [{"title": title, "data": group, "layout": _layout(title)} for title, group in drawn.items() if group]
+    return sorted(_task_charts(runs) + figures, key=lambda figure: figure["title"] not in LEADING_CHARTS.values())
 
 
 def _task_charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
@@ -92,7 +97,7 @@ def _layout(title: str) -> dict[str, Any]:
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}},
         "yaxis": axis | ticks | {"rangemode": "normal" if is_loss else "tozero"},
         "margin": {"l": 10, "r": 10, "t": 28, "b": 10},  # the toolbar has the top to itself
-        "showlegend": is_loss or title in PREFERENCE_CHARTS.values(),
+        "showlegend": is_loss or title in LEADING_CHARTS.values(),
         "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         "hovermode": "x unified",
         "font": {"family": "system-ui, sans-serif", "size": 12},

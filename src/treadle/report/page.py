@@ -11,13 +11,14 @@ from typing import Any
 import jinja2
 
 from treadle.errors import InputError
-from treadle.metrics.records import badness, task_metrics, with_error
+from treadle.metrics.records import badness, leading_fields, task_metrics, with_error
 from treadle.recipe.parsing import to_yaml
 from treadle.report.charts import MOST_POINTS, charts, colour_of
 from treadle.report.runs import Run
 
 MARK = '<meta name="generator" content="treadle">'
 MOST_REPLIES = 50  # of one run, or 10 each beside others
+MOST_ROLLOUTS = 32
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -32,6 +33,7 @@ def render(runs: Sequence[Run]) -> str:
         differences=_differences(runs),
         charts=charts(runs),
         replies=[_replies(run, MOST_REPLIES if len(runs) == 1 else 10) for run in runs],
+        most_rollouts=MOST_ROLLOUTS,
         most_points=MOST_POINTS if any(len(run.lines["train"]) > MOST_POINTS for run in runs) else None,
         plotly=_plotly_script(),
     )
@@ -51,7 +53,7 @@ def _plotly_script() -> str:
 def _summary(run: Run) -> dict[str, str]:
     train = run.lines["train"]
     last = train[-1] if train else {}
-    best = min(run.lines["valid"], key=lambda line: line["loss"], default={})
+    best = min(() if run.recipe.get("rl") else run.lines["valid"], key=lambda line: line["loss"], default={})
     speeds = sorted((line for line in train if line.get("tokens_per_s")), key=lambda line: line["tokens_per_s"])
     typical = speeds[len(speeds) // 2] if speeds else {}
 
@@ -76,7 +78,7 @@ def _summary(run: Run) -> dict[str, str]:
 
 def _task_summary(run: Run) -> dict[str, str]:
     valid, summary = run.lines["valid"], {}
-    for name in [*(["accuracy"] if run.recipe.get("preference") else []), *task_metrics(valid[-1])] if valid else ():
+    for name in [*leading_fields(run.recipe)[:1], *task_metrics(valid[-1])] if valid else ():
         start = f"{with_error(valid[0], name)} → " if not valid[0]["step"] and valid[1:] else ""
         summary[name] = start + with_error(valid[-1], name)
         if badness(best := min(valid, key=lambda line: badness(line, name)), name) < badness(valid[-1], name):

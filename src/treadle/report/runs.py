@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from treadle.recipe.parsing import leaves, read_mapping
 
 SAMPLES_VERSION = 1
 REPLIES_VERSION = 1
+ROLLOUTS_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Run:
     samples_step: int | None
     finished: bool
     replies: dict[int, list[dict[str, Any]]]  # by step: of the validation before training, and of the last
+    rollouts: list[dict[str, Any]]  # of the last step that was logged
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -51,6 +54,16 @@ def write_samples(folder: RunFolder, step: int, samples: list[dict[str, str]]) -
     write_text(folder.samples, json.dumps({"format_version": SAMPLES_VERSION, "step": step, "samples": samples}))
 
 
+def reply_row(prompt: dict[str, str], text: str, ended: bool, scores: dict[str, float | None]) -> dict[str, Any]:
+    return {**prompt, "reply": text, "ended": ended, "scores": scores}
+
+
+def write_rollouts(folder: RunFolder, step: int, rows: list[dict[str, Any]]) -> None:
+    lines = (json.dumps({"format_version": ROLLOUTS_VERSION, "step": step} | row) + "\n" for row in rows)
+    with writing(file := folder.rollouts_file(step)):
+        write_text(file, "".join(lines))
+
+
 def write_replies(folder: RunFolder, split: str, step: int, rows: list[dict[str, Any]]) -> None:
     with writing(file := folder.replies_file(split, step)):
         write_text(file, json.dumps({"format_version": REPLIES_VERSION, "step": step, "rows": rows}, indent=1))
@@ -62,6 +75,14 @@ def _read_replies(file: Path) -> list[dict[str, Any]]:
             return stored["rows"]
     except (ValueError, KeyError, TypeError):
         pass
+    raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
+
+
+def _read_rollouts(file: Path) -> list[dict[str, Any]]:
+    with suppress(ValueError, KeyError, TypeError):
+        rows = list(map(json.loads, file.read_bytes().splitlines() if file.exists() else ()))
+        if all(row["format_version"] == ROLLOUTS_VERSION for row in rows):
+            return rows
     raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")
 
 
@@ -83,4 +104,6 @@ def _read(folder: RunFolder, name: str, recipe: dict[str, Any]) -> Run:
     judged = [line["step"] for line in lines["valid"] if task_metrics(line)]
     files = {step: folder.replies_file("valid", step) for step in judged if step in (0, judged[-1])}
     replies = {step: _read_replies(file) for step, file in files.items() if file.exists()}
-    return Run(name, recipe, lines, unreadable, stored["samples"], stored["step"], folder.final.is_dir(), replies)
+    rollouts = _read_rollouts(folder.rollouts_file(lines["train"][-1]["step"])) if lines["train"] else []
+    samples = stored["samples"], stored["step"]
+    return Run(name, recipe, lines, unreadable, *samples, folder.final.is_dir(), replies, rollouts)

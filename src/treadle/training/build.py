@@ -41,6 +41,10 @@ class Learner:
     transforms: list[Transform]
     served: Served  # the same, for generating
 
+    def after_update(self, step: int) -> dict[str, float]:
+        """Call this whenever the weights have changed. Returns the transforms' metrics of that step."""
+        return {name: value for each in self.transforms for name, value in each.after_update(step).items()}
+
 
 def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machine:
     """What every rank can do. What the recipe asks beyond that is refused, before any data is read."""

@@ -9,19 +9,20 @@ from pathlib import Path
 
 from treadle.checkpoint.run_folder import RECIPE, RunFolder
 from treadle.checkpoint.shards import Checkpoint, CheckpointWriter
-from treadle.data.batches import Batcher
+from treadle.data.batches import Batcher, StoredBatches
 from treadle.data.tokenizer import token_bytes
 from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.stopping import Pause, Stopper
 from treadle.errors import DivergedError, MetricError
 from treadle.evaluation.held_out import Score, score
+from treadle.evaluation.rewards import Rewards
 from treadle.files import write_text
 from treadle.hardware import explaining_out_of_memory
 from treadle.inference.sampler import Sampler
 from treadle.metrics.display import Display
 from treadle.metrics.gauges import Gauges
-from treadle.metrics.records import Line, MetricsFile, Sink
+from treadle.metrics.records import Line, MetricsFile, Sink, leading_fields
 from treadle.metrics.trackers import start_trackers
 from treadle.optim import learning_rate
 from treadle.planning import resume
@@ -32,6 +33,8 @@ from treadle.training import outputs
 from treadle.training.build import Learner
 from treadle.training.hooks import LogSteps, RequireLearning, SaveCheckpoints
 from treadle.training.loop import train_steps
+from treadle.training.rewarded import Rewarded
+from treadle.training.rollouts import OwnReplies, Rollouts
 from treadle.training.samples import live_sampler
 from treadle.training.user_hooks import Run
 from treadle.training.validation import (
@@ -52,36 +55,54 @@ class Training:
     stored: Recipe
     learner: Learner
     objective: Objective
+    rewards: Rewards | None
     tasks: dict[str, Task]
     folder: RunFolder
     ranks: Ranks
 
     @cached_property
     def batcher(self) -> Batcher:
-        return make_batcher(self.job, self.plan, self.ranks)
+        shares = self.learner.wrapped.shares_prefix_on(self.learner.backend.device)
+        return replace(make_batcher(self.job, self.plan, self.ranks), shares_prefixes=shares)
+
+    @cached_property
+    def source(self) -> StoredBatches | Rewarded | OwnReplies:
+        job, settings = self.job, self.stored.rl
+        if not self.stored.rollouts:
+            return StoredBatches(self.batcher, job.dataset, job.total_rows)
+        rollouts = Rollouts(job, self.sampler, self.learner.transforms)
+        if settings and self.rewards:
+            return Rewarded(rollouts, self.batcher, self.rewards, settings, self.folder)
+        return OwnReplies(rollouts, self.batcher)
 
     @cached_property
     def sampler(self) -> Sampler:
         return live_sampler(self.job, self.learner.served)
 
-    def scorers(self) -> dict[str, Callable[[], Score]]:
-        """By split, for those that have data."""
+    def scorers(self) -> dict[str, Callable[[int], Score]]:
+        """By split, for those that have data. Each takes the step."""
         job, backend, settings = self.job, self.learner.backend, self.stored.eval
         sizes, has_own_size = token_bytes(job.tokenizer), settings.micro_batch and self.plan.takes_many
         batcher = replace(self.batcher, micro_rows=settings.micro_batch) if has_own_size else self.batcher
 
-        def score_split(sources: dict) -> Score:
-            batches = {name: batcher.first_rows(rows, count) for name, (rows, count) in sources.items()}
+        def score_batches(batches: dict) -> Score:
             with explaining_out_of_memory(lambda: "Lower eval.micro_batch.") if has_own_size else nullcontext():
                 return score(backend.model, self.objective, batches, sizes, backend.device, self.ranks)
 
-        scorers: dict[str, Callable[[], Score]] = {}
+        def score_split(split: str, sources: dict, step: int) -> Score:
+            if isinstance(self.source, Rewarded):
+                return self.source.score(split, step)
+            if isinstance(self.source, OwnReplies):
+                return self.source.score(split, score_batches)
+            return score_batches({name: batcher.first_rows(rows, count) for name, (rows, count) in sources.items()})
+
+        scorers: dict[str, Callable[[int], Score]] = {}
         for split in ("valid", "test"):
             if sources := job.scored(split):
                 rows, limit = sum(len(each) for each, _ in sources.values()), sum(each for _, each in sources.values())
                 if limit < rows:
                     log.info("Scoring the first %d of %d %s rows; eval.batches=null scores all.", limit, rows, split)
-                scorers[split] = partial(score_split, sources)
+                scorers[split] = partial(score_split, split, sources)
         return scorers
 
     def run(
@@ -105,11 +126,10 @@ class Training:
         writer = CheckpointWriter(folder.checkpoints, recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, state)
         require_learning = RequireLearning(recipe, backend, job.steps)
-        batches_of = partial(self.batcher.step, job.dataset, job.total_rows)
         lr_of = partial(learning_rate, recipe.optim, job.steps)
         with ExitStack() as stack:
             metrics = self._open_metrics(stack, progress)
-            self._after_update(progress.step)
+            self.learner.after_update(progress.step)
             if recipe.eval.at_start and not progress.step:
                 metrics.write(validate.line("valid", 0))
             if progress.owes_validation:
@@ -120,9 +140,9 @@ class Training:
             last_step = progress.step if gives_up() else job.steps
             try:
                 for step in train_steps(
-                    batches_of, lr_of, self.objective, backend, ranks, progress, last_step=last_step, seed=recipe.seed
+                    self.source, lr_of, self.objective, backend, ranks, progress, last_step=last_step, seed=recipe.seed
                 ):
-                    of_transforms = self._after_update(progress.step)
+                    of_transforms = self.learner.after_update(progress.step)
                     step.metrics.update(of_transforms if step.metrics else {})
                     line, valid = metrics.line(progress, step, always=bool(hooks or recipe.eval.patience)), None
                     logged: Line = {}
@@ -159,13 +179,10 @@ class Training:
             export(folder.final, progress.step)
         return None
 
-    def _after_update(self, step: int) -> dict[str, float]:
-        return {name: value for each in self.learner.transforms for name, value in each.after_update(step).items()}
-
     def _open_metrics(self, stack: ExitStack, progress: Progress) -> LogSteps:
         sinks: list[Sink] = []
         step = progress.step
-        display = Display(step, self.job.steps) if self.ranks.is_main else None
+        display = Display(step, self.job.steps, leading_fields(self.stored.to_dict())) if self.ranks.is_main else None
         if display:
             sinks = [
                 stack.enter_context(closing(display)),

@@ -27,8 +27,16 @@ log = logging.getLogger(__name__)
 
 MOST_RUNS = 1000
 LONGEST_NAME = 100
-CHANGE_THE_ROWS = ("data.valid", "data.split", "data.min_valid", "eval.batches", "eval.metric_rows")
-CHANGE_THE_LOSS = ("model.path", "tokenizer", "objective", "preference", "data.loss_on", "data.seq_len")
+CHANGE_THE_ROWS = (
+    "data.valid",
+    "data.split",
+    "data.min_valid",
+    "eval.batches",
+    "eval.metric_rows",
+    "rl.rewards",
+    "rl.weights",
+)
+CHANGE_THE_LOSS = ("model.path", "tokenizer", "objective", "preference", "rl", "data.loss_on", "data.seq_len")
 
 
 @dataclass(frozen=True)

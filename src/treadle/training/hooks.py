@@ -36,7 +36,7 @@ class LogSteps:
         self._tokens += step.tokens
         self._seconds += step.seconds
         if self.display and step.metrics:
-            self.display.advance(progress.step, step.metrics["loss"], step.tokens, step.seconds)
+            self.display.advance(progress.step, step.metrics, step.tokens, step.seconds)
         if not always and not self.is_due(progress, step):
             return {}
         speed = self._tokens / self._seconds

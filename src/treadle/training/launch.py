@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Request:
     objective: Callable | None
     hooks: Sequence[Callable]
     metrics: Mapping[str, Callable]  # by what stands for each in `eval.metrics`
+    rewards: Mapping[str, Callable]  # likewise, for `rl.rewards`
 
 
 def train(
@@ -39,6 +41,7 @@ def train(
     objective: Callable | None = None,
     hooks: Sequence[Callable] | Callable | None = (),
     metrics: Sequence[Callable] | Callable | None = (),
+    rewards: Sequence[Callable] | Callable | None = (),
 ) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
@@ -48,14 +51,13 @@ def train(
     - `train_data` and `valid_data` are lists of dicts, `datasets.Dataset`s or DataFrames, and are stored with the run.
     - `objective(logprobs, batch)` returns one loss for each target.
     - Each of `hooks` is called as `hook(run)` after every step.
-    - `metrics` are functions to add to `eval.metrics`.
+    - `metrics` are functions to add to `eval.metrics`, and `rewards` to `rl.rewards`.
     """
-    functions = [metrics] if callable(metrics) else list(metrics or ())
-    by_reference = {f"{FROM_PYTHON}:{name_of(each)}": each for each in functions}
-    if len(by_reference) < len(functions):
-        raise InputError("Two metrics have one name. Give each a name of its own, with def.")
-    if functions:
-        recipe = recipe.replace({"eval.metrics": list(dict.fromkeys([*recipe.eval.metrics, *by_reference]))})
+    if rewards and not recipe.rl:
+        raise InputError("Rewards are passed, and the recipe has no rl section. Start from the grpo recipe.")
+    recipe, named_metrics = _with_functions(recipe, "eval.metrics", metrics)
+    recipe, named_rewards = _with_functions(recipe, "rl.rewards", rewards)
+    named = named_metrics, named_rewards
     if objective is not None:
         if recipe.objective and not recipe.objective.startswith(FROM_PYTHON):
             raise InputError(f"An objective is passed, and the recipe has objective={recipe.objective}. Keep one.")
@@ -68,7 +70,7 @@ def train(
                     raise InputError(f"{split}_data is passed, and the recipe has data.{split}. Keep one.")
                 rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
         hooks = [hooks] if callable(hooks) else list(hooks or ())
-        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks, by_reference)
+        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, objective, hooks, *named)
         while True:
             try:
                 return on_ranks(partial(_run_rank, request), nproc)
@@ -81,6 +83,17 @@ def train(
             request = replace(request, restart=False)
             while gc.collect():  # the failed attempt's tensors; one pass leaves those that a finalizer held
                 pass
+
+
+def _with_functions(recipe: Recipe, key: str, passed: Sequence[Callable] | Callable | None) -> tuple[Recipe, dict]:
+    """The recipe with something in `key` that stands for each function, and the functions by that."""
+    functions = [passed] if callable(passed) else list(passed or ())
+    by_reference = {f"{FROM_PYTHON}:{name_of(each)}": each for each in functions}
+    if len(by_reference) < len(functions):
+        raise InputError(f"Two {key.partition('.')[2]} have one name. Give each a name of its own, with def.")
+    if not functions:
+        return recipe, {}
+    return recipe.replace({key: list(dict.fromkeys([*attrgetter(key)(recipe), *by_reference]))}), by_reference
 
 
 def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:

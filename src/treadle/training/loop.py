@@ -12,11 +12,11 @@ from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
 from treadle.errors import DivergedError
 from treadle.files import seed_for
-from treadle.types import Backend, Batch, Objective, Progress, Step
+from treadle.types import Backend, Batch, BatchSource, Objective, Progress, Step
 
 
 def train_steps(
-    batches_of: Callable[[int], Sequence[Batch]],
+    source: BatchSource,
     lr_of: Callable[[int], float],
     objective: Objective,
     backend: Backend,
@@ -27,22 +27,24 @@ def train_steps(
     seed: int,
 ) -> Iterator[Step]:
     """Advance `progress` one update at a time. Between steps, the state is whole and can be saved."""
-    batches = batches_of(progress.step + 1)
+    source.prefetch(progress.step + 1)
     started_run = time.perf_counter() - progress.seconds
     for step in range(progress.step + 1, last_step + 1):
         started = time.perf_counter()
+        batches, sampled_tokens, of_source = source.batches(step)
         # Seeded by step, so a resumed run draws the same dropout with no generator to restore.
         torch.manual_seed(seed_for(seed, step, ranks.mesh.index(DATA)))
         counts = sum(map(objective.denominator, batches)), sum(batch.tokens for batch in batches)
         denominator, tokens = ranks.sum(counts, DATA)
-        if denominator:
+        if learns := bool(denominator):
+            denominator = sampled_tokens or denominator
             objective.prepare(backend.model, batches, backend.device, ranks)
             sums = _accumulate(batches, denominator, objective, backend)
             update = backend.step(lr_of(step))
-        batches = batches_of(step + 1)  # while the device is still busy
+        source.prefetch(step + 1)
 
-        metrics = {}
-        if denominator:
+        metrics = {"loss": 0.0, "lr": lr_of(step), "grad_norm": 0.0} if sampled_tokens else {}
+        if learns:
             *values, grad_norm = torch.stack([*sums.values(), update.grad_norm]).tolist()  # the step's one sync
             metrics = {name: total / denominator for name, total in zip(sums, ranks.sum(values, DATA), strict=True)}
             metrics |= {"lr": lr_of(step)} | ({} if update.overflowed else {"grad_norm": grad_norm})
@@ -50,9 +52,9 @@ def train_steps(
             progress.overflow_steps += update.overflowed
         else:
             progress.empty_steps += 1
-        now = time.perf_counter()
+        now, tokens = time.perf_counter(), sampled_tokens or tokens
         progress.step, progress.tokens, progress.seconds = step, progress.tokens + int(tokens), now - started_run
-        yield Step(int(tokens), now - started, metrics)
+        yield Step(int(tokens), now - started, {**of_source, **metrics})
 
 
 def _accumulate(batches: Sequence[Batch], denominator: float, objective: Objective, backend: Backend) -> dict:

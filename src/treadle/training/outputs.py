@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from treadle.export.card import shareable
 from treadle.export.folder import ModelWriter, companion_files
 from treadle.files import replacing, sha256, write_text, writing
 from treadle.inference.sampler import Sampler
+from treadle.inference.served import Served
 from treadle.model.weights import weights_fingerprint
 from treadle.model.wrapper import ModelWithLoss
 from treadle.planning.auto import Plan
@@ -77,11 +78,11 @@ def model_writer(wrapped: ModelWithLoss, job: Job, plan: Plan, stored: Recipe) -
     )
 
 
-def samples(job: Job, sampler: Sampler, folder: RunFolder, step: int) -> None:
+def samples(job: Job, served: Served, sampler: Callable[[], Sampler], folder: RunFolder, step: int) -> None:
     # A rank that left the sampler by any other error would leave those that share its weights waiting.
-    with _optional("samples", Exception if sampler.served.sharded is None else TreadleError):
-        made = make_samples(job, sampler)
-        if sampler.served.ranks.is_main:
+    with _optional("samples", Exception if served.sharded is None else TreadleError):
+        made = make_samples(job, sampler())
+        if served.ranks.is_main:
             write_samples(folder, step, made)
 
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from treadle import user_code
@@ -21,13 +20,9 @@ from treadle.distributed.stopping import Outcome, Pause
 from treadle.errors import InputError
 from treadle.evaluation.task_metrics import Metric, find_metrics
 from treadle.hardware import explaining_out_of_memory
+from treadle.inference.reward_model import reward_models
 from treadle.metrics import logs
 from treadle.metrics.records import read_lines
-from treadle.model.wrapper import has_router
-from treadle.objectives.custom import Custom
-from treadle.objectives.distillation import Distillation
-from treadle.objectives.next_token import NextToken
-from treadle.objectives.preference import Kto, Pairwise
 from treadle.planning import resume
 from treadle.planning.advice import advice_text
 from treadle.planning.auto import Plan
@@ -39,14 +34,16 @@ from treadle.training import out_of_memory, outputs
 from treadle.training.build import Learner, build, checked_machine, self_checked
 from treadle.training.driver import Training, make_batcher
 from treadle.training.launch import Request
+from treadle.training.objective import find_rewards, make_objective
 from treadle.training.reference import Reference
+from treadle.training.rewarded import Rewarded
 from treadle.training.validation import (
     changed_measure,
     compare_with_best,
     held_out_tasks,
     is_out_of_patience,
 )
-from treadle.types import Objective, Progress
+from treadle.types import Progress
 from treadle.user_code import UserFunction
 
 log = logging.getLogger(__name__)
@@ -70,7 +67,8 @@ def run_rank(request: Request) -> Outcome:
             asked = resume.inherit(asked, checkpoint)
         sources = ranks.together(partial(locate_data, asked))
         folder.protect_inputs(_inputs(asked, sources), restart)
-        loss, hooks, metrics = ranks.together(partial(_user_functions, request, asked, enter(user_code.loader())))
+        load = enter(user_code.loader())
+        loss, hooks, metrics = ranks.together(partial(_user_functions, request, asked, load))
         plan = ranks.together(partial(resolve, asked, sources, checked_machine(asked, ranks, device), checkpoint))
         job, progress = plan.job, Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
         assert job
@@ -95,16 +93,18 @@ def run_rank(request: Request) -> Outcome:
         job.report()
         if not checkpoint:
             ranks.on_main(job.corpus.report_held_out)
-        tasks = ranks.together(partial(held_out_tasks, job, metrics))
+        rewards = ranks.together(partial(find_rewards, plan, request.rewards, load, device, ranks))
+        tasks = ranks.together(partial(held_out_tasks, job, metrics, rewards.names if rewards else []))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
         learner, reference = _built_with_reference(job, plan, folder, progress.step, ranks, device)
+        objective = make_objective(plan, loss, reference, learner, progress)
         if checkpoint and checkpoint.tensors:
             read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
             learner.backend.restore(lambda shards: ranks.together(partial(read_into, shards)), counters)
             log.info("Resuming after step %d, from %s", progress.step, checkpoint.path)
         stored = outputs.stored_recipe(plan, folder, request.rows)
-        training = Training(job, plan, stored, learner, _objective(plan, loss, reference), tasks, folder, ranks)
+        training = Training(job, plan, stored, learner, objective, rewards, tasks, folder, ranks)
         scorers = training.scorers()
 
         # Nothing in the output has changed up to here, so a refused run leaves no trace.
@@ -118,27 +118,24 @@ def run_rank(request: Request) -> Outcome:
         enter(out_of_memory.retrying(plan, folder, progress, stopper))
         pause = training.run(progress, checkpoint, scorers, hooks, stopper)
         if not pause and asked.log.samples:
-            outputs.samples(job, training.sampler, folder, progress.step)
+            outputs.samples(job, learner.served, lambda: training.sampler, folder, progress.step)
         if not pause or not pause.exit_code:  # a signal to stop leaves no time
             ranks.on_main(partial(outputs.report, folder))
-        _conclude(folder, progress, pause)
+        _conclude(folder, progress, pause, training)
         outcome = _outcome(folder, progress, pause, ranks)
         if not pause:
-            ranks.on_main(partial(compare_with_best, folder, outcome.metrics, asked.eval))
+            ranks.on_main(partial(compare_with_best, folder, outcome.metrics, asked))
         return outcome
 
 
 def _inputs(recipe: Recipe, sources: Sources) -> list[str | Path]:
     files = [file for located in sources.values() for source in located for file in source.files]
-    models: tuple = (
-        recipe.model.path,
-        getattr(recipe.distill, "teacher", None),
-        getattr(recipe.lora, "start_from", None),
-    )
-    models = (*models, getattr(recipe.preference, "reference", None))
-    code = (reference.rpartition(":")[0] for reference in filter(None, (recipe.objective, *recipe.hooks)))
-    metrics = (reference.rpartition(":")[0] for reference in recipe.eval.metrics if ":" in reference)
-    return [*files, *code, *metrics, *filter(None, (*models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
+    optional = (recipe.distill, "teacher"), (recipe.lora, "start_from"), (recipe.preference, "reference")
+    rewards = recipe.rl.rewards if recipe.rl else []
+    models = [recipe.model.path, *(getattr(section, key, None) for section, key in optional), *reward_models(rewards)]
+    functions = recipe.objective or "", *recipe.hooks, *recipe.eval.metrics, *rewards
+    code = (reference.rpartition(":")[0] for reference in functions)
+    return [*files, *filter(None, (*code, *models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
 
 
 def _user_functions(
@@ -164,20 +161,7 @@ def _built_with_reference(
         reference.compute_with_other(settings.reference, batcher)
     learner = build(plan, ranks, device)
     reference.compute(learner.backend.model, device, batcher)
-    with learner.backend.gathered():  # on leaving, FSDP drops what a forward pass kept, which a restore would miss
-        return learner, reference
-
-
-def _objective(plan: Plan, loss: UserFunction | None, reference: Reference | None) -> Objective:
-    config, distill = plan.models.config, plan.recipe.distill
-    if settings := plan.recipe.preference:
-        if has_router(config):
-            log.info("Preference tuning leaves out the router's aux_loss.")
-        return (Kto if settings.loss == "kto" else Pairwise)(settings, reference.values if reference else np.zeros(0))
-    objective = Custom(config, loss) if loss else Distillation(config, distill) if distill else NextToken(config)
-    if has_router(config) and not objective.router_weight:
-        log.info("The router's aux_loss is logged but not minimised; model.config.output_router_logits=true adds it.")
-    return objective
+    return learner, reference
 
 
 def _require_same_inputs(job: Job, ranks: Ranks) -> None:
@@ -187,8 +171,10 @@ def _require_same_inputs(job: Job, ranks: Ranks) -> None:
             raise InputError(f"{differing[0]} has other contents on rank {rank} than on rank 0. Copy it again.")
 
 
-def _conclude(folder: RunFolder, progress: Progress, pause: Pause | None) -> None:
-    if progress.empty_steps:
+def _conclude(folder: RunFolder, progress: Progress, pause: Pause | None, training: Training) -> None:
+    if isinstance(training.source, Rewarded):
+        training.source.conclude(progress)
+    elif progress.empty_steps:
         log.warning("%d steps had no targets and were skipped.", progress.empty_steps)
     if progress.overflow_steps:
         log.warning("%d steps overflowed in fp16 and were skipped.", progress.overflow_steps)

@@ -3,25 +3,27 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from functools import partial
 
 from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.data.encoding import cache_of
+from treadle.data.prompt_store import prompt_of
 from treadle.data.prompts import Prompt
-from treadle.distributed.mesh import DATA
 from treadle.errors import DivergedError, InputError
 from treadle.evaluation.held_out import Score
 from treadle.evaluation.task_metrics import Judge, Metric, Verdict
 from treadle.inference.draws import Sampling
 from treadle.inference.sampler import Reply, Request, Sampler
-from treadle.metrics.records import Line, badness, task_metrics, with_error
+from treadle.metrics.records import Line, badness, leading_fields, task_metrics, with_error
 from treadle.model.config import context_length
 from treadle.planning.job import Job
+from treadle.recipe import Recipe
 from treadle.recipe.schema import Eval
-from treadle.report.runs import write_replies
+from treadle.report.runs import reply_row, write_replies
+from treadle.training.samples import shared_replies
 from treadle.types import Progress
 
 log = logging.getLogger(__name__)
@@ -37,29 +39,29 @@ class Task:
     def verdict(self, sampler: Sampler, settings: Eval, keep: Callable[[list[dict]], None]) -> Verdict:
         """Ranks share the replying. The first judges, so a metric sees the same calls on any number of them."""
         ranks, sampling = sampler.served.ranks, Sampling(settings.max_tokens, stop=tuple(settings.stop))
-        size, own = ranks.mesh.size(DATA), self.prompts[ranks.mesh.index(DATA) :: ranks.mesh.size(DATA)]
-        by_rank = ranks.each(lambda: list(sampler.sample((Request(prompt.ids) for prompt in own), sampling)))
-        answered = [(prompt, by_rank[number % size][number // size]) for number, prompt in enumerate(self.prompts)]
+        replies = shared_replies(sampler, [Request(prompt.ids) for prompt in self.prompts], sampling)
+        answered = list(zip(self.prompts, replies, strict=True))
         rows: list[dict] = []
 
         def add(prompt: Prompt, reply: Reply, scores: dict) -> None:
-            texts = {"prompt": prompt.text, "reference": prompt.reference, "reply": reply.text}
-            rows.append({"place": prompt.place, **texts, "ended": reply.ended, "scores": scores})
+            rows.append(reply_row(prompt.summary, reply.text, reply.ended, scores))
 
         verdict = ranks.on_main(partial(self.judge.verdict, answered, add))
         ranks.on_main(partial(keep, rows))
         return verdict
 
 
-def held_out_tasks(job: Job, metrics: Sequence[Metric]) -> dict[str, Task]:
+def held_out_tasks(job: Job, metrics: Sequence[Metric], rewards: Sequence[str] = ()) -> dict[str, Task]:
     """By split. What the settings need of the data is checked here, before any weight is loaded."""
     settings, tasks, parts = job.recipe.eval, {}, job.corpus.parts
-    names, own = [metric.name for metric in metrics], ["accuracy", "margin"] if job.recipe.preference else []
-    if taken := set(names) & set(own):
-        raise InputError(f"eval.metrics: in preference tuning, the name {min(taken)} is taken. Rename that metric.")
+    metrics = [replace(each, name=f"greedy_{each.name}") if each.name in rewards else each for each in metrics]
+    names, own = [metric.name for metric in metrics], [*leading_fields(job.recipe.to_dict()), *rewards]
+    if taken := set(names) & {*own, *(["no_signal_share"] if rewards else [])}:
+        method = "RL" if rewards else "preference tuning"
+        raise InputError(f"eval.metrics: in {method}, the name {min(taken)} is taken. Rename that metric.")
     if settings.best not in ("loss", *own, *names):
         raise InputError(
-            f"eval.best={settings.best} is not among eval.metrics ({', '.join(names) or 'there are none'}). "
+            f"eval.best={settings.best} is not among eval.metrics ({', '.join(names + own) or 'there are none'}). "
             "Name that metric there, or use eval.best=loss."
         )
     if (metrics or settings.patience) and not parts["valid"]:
@@ -88,16 +90,17 @@ def _prompts(job: Job, split: str) -> list[Prompt]:
             log.warning("eval.metrics leave out %s, which is plain text.", part.compiled.source.name)
         else:  # a reply to avoid is nothing to compare with
             numbers, labels = part.examples, part.compiled.store.labels
-            examples.append((part.compiled.source, numbers if labels is None else numbers[labels[numbers]]))
+            examples.append((part, numbers if labels is None else numbers[labels[numbers]]))
     total = sum(len(numbers) for _, numbers in examples)
     share = Fraction(min(total, job.recipe.eval.metric_rows or total), total or 1)
-    prompts = [
-        prompt
-        for source, numbers in examples
-        for prompt in job.prompter.read(
-            source, cache_of(job.recipe.data), set(numbers[: math.ceil(len(numbers) * share)].tolist()), to_judge=True
-        )
-    ]
+    prompts: list[Prompt] = []
+    for part, numbers in examples:
+        count = math.ceil(len(numbers) * share)
+        if job.recipe.rollouts:
+            prompts += map(prompt_of, map(part.rows(False, False).row, range(count)))
+        else:
+            wanted = set(numbers[:count].tolist())
+            prompts += job.prompter.read(part.compiled.source, cache_of(job.recipe.data), wanted, to_judge=True)
     if len(prompts) < total:
         log.info(
             "Judging the first %d of %d %s examples; eval.metric_rows=null judges all.", len(prompts), total, split
@@ -107,7 +110,7 @@ def _prompts(job: Job, split: str) -> list[Prompt]:
 
 @dataclass
 class Validate:
-    scorers: Mapping[str, Callable[[], Score]]  # by split, for those that have data
+    scorers: Mapping[str, Callable[[int], Score]]  # by split, for those that have data
     tasks: Mapping[str, Task]
     sampler: Callable[[], Sampler]
     settings: Eval
@@ -134,15 +137,14 @@ class Validate:
     def line(self, split: str, step: int) -> Line | None:
         if split not in self.scorers:
             return None
-        score = asdict(self.scorers[split]())
+        score = asdict(self.scorers[split](step))
         if not math.isfinite(loss := score["loss"]):
             raise DivergedError(f"Stopped at step {step}: the {split} loss is {loss}. Checkpoints are untouched.")
         del score["standard_errors"]
         line = {"step": step, "split": split} | score.pop("metrics") | score
         if task := self.tasks.get(split):
-            line |= task.verdict(
-                self.sampler(), self.settings, partial(write_replies, self.folder, split, step)
-            ).fields()
+            verdict = task.verdict(self.sampler(), self.settings, partial(write_replies, self.folder, split, step))
+            line |= {name: value for name, value in verdict.fields().items() if name not in line}  # as RL's own lengths
         return line
 
 
@@ -156,13 +158,13 @@ def is_out_of_patience(progress: Progress, settings: Eval) -> bool:
     return settings.patience is not None and progress.stale_validations >= settings.patience
 
 
-def compare_with_best(folder: RunFolder, lines: list[Line], settings: Eval) -> None:
+def compare_with_best(folder: RunFolder, lines: list[Line], recipe: Recipe) -> None:
     """Say what training did for the task, and whether `final/` is the model to use."""
-    valid, key = {line["step"]: line for line in lines if line["split"] == "valid"}, settings.best
+    valid, key = {line["step"]: line for line in lines if line["split"] == "valid"}, recipe.eval.best
     if not valid:
         return
     last, start, best = valid[max(valid)], valid.get(0), valid.get(ModelMetadata.read(folder.best).step)
-    for name in [*(["accuracy"] if last["perplexity"] is None else []), *task_metrics(last)]:
+    for name in dict.fromkeys([*leading_fields(recipe.to_dict())[:1], *task_metrics(last)]):
         if start and name in start:
             log.info("%s: %s before training, and %s after.", name, with_error(start, name), with_error(last, name))
     if not folder.best.exists():

@@ -43,6 +43,7 @@ class Quantizer:
         self.strength: Strength = None
         self._dtype, self._sharded, self._warmup = dtype, sharded, warmup
         self.training_strength = 1.0
+        self.keeps_training_strength = False  # out of training too, where else λ is 1, as only that model can ship
         self._prepared_for: tuple[float, bool] | None = None
         layout.store_in(model.config)
         layout.add_norms(model)
@@ -62,7 +63,7 @@ class Quantizer:
             layer.prepared = None
 
     def _prepare(self, backbone: Any, arguments: tuple) -> None:
-        value = self.training_strength if backbone.training else 1.0  # only the fully quantised model can ship
+        value = self.training_strength if backbone.training or self.keeps_training_strength else 1.0
         # Tables pay for themselves over many rows, and generation multiplies one.
         looks_up = (
             backbone.training and value == 1 and self._dtype == torch.float32 and prefers_lookups(backbone.device)

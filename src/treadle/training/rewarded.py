@@ -1,0 +1,131 @@
+"""RL's batches: rollouts with their rewards and advantages, less those from which nothing can be learnt."""
+
+import logging
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from transformers import TrainerState
+
+from treadle.checkpoint.run_folder import RunFolder
+from treadle.data.batches import Batcher
+from treadle.data.prompts import Prompt
+from treadle.evaluation.held_out import Score
+from treadle.evaluation.rewards import Rewards
+from treadle.evaluation.task_metrics import standard_error
+from treadle.inference.sampler import Reply
+from treadle.objectives.policy_gradient import advantages, token_weight
+from treadle.recipe.schema import Rl
+from treadle.report.runs import reply_row, write_replies, write_rollouts
+from treadle.training.rollouts import Group, Rollouts, example, reply_figures, reply_tokens
+from treadle.types import BatchSource, Progress, StepBatches
+
+log = logging.getLogger(__name__)
+
+
+class Sample(NamedTuple):
+    prompt: Prompt
+    reply: Reply
+    scores: dict[str, float | None]  # the weighted sum as `reward`, and then each
+    advantage: float
+    logged: dict[str, Any]  # by the rewards
+
+
+@dataclass(frozen=True)
+class Rewarded(BatchSource):
+    rollouts: Rollouts
+    batcher: Batcher
+    rewards: Rewards
+    settings: Rl
+    folder: RunFolder
+    skipped: Counter[str] = field(default_factory=Counter)  # by reward, the samples that it gave None in this launch
+
+    def batches(self, step: int) -> StepBatches:
+        groups = self.rollouts.of_step(step)
+        samples, metrics = self._judged(groups, step - 1)
+        self.batcher.ranks.on_main(partial(self._keep, step, samples))
+        for each in (each for group in samples for each in group):
+            for name in (name for name in self.rewards.names if each.scores[name] is None):
+                if not self.skipped[name]:
+                    log.info("%s gave None for a sample of %s, so it has no part in that.", name, each.prompt.place)
+                self.skipped[name] += 1
+        tokens = reply_tokens(groups)
+        weight = token_weight(self.settings, sum(map(len, groups)), tokens)
+        examples = [
+            [
+                example(each.prompt, each.reply, advantage=each.advantage, token_weight=weight)
+                for each in group
+                if each.advantage or self.settings.kl  # the KL term acts on every sample
+            ]
+            for group in samples
+        ]
+        return StepBatches(self.batcher.deal(list(filter(None, examples))), tokens, metrics)
+
+    def score(self, split: str, step: int) -> Score:
+        """Its loss is the negative of the reward, which is what policy gradients lower."""
+        by_source = self.rollouts.held_out(split)
+        groups = [group for own in by_source.values() for group in own]
+        samples, metrics = self._judged(groups, step)
+        for name in ("reward", *self.rewards.names):  # a prompt's samples are not independent of each other
+            means = [mean for group in samples if (mean := _mean([group], name)) is not None]
+            metrics[f"{name}_stderr"] = standard_error(means)
+        firsts = [
+            reply_row(first.prompt.summary, first.reply.text, first.reply.ended, first.scores) for first, *_ in samples
+        ]
+        self.batcher.ranks.on_main(partial(write_replies, self.folder, split, step, firsts))
+        rest = iter(samples)
+        rewards = {name: _mean([next(rest) for _ in own], "reward") for name, own in by_source.items()}
+        losses = {name: 0 - reward for name, reward in rewards.items() if reward is not None}
+        return Score(0 - (metrics["reward"] or 0.0), None, None, reply_tokens(groups), losses, metrics)
+
+    def conclude(self, progress: Progress) -> None:
+        for name, count in self.skipped.items():
+            log.info("%s gave None for %s samples.", name, f"{count:,}")
+        if progress.empty_steps == progress.step:
+            log.warning(
+                "Nothing was learnt: each prompt's samples all had the same reward. Read %s, and try a higher "
+                "rl.max_tokens or rl.group_size, or a reward that gives partial credit.",
+                self.folder.rollouts,
+            )
+        elif progress.empty_steps:
+            log.info("%d steps made no update, as each prompt's samples had the same reward.", progress.empty_steps)
+
+    def _judged(self, groups: list[Group], updates: int) -> tuple[list[list[Sample]], dict[str, float | None]]:
+        job = self.rollouts.job
+        state = TrainerState(
+            epoch=updates * job.global_batch / len(job.dataset),
+            global_step=updates,
+            max_steps=job.steps,
+            num_train_epochs=math.ceil(job.total_rows / len(job.dataset)),
+            is_world_process_zero=self.batcher.ranks.is_main,
+        )
+        scored, samples = self.rewards(groups, state), []
+        scores, logged = iter(scored.scores), iter(scored.columns)
+        for group in groups:
+            own = [{"reward": self.rewards.total(each := next(scores))} | each for _ in group]
+            leads = advantages([each["reward"] for each in own], self.settings.advantage)
+            samples.append([Sample(*group[at], own[at], lead, next(logged)) for at, lead in enumerate(leads)])
+        metrics = {name: _mean(samples, name) for name in ("reward", *self.rewards.names)} | reply_figures(groups)
+        metrics["no_signal_share"] = statistics.fmean(not any(each.advantage for each in group) for group in samples)
+        return samples, metrics | {
+            name: mean for name, mean in scored.means_of_figures().items() if name not in metrics
+        }
+
+    def _keep(self, step: int, samples: list[list[Sample]]) -> None:
+        rows = [
+            reply_row(each.prompt.summary, each.reply.text, each.reply.ended, each.scores)
+            | {"group": number, "advantage": each.advantage}
+            | ({"logged": each.logged} if each.logged else {})
+            for number, group in enumerate(samples)
+            for each in group
+        ]
+        write_rollouts(self.folder, step, rows)
+
+
+def _mean(groups: Sequence[Sequence[Sample]], name: str) -> float | None:
+    scores = [score for group in groups for each in group if (score := each.scores[name]) is not None]
+    return statistics.fmean(scores) if scores else None

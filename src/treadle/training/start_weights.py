@@ -1,0 +1,35 @@
+"""The reference of RL's KL term: the model as the run found it.
+
+Only what trains is kept, on the host, and it changes places with the current values for a forward pass. So LoRA needs
+no second model, and where weights are sharded, a rank keeps only its own part.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from treadle.training.build import Learner
+from treadle.types import Progress, Shard
+
+
+class StartWeights:
+    def __init__(self, learner: Learner, progress: Progress) -> None:
+        """Make this before a checkpoint is restored."""
+        self._learner, self._progress, names = learner, progress, dict(learner.wrapped.model.named_parameters())
+        shards = learner.backend.shards()
+        self._kept = {name: shard.values.to("cpu", copy=True) for name, shard in shards.items() if name in names}
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap(training=False)
+        yield  # a failure ends the run, and saves nothing
+        self._swap(training=True)
+
+    def _swap(self, training: bool) -> None:
+        self._learner.backend.rewrite(self._exchange)
+        self._learner.after_update(self._progress.step)
+        self._learner.backend.model.train(training)
+
+    def _exchange(self, shards: dict[str, Shard]) -> None:
+        for name, kept in self._kept.items():
+            self._kept[name] = shards[name].values.to("cpu", copy=True)
+            shards[name].values.copy_(kept)
