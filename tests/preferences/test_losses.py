@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import treadle
 from tests import helpers
 from tests.helpers import column
-from treadle.data.batches import collate
+from treadle.data.batches import collate, from_the_fork
 from treadle.distributed.ranks import Ranks
 from treadle.model.wrapper import ModelWithLoss
 from treadle.objectives.preference import Kto, Pairwise
@@ -72,6 +72,7 @@ def case(tuning, preferred, tiny_model, tmp_path):
 
     def make(name, changes=()):
         rows, reference = preferred[:ROWS], AutoModelForCausalLM.from_pretrained(tiny_model("mistral"))
+        rows[1] = rows[1] | {side: f"the loom weaves {rows[1][side]}" for side in ("chosen", "rejected")}
         policy = copy.deepcopy(reference)
         sum(logprob(policy, *encoded(row["prompt"], row["chosen"])) for row in rows).backward()
         torch.optim.SGD(policy.parameters(), 5e-4, maximize=True).step()
@@ -82,8 +83,10 @@ def case(tuning, preferred, tiny_model, tmp_path):
         stored = [job.dataset.row(index) for index in range(len(job.dataset))]
         values = np.zeros(job.corpus.example_numbers, np.float32)
         for row in stored:
+            compared = from_the_fork(collate([row])) if recipe.preference.common_start_cancels else collate([row])
+            kept = np.where(np.isin(np.arange(len(row.labels)), compared.target_index.numpy()), row.labels, -1)
             for extras, ids, labels in zip(
-                row.extras, *(np.split(each, row.lengths[:1]) for each in (row.input_ids, row.labels)), strict=True
+                row.extras, *(np.split(each, row.lengths[:1]) for each in (row.input_ids, kept)), strict=True
             ):
                 places = np.flatnonzero(labels >= 0)
                 values[extras["number"]] = logprob(

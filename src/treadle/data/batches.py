@@ -108,10 +108,25 @@ def collate(rows: Sequence[Row]) -> Batch:
 
 def some_examples(batch: Batch, which: slice) -> Batch:
     """Of a batch on the host, each as a group of its own."""
+    return collate(_examples(batch)[which])
+
+
+def from_the_fork(batch: Batch) -> Batch:
+    """A batch of pairs on the host, without the targets that come before each pair's first difference."""
+    examples = _examples(batch)
+    for first, second in zip(examples[0::2], examples[1::2], strict=True):
+        most = min(first.lengths + second.lengths)
+        is_same = (first.input_ids[:most] == second.input_ids[:most]) & (first.labels[:most] == second.labels[:most])
+        common = int(is_same.cumprod().sum())
+        first.labels[:common] = second.labels[:common] = IGNORE
+    return replace(collate(examples), group_sizes=batch.group_sizes)
+
+
+def _examples(batch: Batch) -> list[Row]:
     labels = np.full(len(batch.input_ids), IGNORE)
     labels[batch.target_index.numpy()] = batch.target_ids.numpy()
     whole = Row("", batch.input_ids.numpy(), labels, batch.position_ids.numpy(), batch.lengths, extras=batch.extras)
-    return collate(list(_groups(whole))[which])
+    return list(_groups(whole))
 
 
 def _groups(row: Row) -> Iterator[Row]:

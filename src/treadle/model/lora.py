@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from treadle.errors import InputError, first_line
 from treadle.model.adapter_files import adapter_loader
 from treadle.model.architecture import text_modules
+from treadle.model.cpu import kernels
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.lora_targets import peft_targets, unadaptable
-from treadle.model.matmul import compute_dtype, product
+from treadle.model.matmul import compute_dtype, product, takes_few_rows_kernel
 from treadle.model.token_rows import read_rows, train_rows
 from treadle.model.transforms import Transform
 from treadle.model.weights import embedding_parameters
@@ -173,18 +174,22 @@ class _AdaptedParameter(lora.ParamWrapper):
 
 class _FusedLinear(lora.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        base, dropout, dtype = self.base_layer, self.lora_dropout[ADAPTER], compute_dtype(x)
+        base = self.base_layer
         if base.weight.requires_grad:  # a head with new tokens; the fused pass gives its weight no gradient
             return super().forward(x)
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+        a, b, scale = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
+        if not self.training and not torch.is_grad_enabled() and takes_few_rows_kernel(x, weight):  # as in sampling
+            return kernels.few_rows_product(x, weight, base.bias, (a, b, scale))
+        dropout, dtype = self.lora_dropout[ADAPTER], compute_dtype(x)
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         result = _Adapted.apply(
             flat,
             dropout(flat) if self.training and isinstance(dropout, nn.Dropout) else None,
             weight.to(dtype),
             None if base.bias is None else base.bias.to(dtype),
-            self.lora_A[ADAPTER].weight.to(dtype),
-            self.lora_B[ADAPTER].weight.to(dtype),
-            self.scaling[ADAPTER],
+            a.to(dtype),
+            b.to(dtype),
+            scale,
         )
         return result.view(*x.shape[:-1], len(weight))

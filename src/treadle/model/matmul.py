@@ -20,14 +20,14 @@ def uses_onednn(x: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [m, k] times the transpose of weight [n, k], for use outside autograd."""
-    if _takes_few_rows_kernel(x, weight):
+    if takes_few_rows_kernel(x, weight):
         return kernels.few_rows_product(x, weight, bias)
     if not uses_onednn(x):
         return nn.functional.linear(x, weight, bias)
     return (_opaque_onednn if torch.compiler.is_compiling() else onednn_product)(x, weight, bias)
 
 
-def _takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
+def takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype is weight.dtype is torch.float32):
         return False
     suits = 0 < x.numel() <= FEW_ROWS * x.shape[-1] and weight.numel() >= SMALL_MATRIX and weight.is_contiguous()
@@ -100,7 +100,7 @@ class _Product(torch.autograd.Function):
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and not ONEDNN:
         return nn.functional.linear(x, weight, bias)
-    if not torch.is_grad_enabled() and _takes_few_rows_kernel(x, weight):
+    if not torch.is_grad_enabled() and takes_few_rows_kernel(x, weight):
         return kernels.few_rows_product(x, weight, bias)
     multiply = _Product.apply if torch.is_grad_enabled() else product
     return multiply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor, nn
 
 from treadle.model.head import ChunkedHead, ChunkLoss, cross_entropy
+from treadle.model.shared_prefix import Repeats
 
 T = TypeVar("T")
 
@@ -37,12 +38,16 @@ class InChunks:
     chunked: ChunkedHead
     hidden: Tensor  # [targets, size]
     targets: Tensor
+    repeats: Repeats | None = None
 
     def cross_entropy(self) -> Tensor:
         return self.summed(cross_entropy(self.targets))[0]
 
     def logprobs(self) -> Tensor:
-        return self.head(self.hidden, partial(self.chunked.logprobs, self.targets))
+        if not self.repeats:
+            return self.head(self.hidden, partial(self.chunked.logprobs, self.targets))
+        hidden, targets = (each.index_select(0, self.repeats.distinct) for each in (self.hidden, self.targets))
+        return self.head(hidden, partial(self.chunked.logprobs, targets)).index_select(0, self.repeats.source)
 
     def at(self, temperature: float) -> "InChunks":
         scale, cap = self.chunked.scale / temperature, self.chunked.softcap and self.chunked.softcap / temperature

@@ -17,11 +17,19 @@ SHORTEST = 4  # tokens; less does not repay the copies
 LEAST_GPU_SAVING = 0.05  # of the tokens, as every key and value is copied
 
 
+class Repeats(NamedTuple):
+    """Targets that are the same token after the same prefix, as where a group's samples begin alike."""
+
+    distinct: Tensor  # the first of each set
+    source: Tensor  # for each of all targets, its place among those
+
+
 class Sharing(NamedTuple):
     shared: Tensor  # [examples], on the host: how many of each one's first tokens another computes
     kept: Tensor  # for each token that is computed, its place among all
     source: Tensor  # for each of all tokens, the computed one that stands for it
     offsets: Tensor  # [examples + 1], among the computed tokens
+    repeats: Repeats | None  # if any targets are shared too
 
 
 def sharing_of(batch: Batch) -> Sharing | None:
@@ -41,5 +49,12 @@ def sharing_of(batch: Batch) -> Sharing | None:
         return None
     is_kept = first == np.arange(len(tokens))
     offsets = np.array([0, *accumulate(batch.lengths - shared)], np.int32)
-    arrays = np.flatnonzero(is_kept), (is_kept.cumsum() - 1)[first], offsets
-    return Sharing(torch.from_numpy(shared), *(to_device(torch.from_numpy(each), device) for each in arrays))
+    kept, source = np.flatnonzero(is_kept), (is_kept.cumsum() - 1)[first]
+    targets = first[host.target_index.numpy()] << 32 | host.target_ids.numpy()
+    _, distinct, places = np.unique(targets, return_index=True, return_inverse=True)
+
+    def moved(values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(values), device)
+
+    repeats = Repeats(moved(distinct), moved(places)) if len(distinct) < len(targets) else None
+    return Sharing(torch.from_numpy(shared), moved(kept), moved(source), moved(offsets), repeats)

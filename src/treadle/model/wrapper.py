@@ -127,7 +127,8 @@ class ModelWithLoss(nn.Module):
         hidden = output.last_hidden_state[0]
         if sharing or len(targets) < len(hidden):
             hidden = hidden.index_select(0, targets)
-        predictions = InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
+        head, repeats = self.model.get_output_embeddings(), sharing.repeats if sharing else None
+        predictions = InChunks(head, self.chunked_head, hidden, batch.target_ids, repeats)
         if not self._has_router:
             return predictions, []
         by_layer = [each.index_select(0, sharing.source) if sharing else each for each in output.router_logits]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from treadle.data.batches import some_examples
+from treadle.data.batches import from_the_fork, some_examples
 from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
 from treadle.recipe.schema import Preference
@@ -19,8 +19,10 @@ from treadle.types import Batch, Loss, Objective, to_device
 TIE = 1e-4  # a smaller margin is rounding, as in the first step, and counts as half right
 
 
-def reply_logprobs(model: nn.Module, batch: Batch) -> Tensor:
-    """L, for each example."""
+def reply_logprobs(model: nn.Module, batch: Batch, settings: Preference) -> Tensor:
+    """L, for each example. Where a pair's common start cancels, the head is spared it."""
+    if settings.common_start_cancels and not batch.is_dummy:
+        batch = from_the_fork(batch.on_host or batch).to(batch.input_ids.device)
     logprobs = model(batch, lambda predictions: {"logprobs": predictions.logprobs()})["logprobs"]
     return torch.stack([each.sum() for each in logprobs.split(batch.target_counts)])
 
@@ -47,7 +49,7 @@ class _OfGroups(Objective):
 
 class Pairwise(_OfGroups):
     def __call__(self, model: nn.Module, batch: Batch) -> Loss:
-        logprobs, settings, beta = reply_logprobs(model, batch), self._settings, self._settings.beta
+        logprobs, settings, beta = reply_logprobs(model, batch, self._settings), self._settings, self._settings.beta
         if batch.is_dummy:  # it still needs its backward pass, to keep this rank in step with the others
             return self._summed(logprobs[:0], logprobs[:0])
         counts = _on(batch, batch.target_counts)
@@ -73,17 +75,17 @@ class Kto(_OfGroups):
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for batch in batches:
                 mismatched = (batch if batch.is_dummy else some_examples(batch, slice(1, None, 2))).to(device)
-                logprobs = reply_logprobs(model, mismatched)
+                logprobs = reply_logprobs(model, mismatched, self._settings)
                 total += 0 if batch.is_dummy else self._ratios(logprobs, mismatched).sum()
         ratios, count = ranks.sum([float(total), sum(map(self.denominator, batches))], DATA)
         self._baseline = max(0.0, ratios / max(1, count))
 
     def __call__(self, model: nn.Module, batch: Batch) -> Loss:
         if batch.is_dummy:
-            return self._summed(*[reply_logprobs(model, batch)[:0]] * 2)
+            return self._summed(*[reply_logprobs(model, batch, self._settings)[:0]] * 2)
         settings, own = self._settings, some_examples(batch.on_host or batch, slice(0, None, 2))
         own, is_good = own.to(batch.input_ids.device), [each["label"] for each in own.extras]
-        logprobs = reply_logprobs(model, own)
+        logprobs = reply_logprobs(model, own, settings)
         margins = settings.beta * (self._ratios(logprobs, own) - self._baseline)
         margins = margins * _on(batch, [1 if good else -1 for good in is_good])
         weights = _on(batch, [settings.desirable_weight if good else settings.undesirable_weight for good in is_good])

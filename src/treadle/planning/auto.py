@@ -134,7 +134,9 @@ class Plan:
             return 1
         tokens = min(self.most_tokens or MOST_TOKENS[self.machine.device], self._tokens_that_fit())
         if self.machine.device == "cpu":
-            tokens = min(tokens, max(512, CPU_ACTIVATION_BYTES // self._memory.token_bytes()))
+            # Groups fill a micro-batch less well, and what they share is not multiplied.
+            room = CPU_ACTIVATION_BYTES * (2 if self.recipe.preference or self.recipe.rl else 1)
+            tokens = min(tokens, max(512, room // self._memory.token_bytes()))
         tokens = max(1, tokens // 128 * 128)
         if self.machine.device == "cuda" and self.workload.step_rows:
             # They are of even size, and a step of fewer rows must not make a larger one than was planned.

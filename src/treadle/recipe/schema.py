@@ -224,6 +224,11 @@ class Preference(Section):
         return self.loss in ("dpo", "ipo", "kto")
 
     @property
+    def common_start_cancels(self) -> bool:
+        """Whether the loss is the same without the tokens with which both replies begin."""
+        return self.loss == "dpo" and not self.likelihood_weight
+
+    @property
     def wanted_margin(self) -> float:
         return (0.5 if self.loss == "simpo" else 0.0) if self.margin is None else self.margin
 

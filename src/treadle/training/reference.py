@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
@@ -17,6 +18,7 @@ from treadle.checkpoint.run_folder import RunFolder
 from treadle.data.batches import Batcher
 from treadle.distributed.ranks import Ranks
 from treadle.errors import TreadleError
+from treadle.evaluation.held_out import MICRO_BATCH_TOKENS
 from treadle.files import digest, replacing, writing
 from treadle.inference.generation import Generator
 from treadle.inference.saved import Saved
@@ -41,7 +43,10 @@ class Reference:
     def __init__(self, job: Job, plan: Plan, folder: RunFolder, step: int, ranks: Ranks) -> None:
         """`step` is the last that is already taken."""
         self._job, self._plan, self._file, self._step, self._ranks = job, plan, folder.reference, step, ranks
+        assert plan.recipe.preference
+        self._settings = plan.recipe.preference
         settings = [attrgetter(key)(plan.recipe) for key in DECIDING_KEYS]
+        settings += ["from the fork"] if self._settings.common_start_cancels else []
         key = digest(job.fingerprints, job.corpus.are_pairs, settings)
         self._facts = {"format_version": str(FORMAT_VERSION), "key": key}
         self.values = ranks.on_main(self._stored)  # by example number; NaN where it is not known
@@ -66,6 +71,8 @@ class Reference:
         if not (total := sum(1 for _ in self._missing())):
             return
         log.info("Computing the reference's log-probabilities of %s rows.", f"{total:,}")
+        if device.type == "cpu" and batcher.micro_tokens > 1:  # its budget is for activations, and none are kept
+            batcher = replace(batcher, micro_tokens=max(batcher.micro_tokens, MICRO_BATCH_TOKENS["cpu"]))
         missing, size, was_training = self._missing(), ROWS_AT_ONCE * batcher.data_size, model.training
         model.eval()
         with (
@@ -76,7 +83,7 @@ class Reference:
             while rows := list(islice(missing, size)):
                 found: dict[int, float] = {}
                 for batch in batcher.divide(rows[batcher.data_rank :: batcher.data_size]):
-                    logprobs = reply_logprobs(model, batch.to(device)).tolist()
+                    logprobs = reply_logprobs(model, batch.to(device), self._settings).tolist()
                     found |= (
                         {} if batch.is_dummy else {e["number"]: v for e, v in zip(batch.extras, logprobs, strict=True)}
                     )

@@ -160,13 +160,21 @@ def cached_attention(
     return out
 
 
-def few_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [..., k] times the transpose of weight [n, k], in fp32. It is called hundreds of times for each token, so it
-    spares itself the structures of `_call`."""
+def few_rows_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: tuple[Tensor, Tensor, float] | None = None
+) -> Tensor:
+    """x [..., k] times the transpose of weight [n, k], in fp32, plus the term of `lora`'s A, B and scale. It is called
+    hundreds of times for each token, so it spares itself the structures of `_call`."""
     x, (outputs, inputs) = x.contiguous(), weight.shape
     assert x.shape[-1] == inputs and weight.is_contiguous() and x.dtype is weight.dtype is torch.float32
     out = x.new_empty((*x.shape[:-1], outputs))
-    arguments = struct.pack("6q", x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // inputs, inputs, outputs)
+    adapter: tuple = 0, 0, 0, 0
+    if lora:
+        down, up, rank = lora[0].contiguous(), lora[1].contiguous(), lora[0].shape[0]
+        assert down.shape[1] == inputs and up.shape == (outputs, rank) and down.dtype is up.dtype is torch.float32
+        adapter = down.data_ptr(), up.data_ptr(), rank, lora[2]
+    sizes = x.numel() // inputs, inputs, outputs
+    arguments = struct.pack("9qf", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *sizes, *adapter)
     library().few_rows_product(arguments, torch.get_num_threads())  # type: ignore[union-attr]
     return out if bias is None else out.add_(bias)
 
