@@ -19,7 +19,8 @@ HERE = Path(__file__).resolve().parent
 # These run side by side: they mostly compile on the host, and need little of the GPU. All others have it alone.
 TOGETHER = ["doctor", "tests", "models"]
 RACES = ["pretraining", "lora"]
-STAGES = [*TOGETHER, *RACES, "sampling", "profile", "memory"]
+POST_TRAINING = ["dpo", "grpo"]
+STAGES = [*TOGETHER, *RACES, "sampling", *POST_TRAINING, "profile", "memory"]
 # They only share out the budget. Those for CUDA are estimates for an H100 with 16 cores, and not measurements.
 EXPECTED_SECONDS = {
     "cuda": {
@@ -29,6 +30,8 @@ EXPECTED_SECONDS = {
         "pretraining": 120,
         "lora": 145,
         "sampling": 50,
+        "dpo": 50,
+        "grpo": 70,
         "profile": 20,
         "memory": 85,
     },
@@ -39,6 +42,8 @@ EXPECTED_SECONDS = {
         "pretraining": 50,
         "lora": 50,
         "sampling": 25,
+        "dpo": 25,
+        "grpo": 25,
         "profile": 10,
         "memory": 50,
     },
@@ -100,6 +105,7 @@ def make_rounds(names, device, cores, scratch):
         script("models", "gpu_models.py"),
         *(script(race, "gpu_race.py", race) for race in RACES),
         script("sampling", "gpu_sampling.py"),
+        *(script(method, "gpu_post_training.py", method) for method in POST_TRAINING),
         script("profile", "gpu_profile.py"),
         script("memory", "gpu_memory.py"),
     ]
@@ -112,7 +118,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"some of {', '.join(STAGES)}; default: all")
     parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
-    parser.add_argument("--budget", type=float, default=480, help="seconds for all the stages")
+    parser.add_argument("--budget", type=float, default=560, help="seconds for all the stages")
     parser.add_argument("--results", type=Path, default="gpu-results.md")
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in STAGES]:

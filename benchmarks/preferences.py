@@ -53,7 +53,7 @@ def race(count, peers, scratch):
     from treadle.hardware import has_bf16
 
     settings = {"model": MODEL, "data": write_pairs(scratch / "race.jsonl", count), "pairs_per_step": PAIRS_IN_A_STEP}
-    settings |= {"bf16": has_bf16(torch.device("cpu"))}
+    settings |= {"bf16": has_bf16(torch.device("cpu")), "device": "cpu"}
     python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "dpo_with_treadle.py", settings)
     others = [Side(name, "dpo_with_trl.py", settings | more, python) for name, more in peers.items()]

@@ -253,3 +253,10 @@ def run_command(words, variables):
     with mock.patch.dict(os.environ, variables), pytest.raises(SystemExit) as exit:
         _main(words)
     return exit.value.code
+
+
+def rollouts(output, step=None):
+    files = sorted((Path(output) / "rollouts").glob("*.jsonl"))
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    assert rows
+    return [row for row in rows if step in (None, row["step"])]

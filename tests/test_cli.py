@@ -28,6 +28,7 @@ def test_recipes(cli, tmp_path):
         "dpo",
         "finetune",
         "gpt-300m",
+        "grpo",
         "lora-megatron",
         "lora-pretokenized",
         "pretrain",

@@ -131,6 +131,33 @@ def test_preferences(loss, precision, tolerance, finetuning, pairs, tiny_model, 
     assert_same_run(*runs, tolerance)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_rl(precision, finetuning, tiny_model, tmp_path):
+    """In bf16 rounding changes some samples, so there it must only learn."""
+
+    def odd(completion_ids):
+        return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
+
+    def train(changes):
+        common = {"model.path": tiny_model("mistral"), "rl.max_tokens": 5, "rl.kl": 0.001, "rl.temperature": 0.9}
+        return treadle.train(helpers.recipe("grpo", finetuning, common | changes), rewards=odd).output
+
+    on_gpu = {"train.device": DEVICE, "train.precision": precision, "output": tmp_path / "gpu"}
+    if precision == "fp32":
+        assert_same_run(train(on_gpu), train({}), 1e-3)
+    else:
+        output = train(on_gpu | {"train.steps": 25, "rl.group_size": 32, "optim.lr": 0.02})
+        first, last = helpers.column(output, "reward", "valid")
+        assert last > first + 0.1
+
+
+def test_on_policy_distillation(finetune, tiny_model, tmp_path):
+    common = {"distill": {"teacher": tiny_model("qwen2"), "on_policy": True, "max_tokens": 5}}
+    assert_same_run(
+        finetune(common | {"train.device": DEVICE, "output": tmp_path / "gpu"}).output, finetune(common).output, 1e-3
+    )
+
+
 def test_qlora(finetune, tmp_path):
     pytest.importorskip("bitsandbytes", reason="`make gpu-wheels` can leave it out")
     model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)

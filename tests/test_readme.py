@@ -18,15 +18,20 @@ def test_the_readmes_commands(cli, tiny_model, text, pairs, tmp_path, monkeypatc
     helpers.write_jsonl(Path("held-out.jsonl"), pairs[40:])
     preferred = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
     helpers.write_jsonl(Path("pairs.jsonl"), preferred)
-    readme = (ROOT / "README.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
+    readme = (ROOT / "README.md").read_text()
+    readme = re.sub(r"HuggingFaceTB/[\w-]+", str(tiny_model()), readme)
     commands = [shlex.split(line) for line in re.findall(r"^treadle (.*)", readme, re.MULTILINE)]
     for words in commands:
-        steps = {"pretrain": 2, "finetune": 2, "dpo": 2, "ternarize": 2, "train": 3}.get(words[0])
+        steps = {"pretrain": 2, "finetune": 2, "dpo": 2, "grpo": 2, "ternarize": 2, "train": 3}.get(words[0])
+        words += ["rl.max_tokens=4"] * (words[0] == "grpo")
         code, out, err = cli(*words, *[f"train.steps={steps}", "log.sample_tokens=4"] * bool(steps))
         assert code == 0, (words, err)
         assert words[0] != "finetune" or re.search(r"final_number: [\d.]+ ± [\d.]+ before training, and [\d.]+ ±", out)
     assert len(commands) >= 12 and helpers.metrics("runs/math")[-1]["step"] == 3
-    assert all(Path(name).is_file() for name in ("math-merged/README.md", "plays.gguf", "runs/plays/comparison.html"))
+    assert all(
+        Path(name).is_file()
+        for name in ("math-merged/README.md", "plays.gguf", "tuned.gguf", "runs/plays/comparison.html")
+    )
 
 
 def test_links_between_the_docs_lead_somewhere():

@@ -1,22 +1,38 @@
-"""An epoch of `treadle dpo`, timed from the start of the reference's pass to the end of the last step."""
+"""An epoch of `treadle dpo`, timed from the start of the reference's pass to the end of the last step.
 
+With `by_step`, each step is timed, and reports its share of that pass.
+"""
+
+import time
 from pathlib import Path
 
-from turns import SETTINGS, finish_step
+from turns import SETTINGS, finish_step, wait_for_start
 
 import treadle
 from treadle.training.reference import Reference
 
-pairs, compute = Path(SETTINGS["data"]).read_text().count("\n"), Reference.compute
-Reference.compute = lambda *arguments: finish_step(0, 0) or compute(*arguments)
+pairs, in_a_step = Path(SETTINGS["data"]).read_text().count("\n"), SETTINGS["pairs_per_step"]
+reference = {}
 
 
-def report_at_the_end(run):
-    if run.step * SETTINGS["pairs_per_step"] >= pairs:
+def timed(*arguments, compute=Reference.compute):
+    if not SETTINGS.get("by_step"):
+        finish_step(0, 0)
+    started = time.perf_counter()
+    compute(*arguments)
+    reference["reference_seconds"] = (time.perf_counter() - started) * in_a_step / pairs
+
+
+def report(run):
+    if SETTINGS.get("by_step"):
+        finish_step(in_a_step, run.metrics["loss"], **reference)
+    elif run.step * in_a_step >= pairs:
         finish_step(pairs, run.metrics["loss"])
 
 
+Reference.compute = timed
 settings = {"model.path": SETTINGS["model"], "data.train": SETTINGS["data"], "output": SETTINGS["output"]}
-settings |= {"data.split": [1, 0, 0], "data.shuffle": False, "train.global_batch": SETTINGS["pairs_per_step"]}
-settings |= {"optim.lr": 5e-5, "optim.schedule": "constant", "optim.warmup_steps": 0, "train.device": "cpu"}
-treadle.train(treadle.Recipe.load("dpo", settings), hooks=report_at_the_end)
+settings |= {"data.split": [1, 0, 0], "data.shuffle": False, "train.global_batch": in_a_step}
+settings |= {"optim.lr": 5e-5, "optim.schedule": "constant", "optim.warmup_steps": 0}
+wait_for_start()
+treadle.train(treadle.Recipe.load("dpo", settings | {"train.device": SETTINGS["device"]}), hooks=report)

@@ -164,6 +164,30 @@ def test_preferences(loss, settings, options, trace, record_property):
     assert (step["syncs"], step["fp32_flops"]) == (1 + (loss == "kto"), 0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (PATHS["regions"] | {"rl.temperature": 0.7}, {"gib": 24}),
+        (PATHS["blocks"] | {"rl.kl": 0.1}, {"gib": 24, "build": True}),
+        (METHODS["full"] | PATHS["regions"] | {"rl.kl": 0.1, "parallel.backend": "fsdp"}, {"ranks": 8}),
+        (METHODS["full"] | PATHS["regions"] | {"ternary.schedule": "constant", "distill.on_policy": True}, {}),
+    ],
+    ids=str,
+)
+def test_runs_on_their_own_replies(settings, options, trace, record_property, tmp_path):
+    """A step waits for the device once for each pass of the sampler and once at its end, and with KL to move weights."""
+    (tmp_path / "mine.py").write_text("turns = lambda prompts: [number % 2 for number in range(len(prompts))]")
+    is_rl = "distill.on_policy" not in settings
+    own = {"rl.rewards": f"{tmp_path}/mine.py:turns", "rl.max_tokens": 4} if is_rl else {"distill.max_tokens": 4}
+    result = trace("llama-1b", settings | own, ragged=True, steps=3, **options)
+    planned, step = sum(result["planned"].values()) - result["planned"]["runtime"], result["steps"][-1]
+    record_property("planned and traced", (planned, result["peak"]))
+    assert result["peak"] <= planned and "ran out of memory" not in result["log"] and "self-check" not in result["log"]
+    assert step["fp32_flops"] == 0 and step["half_flops"] > 0 and step["graphs"] == result["steps"][-2]["graphs"]
+    assert {each["syncs"] for each in result["passes"]} == {1}
+    assert "rl.kl" in settings or step["syncs"] == 1 + step["passes"]
+
+
 def test_rows_of_untrained_tokens(trace, record_property):
     result = trace("llama-8b", PATHS["regions"] | {"lora.train_tokens": "<|im_end|>"}, gib=40)
     assert_planned(result, record_property)

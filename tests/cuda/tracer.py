@@ -76,7 +76,7 @@ def twins(size):
             dist.destroy_process_group()
 
 
-def write_inputs(folder, config, ragged, tokens, of_pairs):
+def write_inputs(folder, config, ragged, tokens, settings):
     AutoConfig.for_model(**config).save_pretrained(folder / "model")
     helpers.make_tokenizer().save_pretrained(folder / "model")
     (folder / "model/model.safetensors").touch()
@@ -84,7 +84,9 @@ def write_inputs(folder, config, ragged, tokens, of_pairs):
         (folder / "data.txt").write_text("布" * tokens)
         return folder / "data.txt"
     rows = [{"question": str(number), "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
-    if of_pairs:
+    if "rl.rewards" in settings or "distill.on_policy" in settings:
+        rows = [{"prompt": row["question"] + row["answer"]} for row in rows]
+    if "preference.loss" in settings:
         rows = [
             {"prompt": row["question"] + row["answer"], "chosen": row["answer"], "rejected": "a" + row["answer"]}
             for row in rows
@@ -120,10 +122,11 @@ def trace(
         return tokens
 
     def counting(*arguments, steps_of=driver.train_steps, **options):
-        before = list(COUNTS)
+        before, passes = list(COUNTS), len(found["passes"])
         for number, step in enumerate(steps_of(*arguments, **options), 1):
             found["steps"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
             found["steps"][-1]["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            found["steps"][-1]["passes"], passes = len(found["passes"]) - passes, len(found["passes"])
             if number == steps:
                 raise Traced
             yield step
@@ -162,7 +165,7 @@ def trace(
         config,
         ragged,
         3 * settings["data.seq_len"] * settings["train.global_batch"],
-        "preference.loss" in settings,
+        settings,
     )
     common = {"model.path": folder / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
     common |= {"lora.train_tokens": []} if settings.get("lora", True) else {}  # these models have no stop token

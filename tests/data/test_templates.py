@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerFast
 import treadle
 from tests import helpers
 from treadle.data.corpus import Corpus
-from treadle.recipe.schema import Data
+from treadle.data.prompts import Prompter
+from treadle.recipe.schema import Data, Preference
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -109,6 +110,25 @@ def reference(tokenizer, row, **options):
         if all(part in text for part in wanted) and "{'item'" not in text:
             return result
     return None
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_pairs_and_prompts(name, tmp_path):
+    """Each side of a pair is the chat that it spells, with its last reply alone as targets."""
+    tokenizer, before = tokenizer_for(name), chat("Say red.", "red.", "Again!")
+    sides = {"chosen": "Red again.", "rejected": "Blue."}
+    data = Data(train=helpers.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": before} | sides]), split=(1, 0, 0))
+    row = Corpus(data, tokenizer, 10**6, 10**6, preference=Preference()).training_rows(False)[0].row(0)
+    for reply, part in zip(sides.values(), (slice(row.lengths[0]), slice(row.lengths[0], None)), strict=True):
+        whole = {"messages": [*before, {"role": "assistant", "content": reply}]}
+        ids, mask = encoded(tokenizer, whole, tmp_path)
+        assert row.input_ids[part].tolist() == ids == reference(tokenizer, whole)["input_ids"]
+        assert (
+            tokenizer.decode([token for token in row.labels[part] if token >= 0]) == targets(tokenizer, ids, mask)[-1]
+        )
+    data = Data(train=helpers.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": before}]))
+    store = Corpus(data, tokenizer, 10**6, 10**6, prompter=Prompter(tokenizer, 10**6, True)).sources[0].store
+    assert store.tokens.tolist() == reference(tokenizer, {"messages": before}, add_generation_prompt=True)["input_ids"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -274,3 +274,8 @@ def test_the_product_of_few_rows(shape):
     product = kernels.few_rows_product(x, weight)
     torch.testing.assert_close(product, (x.double() @ weight.double().T).float(), atol=2e-4, rtol=0)
     assert kernels.few_rows_product(x[-1:], weight).equal(product[-1:])
+    for rank in (1, 6, 16):
+        down, up, bias = torch.randn(rank, inputs) / 9, torch.randn(outputs, rank), torch.randn(outputs)
+        expected = x.double() @ (weight + 0.5 * up @ down).double().T + bias
+        adapted = kernels.few_rows_product(x, weight, bias, (down, up, 0.5))
+        torch.testing.assert_close(adapted, expected.float(), atol=3e-4, rtol=0)

@@ -43,6 +43,12 @@ def test_the_same_curve_anywhere(changes, layouts, tune, tuning, jobs, tmp_path)
         assert column(output, "accuracy", None) == pytest.approx(column(expected, "accuracy", None))
 
 
+def test_a_rank_without_a_pair_keeps_step_off_the_fast_path(tune, tuning, tiny_model, jobs, tmp_path):
+    changes = FAST | {"model.path": tiny_model("bloom"), "train.steps": 2}
+    recipe = helpers.recipe("dpo", tuning, changes | {"parallel.backend": "fsdp", "output": tmp_path / "fsdp"})
+    helpers.assert_same_run(jobs[2].train(recipe).output, tune(changes).output, 1e-4)
+
+
 @pytest.mark.parametrize("loss", ["dpo", "kto"])
 def test_it_resumes_bit_for_bit_after_a_kill(loss, cli, tuning, tmp_path):
     settings = tuning | FAST | {"preference.loss": loss, "train.steps": 16, "checkpoint.every": 2, "eval.every": 8}

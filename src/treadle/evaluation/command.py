@@ -106,8 +106,7 @@ def _loss(generator: Generator, recipe: Recipe, located: Sources, seq_len: int) 
     corpus.report()
     sources, wrapped = corpus.held_out("valid", pack=True), generator.served.wrapped
     hardware.tune_allocator(device)
-    asked = recipe.eval.micro_batch or recipe.train.micro_batch
-    micro_rows = None if asked == "auto" or not wrapped.packed else asked
+    micro_rows = generator.micro_batch if wrapped.packed else None
     batcher = Batcher(ROWS_AT_ONCE, micro_rows, MICRO_BATCH_TOKENS[device.type] if wrapped.packed else 1, Ranks())
     batches = {name: batcher.first_rows(rows, len(rows)) for name, rows in sources.items()}
     result = score(wrapped, NextToken(saved.config), batches, token_bytes(saved.tokenizer), device, Ranks())

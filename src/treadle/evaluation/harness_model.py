@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
 from treadle.data.batches import collate
+from treadle.data.packing import in_order
 from treadle.errors import InputError
 from treadle.evaluation.held_out import MICRO_BATCH_TOKENS
 from treadle.files import seed_for
@@ -89,13 +90,11 @@ class HarnessModel(TemplateLM):
 
     def _micro_batches(self, inputs: list[Input]) -> Iterator[list[Input]]:
         served = self._generator.served
-        most, start, tokens = MICRO_BATCH_TOKENS[served.device.type] if served.wrapped.packed else 1, 0, 0
-        for number, each in enumerate(inputs):
-            if tokens and tokens + len(each) > most:
-                yield inputs[start:number]
-                start, tokens = number, 0
-            tokens += len(each)
-        yield from [inputs[start:]] if inputs else []
+        numbers = in_order(np.array(list(map(len, inputs))), MICRO_BATCH_TOKENS[served.device.type])
+        if rows := self._generator.micro_batch if served.wrapped.packed else 1:
+            numbers = np.arange(len(inputs)) // rows
+        for _, members in groupby(range(len(inputs)), numbers.__getitem__):
+            yield [inputs[number] for number in members]
 
     def _scored(self, by_input: dict[Input, list[tuple[int, list[int]]]]) -> Iterator[tuple[int, tuple[float, bool]]]:
         served, rows, picks = self._generator.served, [], []

@@ -62,6 +62,7 @@ class Generator:
         )
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks else 0
         train = settings.train
+        self.micro_batch = settings.eval.micro_batch or (None if train.micro_batch == "auto" else train.micro_batch)
         self.device, self.dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
 
     def generate(
@@ -123,13 +124,12 @@ class Generator:
 
     @cached_property
     def sampler(self) -> Sampler:
-        saved, wrapped, settings = self.saved, self.served.wrapped, self._settings
+        saved, wrapped = self.saved, self.served.wrapped
         cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
         closers = self.prompter.template.stop_tokens if self.is_chat else []
-        batch = settings.eval.micro_batch or (
-            None if settings.train.micro_batch == "auto" else settings.train.micro_batch
+        return Sampler(
+            self.served, self.prompter, stop_ids(wrapped.model, saved.tokenizer, closers), cached, self.micro_batch
         )
-        return Sampler(self.served, self.prompter, stop_ids(wrapped.model, saved.tokenizer, closers), cached, batch)
 
 
 def fresh_seed(source: torch.Generator | None = None) -> int:

@@ -4,6 +4,7 @@ With L a reply's log-probability and n its tokens, r is L less the reference's.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ def reply_logprobs(model: nn.Module, batch: Batch, settings: Preference) -> Tens
     """L, for each example. Where a pair's common start cancels, the head is spared it."""
     if settings.common_start_cancels and not batch.is_dummy:
         batch = from_the_fork(batch.on_host or batch).to(batch.input_ids.device)
+    if batch.is_dummy and settings.loss != "kto":  # off the fast path, sharded weights are gathered for each example
+        batch = replace(batch, lengths=(1, sum(batch.lengths) - 1), target_counts=(0, 0))
     logprobs = model(batch, lambda predictions: {"logprobs": predictions.logprobs()})["logprobs"]
     return torch.stack([each.sum() for each in logprobs.split(batch.target_counts)])
 
