@@ -38,7 +38,8 @@ def main(device, scratch, method):
     ]
     rows = "pairs, the reference's pass included" if method == "dpo" else "prompts with 8 samples each"
     print(
-        f"{work.architecture}: {STEPS} timed steps of {ROWS[method]} {rows}. Prompts and replies have about {tokens} tokens.\n"
+        f"{work.architecture}: {STEPS} timed steps of {ROWS[method]} {rows}. "
+        f"Prompts and replies have about {tokens} tokens.\n"
     )
     print_table(["Trainer", "Seconds a step", "Peak GiB"], [])
     for side in in_turn([ours, *peers], STEPS):

@@ -62,7 +62,7 @@ def figures(side):
 
 def verdict(ours, best):
     memory = ours.memory / best.memory
-    return f"\ntreadle takes {lead(ours, best):.2f} times the steps a second of {best.name}, in {memory:.2f} of its memory."
+    return f"\ntreadle takes {lead(ours, best):.2f} times the steps of {best.name}, in {memory:.2f} of its memory."
 
 
 def steps_beside_trl(reward, steps, peers, scratch):

@@ -175,7 +175,7 @@ def test_preferences(loss, settings, options, trace, record_property):
     ids=str,
 )
 def test_runs_on_their_own_replies(settings, options, trace, record_property, tmp_path):
-    """A step waits for the device once for each pass of the sampler and once at its end, and with KL to move weights."""
+    """A step waits for the device in each pass of the sampler and at its end, and with KL to move weights."""
     (tmp_path / "mine.py").write_text("turns = lambda prompts: [number % 2 for number in range(len(prompts))]")
     is_rl = "distill.on_policy" not in settings
     own = {"rl.rewards": f"{tmp_path}/mine.py:turns", "rl.max_tokens": 4} if is_rl else {"distill.max_tokens": 4}

@@ -71,7 +71,7 @@ def test_a_hang_is_ended_through_a_bare_except(grpo):
         return [0] * len(completions)
 
     changes = {"rl.rewards": [], "rl.reward_seconds": 0.1, "rl.group_size": 2, "eval.at_start": False}
-    with pytest.raises(treadle.TreadleError, match="stubborn .* gave no result"):
+    with pytest.raises(treadle.TreadleError, match=r"stubborn .* gave no result"):
         grpo(changes, rewards=stubborn)
 
 
