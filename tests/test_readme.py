@@ -26,7 +26,9 @@ def test_the_readmes_commands(cli, tiny_model, text, pairs, tmp_path, monkeypatc
         words += ["rl.max_tokens=4"] * (words[0] == "grpo")
         code, out, err = cli(*words, *[f"train.steps={steps}", "log.sample_tokens=4"] * bool(steps))
         assert code == 0, (words, err)
-        assert words[0] != "finetune" or re.search(r"final_number: [\d.]+ ± [\d.]+ before training, and [\d.]+ ±", out)
+        assert "eval.metrics=final_number" not in words or re.search(
+            r"final_number: [\d.]+ ± [\d.]+ before training, and [\d.]+ ±", out
+        )
     assert len(commands) >= 12 and helpers.metrics("runs/math")[-1]["step"] == 3
     assert all(
         Path(name).is_file()

@@ -146,7 +146,8 @@ def test_against_trls_trainers(model, advantage, temperature, kl, rl_step, tmp_p
         found.policy, lambda completion_ids, question, **_: reward(completion_ids, question), config(**options), **data
     )
     trainer.generated = (lambda ids: ids) if advantage == "rloo" else (lambda ids: (ids, None, None))
-    trainer.ref_model = found.reference if kl else None
+    if kl:  # SDPA would leave out the soft cap
+        trainer.ref_model.set_attn_implementation("eager")
     (assert_same_gradient if advantage == "rloo" else assert_same)(found, trls_loss(trainer, found))
 
 
