@@ -7,9 +7,10 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from treadle.errors import TreadleError
 from treadle.user_code import UserFunction
 
 SIGNAL = signal.SIGVTALRM  # not SIGALRM, with which answer checkers such as math-verify time themselves
@@ -34,19 +35,23 @@ def started(user: UserFunction, keywords: dict[str, Any], seconds: float | None)
             raise _overdue(user, seconds) from None
         finally:
             future.cancel()
-        return user.guarded(outcome.result)
+        return user.guarded(outcome)
 
     return wait
 
 
-async def _outcome(awaitable: Awaitable) -> asyncio.Future:
-    """With its error as a value: a SystemExit would end the loop, and its own TimeoutError would pass for ours."""
-    outcome = asyncio.get_running_loop().create_future()
+async def _outcome(awaitable: Awaitable) -> Callable[[], Any]:
+    """What returns its result or raises its error. In the loop, a SystemExit would end that, and its own TimeoutError
+    or CancelledError would pass for ours."""
     try:
-        outcome.set_result(await awaitable)
-    except (Exception, SystemExit) as error:
-        outcome.set_exception(error)
-    return outcome
+        result = await awaitable
+    except BaseException as error:
+        return partial(_raise, error)
+    return lambda: result
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 @cache
@@ -81,8 +86,10 @@ def _time_limit(user: UserFunction, seconds: float | None) -> Iterator[None]:
             yield
         finally:
             done.set()
-    except _Overdue:
+    except (_Overdue, TreadleError):
         done.set()
+        if not expired.is_set():
+            raise
     finally:
         watcher.join()
         signal.signal(SIGNAL, before)

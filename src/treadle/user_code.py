@@ -1,14 +1,15 @@
 """Users' own functions: loading one that a recipe names, and reporting its failure by file and line."""
 
 import inspect
-import runpy
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from treadle.errors import InputError, TreadleError, is_out_of_memory
@@ -40,8 +41,8 @@ class UserFunction:
     def guarded(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
-        except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
+        except BaseException as error:  # SystemExit and asyncio's CancelledError too
+            if is_out_of_memory(error) or isinstance(error, KeyboardInterrupt):
                 raise
             raise TreadleError(f"The {self.role} {name_of(self.function)} failed:\n{_where(error)}") from error
 
@@ -81,23 +82,35 @@ def loader() -> Iterator[Callable[[str, str], Any]]:
                 f"or set {key}=FILE.py:{name}."
             )
         if file not in files:
-            files[file] = {}
+            module = ModuleType(_module_name(Path(file)))
+            module.__file__, files[file] = file, vars(module)
+            sys.modules[module.__name__] = module  # where pickle looks, as for a pool of processes
             sys.path.append(str(Path(file).parent))
             try:
-                files[file] = runpy.run_path(file)
+                exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
             except (Exception, SystemExit) as error:
                 raise InputError(f"{key}: {file} failed as it was loaded:\n{_where(error)}") from error
         if name not in files[file]:
-            known = [each for each, value in files[file].items() if getattr(value, "__module__", "") == "<run_path>"]
+            own = files[file]["__name__"]
+            known = [each for each, value in files[file].items() if getattr(value, "__module__", "") == own]
             raise InputError(f"{key}: {file} has no {name}. It defines: {', '.join(known) or 'no function'}.")
         return files[file][name]
 
     try:
         yield load
     finally:
-        for file in files:
+        for file, names in files.items():
+            sys.modules.pop(names["__name__"], None)
             with suppress(ValueError):
                 sys.path.remove(str(Path(file).parent))
+
+
+def _module_name(file: Path) -> str:
+    """Its own, by which a spawned process can import it, unless another module has that."""
+    name = file.stem
+    found = PathFinder.find_spec(name) if name.isidentifier() else None
+    is_others = name in sys.modules or name in sys.stdlib_module_names or (found and found.origin != str(file))
+    return name if name.isidentifier() and not is_others else f"treadle_file_{abs(hash(file))}"
 
 
 def _where(error: BaseException) -> str:
@@ -105,7 +118,6 @@ def _where(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     ours = (
         str(Path(__file__).parent) + "/",
-        "<frozen runpy>",
         *(f"{sysconfig.get_path('stdlib')}/{package}/" for package in ("asyncio", "concurrent")),
     )
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]

@@ -92,7 +92,10 @@ def assert_same_gradient(found, loss):
         assert (mine - theirs).norm() <= 1e-4 * theirs.norm() + floor
 
 
-@pytest.mark.parametrize(("model", "advantage", "temperature", "kl"), [*CASES, ("qwen3_5_text", "rloo", 1.3, 0.3)])
+@pytest.mark.parametrize(
+    ("model", "advantage", "temperature", "kl"),
+    [*CASES, ("qwen3_5_text", "rloo", 1.3, 0.3), ("mixtral", "grpo", 1.0, 0.0)],
+)
 def test_against_a_plain_reference(model, advantage, temperature, kl, rl_step):
     found, total, divergence = rl_step(model, advantage, temperature, kl), 0, 0
     for number, sample in enumerate(found.samples):

@@ -16,6 +16,7 @@ FAULTS = {
     "raise ValueError('a cause')": "ValueError: a cause",
     "raise SystemExit": "SystemExit",
     "scores[0] = float('nan')": "gave nan",
+    "raise asyncio.CancelledError": "CancelledError",
     "scores.pop()": "a number or None for each reply",
     "{sleep}(60)": "gave no result in 1 s",
 }
@@ -111,6 +112,47 @@ def test_functions_written_for_trl_run_unchanged(grpo, tmp_path):
     for row in samples:
         assert row["scores"]["reward"] == 1 + 0.5 * (row["group"] == 1) - 0.5 * (row["logged"]["length"] == 5)
     assert "<b>wool" not in (page := (output / "report.html").read_text()) and "&lt;b&gt;wool" in page
+
+
+def test_a_rewards_file_can_use_a_pool_of_processes(grpo, tmp_path):
+    (tmp_path / "pooled.py").write_text(
+        "from concurrent.futures import ProcessPoolExecutor\n"
+        "def size(ids): return len(ids)\n"
+        "def sizes(completion_ids, log_metric, trainer_state):\n"
+        "    log_metric('share', trainer_state.global_step / trainer_state.max_steps)\n"
+        "    with ProcessPoolExecutor(1) as pool: return list(pool.map(size, completion_ids))"
+    )
+    changes = {"rl.rewards": [], "train.steps": 1, "eval.metrics": f"{tmp_path}/pooled.py:sizes", "eval.max_tokens": 2}
+    output = grpo(changes, rewards=["contains", f"{tmp_path}/pooled.py:sizes"]).output
+    assert column(output, "sizes") == column(output, "reply_tokens") and column(output, "greedy_sizes", "valid") == [
+        2,
+        2,
+    ]
+
+
+QUESTION = [{"role": "system", "content": "the loom"}, {"role": "user", "content": "wool?"}]
+TEMPLATED = "<|im_start|>user\nwool?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "is_listed"),
+    [
+        ({"question": "red?", "prompt": QUESTION}, "<|im_start|>system\nthe loom<|im_end|>\n" + TEMPLATED, True),
+        ({"prompt": "wool?", "messages": [*QUESTION, {"role": "assistant", "content": "5"}]}, TEMPLATED, False),
+        ({"prompt": "wool?", "completion": "5", "text": "red"}, TEMPLATED, False),
+        ({"prompt": TEMPLATED + "the"}, TEMPLATED + "the", False),
+    ],
+)
+def test_rows_as_they_are_made_for_trl(row, prompt, is_listed, grpo, rewarding):
+    def kinds(completions, references):
+        assert set(references) == {"4"}
+        return [isinstance(each, list) for each in completions]
+
+    changes = {"rl.rewards": [], "data.train": [], "data.split": [1, 0, 0], "train.steps": 1}
+    output = grpo(changes, train_data=[row | {"answer": 4}], rewards=kinds).output
+    assert (column(output, "kinds"), rollouts(output)[0]["place"]) == ([is_listed], "train_data.jsonl, line 1")
+    (example,) = treadle.inspect(treadle.Recipe.load(output / "recipe.yaml"))["examples"]
+    assert helpers.make_tokenizer().decode(example["input_ids"]) == prompt
 
 
 @pytest.mark.parametrize("pad", [None, 0])

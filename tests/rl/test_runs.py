@@ -28,7 +28,11 @@ EXHAUSTIVE = pytest.mark.exhaustive
     ],
     ids=str,
 )
-@pytest.mark.parametrize("names", [("micro-batch", "ddp", "fsdp"), ("deepspeed-3", "deepspeed-2")], ids="-".join)
+@pytest.mark.parametrize(
+    "names",
+    [("micro-batch", "ddp", "fsdp"), pytest.param(("deepspeed-3", "deepspeed-2"), marks=EXHAUSTIVE)],
+    ids="-".join,
+)
 def test_the_same_rollouts_and_updates_anywhere(changes, names, grpo, rewarding, rewards, jobs, tmp_path):
     functions = ["rare"] if "train.global_batch" in changes else ["rare", "by_row"]  # some ranks then have no work
     common = changes | {"train.steps": 5, "rl.rewards": [f"{rewards}:{name}" for name in functions]}
@@ -81,6 +85,11 @@ def test_the_kl_reference_is_an_sft_adapter_and_not_its_base(grpo, finetune, tmp
     assert first < 1e-9 and last > 1e-3
 
 
+def test_the_kl_starts_at_zero_while_a_model_turns_ternary(grpo):
+    changes = {"lora": None, "ternary.warmup_steps": 2, "rl.kl": 0.1, "train.steps": 2, "eval.at_start": False}
+    assert column(grpo(changes).output, "kl")[0] < 1e-6
+
+
 def test_equal_rewards_cost_no_training(grpo, monkeypatch, capsys):
     trained = []
     monkeypatch.setattr(
@@ -104,7 +113,7 @@ def test_equal_rewards_cost_no_training(grpo, monkeypatch, capsys):
     ("name", "changes"),
     [
         ("llama", {"model.load_in_4bit": True, "rl.kl": 0.001}),
-        pytest.param("mixtral", {"rl.advantage": "rloo", "train.steps": 60}, marks=EXHAUSTIVE),
+        pytest.param("mixtral", {"rl.advantage": "rloo", "train.steps": 60, "optim.lr": 3e-3}, marks=EXHAUSTIVE),
         pytest.param("llama", {"lora": None, "ternary": {}, "rl.kl": 0.001, "optim.lr": 3e-3}, marks=EXHAUSTIVE),
     ],
     ids=str,

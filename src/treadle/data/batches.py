@@ -45,11 +45,15 @@ class Batcher:
     def deal(self, groups: list[list[Row]]) -> list[Batch]:
         """This rank's micro-batches of all ranks' groups. Their examples need nothing of each other, and stay together
         only to share a prefix, so a group that is too large for a micro-batch is divided."""
+        if self.micro_rows:  # which then counts examples
+            examples = [example for group in groups for example in group]
+            start, stop = (len(examples) * (self.data_rank + end) // self.data_size for end in (0, 1))
+            return self.divide(examples[start:stop])
         pieces: list[Row] = []
         for group in groups:
             piece: list[Row] = []
             for example in group:
-                if piece and not self.micro_rows and self._size(_joined([*piece, example])) > self.micro_tokens:
+                if piece and self._size(_joined([*piece, example])) > self.micro_tokens:
                     pieces.append(_joined(piece))
                     piece = []
                 piece.append(example)

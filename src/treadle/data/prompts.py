@@ -60,6 +60,7 @@ class Prompter:
     ignored: Collection[str] = ()  # as `data.ignore_fields`
     special_tokens: Collection[str] = ()  # as `tokenizer.special_tokens`
     of_preferences: bool = False  # whether sources are read as those of preference tuning
+    of_rollouts: bool = False  # whether they are read as TRL's GRPO would, with the `prompt` and `answer` fields first
     unread: set[str] = field(default_factory=set)  # the fields so far that are in no prompt
 
     @cached_property
@@ -95,16 +96,20 @@ class Prompter:
     ) -> Iterator[Prompt]:
         """The rows whose numbers are `wanted`, or all. A chat that goes on after its last reply is answered at its
         end, or `to_judge` at that reply."""
-        for number, (item, fields) in enumerate(
-            _rows(source, cache, Unread(self._heed, self.unread), self.of_preferences)
+        unread = Unread(self._heed, self.unread)
+        for number, (item, fields, is_listed) in enumerate(
+            _rows(source, cache, unread, self.of_preferences, self.of_rollouts)
         ):
             if wanted is not None and number not in wanted:
                 continue
             if isinstance(item, Document):
                 prompt = Prompt(item.place, self.of_text(item.text, item.place), item.text, is_plain_text=True)
             else:
-                prompt = self._from_chat(item, fields, to_judge) if isinstance(item, Chat) else self._from_tokens(item)
-            reference = self._hidden_text.sub("", prompt.reference or _answer_column(fields, item.place))
+                prompt = (
+                    self._from_chat(item, is_listed, to_judge) if isinstance(item, Chat) else self._from_tokens(item)
+                )
+            stated = _answer_column(fields, item.place) if self.of_rollouts and not source.columns else ""
+            reference = self._hidden_text.sub("", stated or prompt.reference or _answer_column(fields, item.place))
             is_templated = isinstance(item, Chat) or (prompt.is_plain_text and self.is_chat)
             yield replace(prompt, fields=fields, reference=reference, is_templated=is_templated)
 
@@ -119,16 +124,23 @@ class Prompter:
                 f"If it makes no difference, add data.ignore_fields={name}."
             )
 
-    def _from_chat(self, chat: Chat, fields: dict[str, Any], to_judge: bool) -> Prompt:
+    def _from_chat(self, chat: Chat, is_listed: bool, to_judge: bool) -> Prompt:
         last = max((number for number, turn in enumerate(chat.turns) if turn.role == "assistant"), default=None)
         is_reply = last is not None and (to_judge or last == len(chat.turns) - 1) and not chat.turns[last].is_context
         turns, reply = (chat.turns[:last], chat.turns[last or 0]) if is_reply else (chat.turns, Turn("assistant", ""))
-        ids = self.of_chat(replace(chat, turns=turns))
+        if self.of_rollouts and not is_listed and len(turns) == 1 and self._is_templated(turns[0].content):
+            ids = self._checked(self.tokenizer.encode(turns[0].content, add_special_tokens=False), chat.place)
+        else:
+            ids = self.of_chat(replace(chat, turns=turns))
         calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
         reference = json.dumps(calls if calls[1:] else calls[0], ensure_ascii=False) if calls else reply.content
-        is_listed = any(isinstance(v := unpacked(value), list) and v and is_turn(v[0]) for value in fields.values())
         listed = [{"role": turn.role, "content": turn.content} for turn in turns] if is_listed else None
         return Prompt(chat.place, ids, turns[-1].content if turns else "", reference, False, bool(reference), listed)
+
+    def _is_templated(self, text: str) -> bool:
+        """Whether it begins as the chat template's own text does."""
+        start = self.tokenizer.bos_token or ""
+        return text.removeprefix(start).startswith(tuple(token for token in self.template.tokens if token != start))
 
     def _from_tokens(self, row: Tokens) -> Prompt:
         """The reply is the last run of targets."""
@@ -162,26 +174,31 @@ def surveyed(prompts: Iterable[Prompt], context: int | None, fate: str) -> Itera
 
 
 def _rows(
-    source: Located, cache: Path, unread: Unread, of_preferences: bool
-) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any]]]:
-    """Of plain text, each line that is not blank; of Megatron files, each document."""
+    source: Located, cache: Path, unread: Unread, of_preferences: bool, of_rollouts: bool
+) -> Iterator[tuple[Document | Chat | Tokens, dict[str, Any], bool]]:
+    """Each with its fields, and whether it is stored as turns. Of plain text, each line that is not blank; of
+    Megatron files, each document."""
     if source.container == "text":
         for file in source.files:
             for number, line in enumerate(text_lines(file), 1):
                 if line.strip():
-                    yield Document(f"{file}, line {number}", text := line.rstrip("\r\n")), {"text": text}
+                    yield Document(f"{file}, line {number}", text := line.rstrip("\r\n")), {"text": text}, False
     elif source.container == "megatron":
         store = read_megatron(source.files[0], source.files[1], cache)
         for number in range(len(store.offsets) - 1):
             start, stop = store.offsets[np.array([number, number + 1])]
             ids = store.tokens[start:stop].astype(np.int64)
-            yield Tokens(f"{source.files[0]}, document {number}", ids, None, False), {"input_ids": ids.tolist()}
+            yield Tokens(f"{source.files[0]}, document {number}", ids, None, False), {"input_ids": ids.tolist()}, False
     else:
         items = (
-            Preferences(source, unread=unread) if of_preferences else Items(source, unread=unread, needs_answers=False)
+            Preferences(source, unread=unread)
+            if of_preferences
+            else Items(source, unread=unread, needs_answers=False, prefers_prompt=of_rollouts)
         )
         for item in items:
-            yield item, items.fields
+            values = map(unpacked, items.fields.values())
+            has_turns = any(isinstance(value, list) and value and is_turn(value[0]) for value in values)
+            yield item, items.fields, items.has_listed_prompt if of_rollouts else has_turns
 
 
 def _answer_column(fields: dict[str, Any], place: str) -> str:

@@ -73,8 +73,10 @@ class Items:
         unread: Unread | None = None,
         as_version_1: bool = False,
         needs_answers: bool = True,
+        prefers_prompt: bool = False,
     ) -> None:
-        """`system` is the prompt for chats that have none. Without `needs_answers`, a missing one is empty."""
+        """`system` is the prompt for chats that have none. Without `needs_answers`, a missing one is empty. With
+        `prefers_prompt`, a field of that name is the prompt whatever else there is, unless `columns` say otherwise."""
         self._source, self._system = source, system
         self._columns = {field_name(name): field_name(column) for name, column in source.columns.items()}
         if unknown := self._columns.keys() - KNOWN:
@@ -88,7 +90,8 @@ class Items:
             raise InputError(f"columns of {source}: {' and '.join(self._columns)} are not fields of one shape.")
         self._unseen_columns = set(self._columns.values())
         self._as_version_1, self._needs_answers = as_version_1, needs_answers
-        self.shape = ""
+        self._prefers_prompt = prefers_prompt and not self._columns
+        self.shape, self.has_listed_prompt = "", False  # the second is of the row that was read last
         self.unread = unread or Unread()
         self.other_columns: dict[str, Any] = {}  # of the row that was read last
         self.fields: dict[str, Any] = {}  # all of that row's, as they are stored
@@ -115,10 +118,13 @@ class Items:
         return self._share_of(shape[1], known) if (shape := self._shape_of(known)) else 0
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
-        whole = next((shape for shape in self._shapes if self._share_of(shape[1], names) == 1), None)
+        shapes = self._shapes
+        if self._prefers_prompt and "prompt" in names:
+            shapes = [shape for shape in shapes if shape[1][0] == "prompt"]
+        whole = next((shape for shape in shapes if self._share_of(shape[1], names) == 1), None)
         if whole or self._needs_answers:
             return whole
-        prompts = [shape for shape in self._shapes if self._share_of(shape[1][:1], names)]
+        prompts = [shape for shape in shapes if self._share_of(shape[1][:1], names)]
         return max(prompts, key=lambda shape: sum(name in names for name in shape[2]), default=None)
 
     def _share_of(self, fields: tuple[str, ...], names: Collection[str]) -> float:
@@ -153,6 +159,7 @@ class Items:
             if not self._columns:
                 self.unread.beside_text(text, others, place)
             return shape, Document(place, text)
+        self.has_listed_prompt = len(needed) == 1 or holds_turns(fields[needed[0]])
         if len(needed) == 1:
             turns = self._listed_turns(fields[needed[0]], needed[0], place)
         else:

@@ -159,7 +159,7 @@ class Judge:
         for metric in self.metrics if self.rows else ():
             for each in metric.parameters:
                 is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-                known = [*KEYWORDS, *(REWARD_KEYWORDS if metric.role == "reward" else ()), *self.columns]
+                known = [*KEYWORDS, *REWARD_KEYWORDS, *self.columns]
                 if is_needed and each.name not in known:
                     raise InputError(
                         f"{first}: the {metric.role} {metric.name} takes {each.name}, which no row has. "
@@ -173,7 +173,7 @@ class Judge:
         scores: dict[str, list[float]] = {metric.name: [] for metric in self.metrics}
         rows, count, tokens, truncated = iter(answered), 0, 0, 0
         while some := list(islice(rows, ROWS_IN_A_CALL)):
-            results = [metric.begin(Call(some, self.columns)) for metric in self.metrics]
+            results = [metric.begin(Call(some, self.columns, _idle_keywords(metric))) for metric in self.metrics]
             by_row = zip(*(result() for result in results), strict=True)
             for (prompt, reply), values in zip(some, by_row, strict=True):
                 keep(prompt, reply, own := dict(zip(scores, values, strict=True)))
@@ -189,6 +189,15 @@ class Judge:
             tokens / count,
             truncated / count,
         )
+
+
+def _idle_keywords(metric: Metric) -> dict[str, Any]:
+    """For a reward function that is used as a metric: those of a reward's own that it names, with nothing behind."""
+    if not (names := {parameter.name for parameter in metric.parameters} & set(REWARD_KEYWORDS)):
+        return {}
+    from transformers import TrainerState
+
+    return {name: TrainerState(max_steps=1) if name == "trainer_state" else lambda *_, **__: None for name in names}
 
 
 def standard_error(values: Sequence[float]) -> float | None:

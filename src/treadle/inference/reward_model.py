@@ -31,7 +31,8 @@ class RewardModel:
     """Each rank holds it whole."""
 
     def __init__(self, path: str, trust_remote_code: bool, device: torch.device, dtype: torch.dtype) -> None:
-        self.__name__, config = Path(path).name, _config(path, trust_remote_code)
+        folder, config = Path(path), _config(path, trust_remote_code)
+        self.__name__ = f"{folder.parent.name}/{folder.name}" if folder.name in ("final", "best") else folder.name
         self._tokenizer, self._context = load_tokenizer(path, trust_remote_code), context_length(config)
         try:
             model, report = AutoModelForSequenceClassification.from_pretrained(

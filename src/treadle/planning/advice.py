@@ -43,8 +43,8 @@ def _words(plan: Plan, key: str, value: Any) -> list[str]:
         return [f"--backend {value}"]
     words, stated = [f"{key}={str(value).lower()}"], plan.asked.stated_keys()
     if key == "train.micro_batch" and plan.asked.train.micro_batch != "auto":  # the global batch may follow from it
-        if plan.workload.step_rows and "train.global_batch" not in stated:
-            words.append(f"train.global_batch={plan.workload.step_rows}")
+        if plan.recipe.train.global_batch and "train.global_batch" not in stated:
+            words.append(f"train.global_batch={plan.recipe.train.global_batch}")
         if "train.accumulation" in stated:
             words.append("train.accumulation=null")
     return words

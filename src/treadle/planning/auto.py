@@ -72,11 +72,11 @@ class Workload:
         rows = [job.dataset.row(index) for index in range(min(SAMPLED_ROWS, job.total_rows))]
         lengths = np.array([length for row in rows for length in row.lengths], float)
         longest = max(source.longest for source in job.sources)
-        if rollouts := job.recipe.rollouts:  # as if every reply were of the longest
+        if rollouts := job.recipe.rollouts:  # a row is then one sample, and each is taken to be of the longest
             totals = np.minimum(lengths + rollouts.max_tokens, job.models.seq_len)
             longest, size = min(longest + rollouts.max_tokens, job.models.seq_len), rollouts.group_size
-            shape = size * float(totals.mean()), float(totals.mean()), float(1 - lengths.sum() / totals.sum())
-            return cls(longest, size * longest, *shape, job.global_batch, job.total_rows, ragged=True)
+            shape = float(totals.mean()), float(totals.mean()), float(1 - lengths.sum() / totals.sum())
+            return cls(longest, longest, *shape, size * job.global_batch, size * job.total_rows, ragged=True)
         return cls(
             longest_example=longest,
             longest_row=job.models.seq_len if job.packs else longest,
@@ -93,9 +93,9 @@ class Workload:
         """The most that data could ask."""
         train, batch = recipe.train, recipe.train.global_batch
         total_rows = train.steps * batch if train.steps and batch else train.rows
-        if recipe.rollouts:
-            row = seq_len * recipe.rollouts.group_size
-            return cls(seq_len, row, row, seq_len, 1.0, batch, total_rows, ragged=True)
+        if size := recipe.rollouts and recipe.rollouts.group_size:
+            samples = batch and size * batch, total_rows and size * total_rows
+            return cls(seq_len, seq_len, seq_len, seq_len, 1.0, *samples, ragged=True)
         row = seq_len * (2 if recipe.preference else 1)
         return cls(row, row, row, seq_len, 1.0, batch, total_rows)
 

@@ -70,6 +70,9 @@ def with_absolute_paths(recipe: Recipe, with_weights: bool) -> Recipe:
     changes["eval.metrics"] = [
         absolute_reference(name, "eval.metrics") if ":" in name else name for name in recipe.eval.metrics
     ]
+    if recipe.rl and recipe.rl.weights and len(recipe.rl.weights) != len(recipe.rl.rewards) > 0:
+        counts = len(recipe.rl.weights), len(recipe.rl.rewards)
+        raise InputError("rl.weights has {} values for {} rewards. Give one for each.".format(*counts))
     if recipe.rl:
         changes["rl.rewards"] = [_absolute_reward(name) for name in recipe.rl.rewards]
     for split in SPLITS:

@@ -157,7 +157,7 @@ class Job:
 def prompter_of(recipe: Recipe, tokenizer: Any, vocab_size: int, is_chat: bool) -> Prompter:
     data, tokens = recipe.data, recipe.tokenizer
     settings = data.system, tokens.date, data.ignore_fields, tokens.special_tokens, bool(recipe.preference)
-    return Prompter(tokenizer, vocab_size, is_chat, *settings)
+    return Prompter(tokenizer, vocab_size, is_chat, *settings, bool(recipe.rollouts))
 
 
 def with_global_batch(recipe: Recipe, ranks: int, resuming: bool) -> Recipe:

@@ -315,7 +315,7 @@ class Train(Section):
     global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """Rows, pairs or prompts in a step, over all ranks. Default: up to 16, fewer if that leaves under 100 steps."""
     micro_batch: PositiveInt | Auto = "auto"
-    """Rows in one forward pass. `auto` goes by tokens, and may divide a row between examples."""
+    """Rows in one forward pass, or in RL samples. `auto` goes by tokens, and may divide a row between examples."""
     accumulation: PositiveInt | None = None
     """Gradient accumulation: micro-batches on each rank in a step. It gives `global_batch`, at the first launch."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
@@ -591,6 +591,7 @@ def _explain(error: ValidationError) -> str:
                 hint = (
                     "RL samples from all tokens, as those are the probabilities that it trains. Lower rl.temperature."
                 )
+            hint = "Did you mean rl.kl?" if key == "rl.beta" else hint
             problems[f"Unknown key {key}. {hint}"] = []
         elif problem["type"] == "value_error":
             problems[f"In the recipe, {message}."] = []

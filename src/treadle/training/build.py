@@ -1,6 +1,8 @@
 """From a plan to a model on its backend."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,6 +42,14 @@ class Learner:
     wrapped: ModelWithLoss  # inside the backend
     transforms: list[Transform]
     served: Served  # the same, for generating
+
+    @contextmanager
+    def as_in_training(self) -> Iterator[None]:
+        """Out of training mode too, be the model that the step will run."""
+        with ExitStack() as stack:
+            for transform in self.transforms:
+                stack.enter_context(transform.as_in_training())
+            yield
 
     def after_update(self, step: int) -> dict[str, float]:
         """Call this whenever the weights have changed. Returns the transforms' metrics of that step."""

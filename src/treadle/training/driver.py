@@ -70,7 +70,7 @@ class Training:
         job, settings = self.job, self.stored.rl
         if not self.stored.rollouts:
             return StoredBatches(self.batcher, job.dataset, job.total_rows)
-        rollouts = Rollouts(job, self.sampler, self.learner.transforms)
+        rollouts = Rollouts(job, self.sampler, self.learner)
         if settings and self.rewards:
             return Rewarded(rollouts, self.batcher, self.rewards, settings, self.folder)
         return OwnReplies(rollouts, self.batcher)

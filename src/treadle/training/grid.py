@@ -35,8 +35,10 @@ CHANGE_THE_ROWS = (
     "eval.metric_rows",
     "rl.rewards",
     "rl.weights",
+    "rl.temperature",
+    "rl.max_tokens",
 )
-CHANGE_THE_LOSS = ("model.path", "tokenizer", "objective", "preference", "rl", "data.loss_on", "data.seq_len")
+CHANGE_THE_LOSS = ("model.path", "tokenizer", "objective", "preference", "data.loss_on", "data.seq_len")
 
 
 @dataclass(frozen=True)

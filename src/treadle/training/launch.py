@@ -41,7 +41,7 @@ def train(
     objective: Callable | None = None,
     hooks: Sequence[Callable] | Callable | None = (),
     metrics: Sequence[Callable] | Callable | None = (),
-    rewards: Sequence[Callable] | Callable | None = (),
+    rewards: Sequence[Callable | str] | Callable | str | None = (),
 ) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
@@ -85,15 +85,19 @@ def train(
                 pass
 
 
-def _with_functions(recipe: Recipe, key: str, passed: Sequence[Callable] | Callable | None) -> tuple[Recipe, dict]:
+def _with_functions(recipe: Recipe, key: str, passed: Any) -> tuple[Recipe, dict]:
     """The recipe with something in `key` that stands for each function, and the functions by that."""
-    functions = [passed] if callable(passed) else list(passed or ())
+    entries = [passed] if callable(passed) or isinstance(passed, str) else list(passed or ())
+    if any(hasattr(each, "save_pretrained") for each in entries):
+        raise InputError(f"{key} takes no loaded model. Name its folder or hub id, or pass a function that calls it.")
+    functions = list(filter(callable, entries))
     by_reference = {f"{FROM_PYTHON}:{name_of(each)}": each for each in functions}
     if len(by_reference) < len(functions):
         raise InputError(f"Two {key.partition('.')[2]} have one name. Give each a name of its own, with def.")
-    if not functions:
+    if not entries:
         return recipe, {}
-    return recipe.replace({key: list(dict.fromkeys([*attrgetter(key)(recipe), *by_reference]))}), by_reference
+    references = [f"{FROM_PYTHON}:{name_of(each)}" if callable(each) else each for each in entries]
+    return recipe.replace({key: list(dict.fromkeys([*attrgetter(key)(recipe), *references]))}), by_reference
 
 
 def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:

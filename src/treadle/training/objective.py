@@ -59,10 +59,6 @@ def find_rewards(
             "No reward. Add rl.rewards=final_number, or name another metric, FILE.py:name or a reward model's folder. "
             "A resumed run must name its own functions again."
         )
-    if settings.weights and len(settings.weights) != len(settings.rewards):
-        raise InputError(
-            f"rl.weights has {len(settings.weights)} values for {len(settings.rewards)} rewards. Give one for each."
-        )
     how = plan.recipe.model.trust_remote_code, device, plan.dtype
     known: dict[str, Callable] = {
         **passed,

@@ -43,6 +43,7 @@ class Rewarded(BatchSource):
     settings: Rl
     folder: RunFolder
     skipped: Counter[str] = field(default_factory=Counter)  # by reward, the samples that it gave None in this launch
+    had_signal: set[bool] = field(default_factory=set)  # whether its steps did
 
     def batches(self, step: int) -> StepBatches:
         groups = self.rollouts.of_step(step)
@@ -53,6 +54,7 @@ class Rewarded(BatchSource):
                 if not self.skipped[name]:
                     log.info("%s gave None for a sample of %s, so it has no part in that.", name, each.prompt.place)
                 self.skipped[name] += 1
+        self.had_signal.add(metrics["no_signal_share"] != 1)
         tokens = reply_tokens(groups)
         weight = token_weight(self.settings, sum(map(len, groups)), tokens)
         examples = [
@@ -85,10 +87,10 @@ class Rewarded(BatchSource):
     def conclude(self, progress: Progress) -> None:
         for name, count in self.skipped.items():
             log.info("%s gave None for %s samples.", name, f"{count:,}")
-        if progress.empty_steps == progress.step:
+        if self.had_signal == {False}:
             log.warning(
-                "Nothing was learnt: each prompt's samples all had the same reward. Read %s, and try a higher "
-                "rl.max_tokens or rl.group_size, or a reward that gives partial credit.",
+                "Nothing was learnt in this launch: each prompt's samples all had one reward, or none. Read %s, and "
+                "try a higher rl.max_tokens or rl.group_size, or a reward that gives partial credit.",
                 self.folder.rollouts,
             )
         elif progress.empty_steps:

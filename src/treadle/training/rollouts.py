@@ -1,7 +1,6 @@
 """Batches that the model writes itself: a step's prompts are answered with the current weights, and then trained on."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +13,8 @@ from treadle.evaluation.task_metrics import Answered
 from treadle.files import seed_for
 from treadle.inference.draws import Sampling
 from treadle.inference.sampler import Reply, Request, Sampler
-from treadle.model.transforms import Transform
 from treadle.planning.job import Job
+from treadle.training.build import Learner
 from treadle.training.samples import shared_replies
 from treadle.types import IGNORE, Batch, BatchSource, Row, StepBatches
 
@@ -29,13 +28,11 @@ class Rollouts:
 
     job: Job
     sampler: Sampler
-    transforms: Sequence[Transform]
+    learner: Learner
 
     def of_step(self, step: int) -> list[Group]:
         indices = step_indices(step, self.job.global_batch, self.job.total_rows)
-        with ExitStack() as stack:
-            for transform in self.transforms:
-                stack.enter_context(transform.as_in_training())
+        with self.learner.as_in_training():
             return self._groups("train", {index: prompt_of(self.job.dataset.row(index)) for index in indices})
 
     def held_out(self, split: str) -> dict[str, list[Group]]:

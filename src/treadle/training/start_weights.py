@@ -21,7 +21,8 @@ class StartWeights:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         self._swap(training=False)
-        yield  # a failure ends the run, and saves nothing
+        with self._learner.as_in_training():
+            yield  # a failure ends the run, and saves nothing
         self._swap(training=True)
 
     def _swap(self, training: bool) -> None:
