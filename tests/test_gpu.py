@@ -146,7 +146,9 @@ def test_rl(precision, finetuning, tiny_model, tmp_path):
     if precision == "fp32":
         assert_same_run(train(on_gpu), train({}), 1e-3)
     else:
-        output = train(on_gpu | {"train.steps": 25, "rl.group_size": 32, "optim.lr": 0.02})
+        output = train(
+            on_gpu | {"train.steps": 25, "rl.group_size": 32, "optim.lr": 0.02, "lora.train_also": "lm_head"}
+        )
         first, last = helpers.column(output, "reward", "valid")
         assert last > first + 0.1
 

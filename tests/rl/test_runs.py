@@ -113,7 +113,7 @@ def test_equal_rewards_cost_no_training(grpo, monkeypatch, capsys):
     ("name", "changes"),
     [
         ("llama", {"model.load_in_4bit": True, "rl.kl": 0.001}),
-        pytest.param("mixtral", {"rl.advantage": "rloo", "train.steps": 60, "optim.lr": 3e-3}, marks=EXHAUSTIVE),
+        pytest.param("mixtral", {"rl.advantage": "rloo", "lora.train_also": "lm_head"}, marks=EXHAUSTIVE),
         pytest.param("llama", {"lora": None, "ternary": {}, "rl.kl": 0.001, "optim.lr": 3e-3}, marks=EXHAUSTIVE),
     ],
     ids=str,
