@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import helpers
@@ -83,3 +84,47 @@ def test_running_out_of_memory_gives_the_plans_advice(plan, cli, pretraining, mo
 @pytest.mark.parametrize("words", [["--memory", "lots"], ["--nproc", 0], ["--nproc", 2, "--backend", "single"]])
 def test_bad_plans(words, cli):
     assert cli("plan", "pretrain", *words)[0] == 2
+
+
+def test_the_host_counts_too(plan, cli, eight_billion):
+    words = *eight_billion, "--nproc", 2, "--backend", "fsdp", "parallel.offload=true"
+    roomy, short = (plan(*words, "--host-memory", size) for size in ("1TiB", "100GiB"))
+    state = 16 * roomy["parameters"]  # weights, gradients and two moments
+    assert roomy["fits"] and state < roomy["host_memory_bytes"] < 1.2 * state
+    assert not short["fits"] and short["peak_memory_bytes"] < short["available_memory_bytes"]
+    assert (
+        any(line.startswith("2 such nodes") for line in short["advice"])
+        and plan(*words, "--host-memory", "100GiB", "--nodes", 2)["fits"]
+    )
+    assert "an assumption that --host-memory replaces" in cli("plan", *words)[1]
+
+
+def test_time_follows_from_the_stated_speeds(plan, eight_billion):
+    words = *eight_billion, "--nproc", 8, "train.recompute=false", "--peak-tflops", 500, "--share-of-peak", 0.5
+    free, slow = (plan(*words, "--link-gb-per-s", speed) for speed in (1e9, 10))
+    by_token = 6 * (free["parameters"] - 128_256 * 4096) + 12 * 32 * 4096 * 12_288  # as in PaLM's appendix
+    assert free["seconds"] == pytest.approx(4000 * 32 * 12_288 * by_token / (8 * 250e12), rel=0.01)
+    traffic = 4000 * 4 * free["parameters"] * (2 + 2 + 4) * 7 / 8  # two gathers and a reduction for each micro-batch
+    assert slow["seconds"] - free["seconds"] == pytest.approx(traffic / 10e9, rel=0.01)
+
+
+def test_the_checkpoints_size(plan, cli, pretraining, tmp_path):
+    cli("pretrain", *arguments(pretraining), "train.steps=1")
+    written = sum(
+        tensor.nbytes for file in tmp_path.glob("run/checkpoints/*/rank*") for tensor in load_file(file).values()
+    )
+    assert plan("pretrain", *arguments(pretraining))["checkpoint_bytes"] == written
+
+
+def test_long_rows_get_advice_and_idle_ranks_a_warning(plan, cli, eight_billion):
+    words = *eight_billion, "--nproc", 8, "--backend", "fsdp", "data.seq_len=131072", "--host-memory", "128GiB"
+    assert (
+        "MLP in tiles; compile" in plan(*words)["setup"]
+        and "offloaded" in plan(*words, "--host-memory", "1TiB")["setup"]
+    )
+    words += "--memory", "48GiB"
+    advice = plan(*words)["advice"]
+    assert any("parallel.context=" in line for line in advice), advice
+    assert plan(*words, *next(line for line in advice if "context" in line).partition(":")[0].split())["fits"]
+    assert plan(*words, "parallel.context=8")["global_batch"] == plan(*words)["global_batch"] == 32
+    assert "6 of the 8 ranks have no rows" in cli("plan", *words, "train.global_batch=2")[2]

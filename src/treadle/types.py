@@ -128,6 +128,7 @@ class Trainee:
     materialize: Callable[[nn.Module], None]  # gives real weights to one block, or to all of `module` outside them
     named_parameters: Callable[[], dict[str, nn.Parameter]]  # under the names that checkpoints use
     uses_all_parameters: bool  # whether every forward is known to reach all that trains
+    spread_experts: Callable[[nn.Module, Any], list[nn.Module]]  # leaves a block this rank's, of a process group's
 
 
 OptimizerFactory = Callable[[Mapping[str, nn.Parameter]], list[torch.optim.Optimizer]]

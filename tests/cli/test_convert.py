@@ -110,7 +110,7 @@ CASES = [
         {"lora.rslora": True, "lora.train_also": ["lm_head"]},
     ),
     (A_LORA | {"lora_model_dir": "out/one"}, {"model.path": "out/one"}),
-    (AXOLOTL | {"adapter": "qlora", "fsdp": ["full_shard"]}, {"model.load_in_4bit": True, "parallel.backend": "auto"}),
+    (AXOLOTL | {"adapter": "qlora", "fsdp": ["full_shard"]}, {"model.load_in_4bit": True, "parallel.backend": "fsdp"}),
     (AXOLOTL | {"fsdp_config": {"fsdp_offload_params": True}}, {"parallel.backend": "fsdp", "parallel.offload": True}),
     (
         AXOLOTL | {"bf16": "auto", "fp16": False, "train_on_inputs": True},

@@ -70,12 +70,15 @@ int attribute(int name) {  // the runtime and the driver number them alike
 extern "C" {
 
 struct {
-    double syncs, half_flops, fp32_flops, int8_flops;
+    double syncs, half_flops, fp32_flops, int8_flops, fp8_flops;
 } null_gpu_counts;
 
 static int multiply(int type, double m, double n, double k, double batch = 1) {
     auto& counts = null_gpu_counts;
-    if (k > 1)  // an outer product, as of rotary frequencies and positions, sums nothing
+    if (type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2) {
+        if (long(k) % 16 || long(m) % 16) return 15;  // CUBLAS_STATUS_NOT_SUPPORTED
+        counts.fp8_flops += 2 * m * n * k;
+    } else if (k > 1)  // an outer product, as of rotary frequencies and positions, sums nothing
         (type == CUDA_R_32F ? counts.fp32_flops : type == CUDA_R_8I ? counts.int8_flops : counts.half_flops) += 2 * m * n * k * batch;
     return 0;
 }
@@ -112,7 +115,8 @@ RUNTIME(cudaFuncGetAttributes, (cudaFuncAttributes* found, const void*), *found 
         found->maxThreadsPerBlock = 1024, found->ptxVersion = found->binaryVersion = generation())
 // A number reads as 0, and a lone flag as true, which is what "is it finite?" needs.
 RUNTIME(cudaMemcpyAsync, (void* to, const void*, size_t size, cudaMemcpyKind kind, cudaStream_t),
-        if (kind == cudaMemcpyDeviceToHost) memset(to, size == 1, size))
+        // Offloaded activations are left untouched, so that they take none of this machine's memory.
+        if (kind == cudaMemcpyDeviceToHost && size < (1 << 27)) memset(to, size == 1, size))
 RUNTIME(cudaMemcpy, (void* to, const void* from, size_t size, cudaMemcpyKind kind), ++null_gpu_counts.syncs,
         cudaMemcpyAsync(to, from, size, kind, nullptr))
 RUNTIME(cudaGetDriverEntryPointByVersion,

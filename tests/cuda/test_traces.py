@@ -239,6 +239,49 @@ def test_eight_gpus(model, method, backend, gib, path, trace, record_property):
     assert_tuned(result)
 
 
+LONG = {"max_position_embeddings": 131_072}
+LLAMA_70B = decoder("llama", 128_256, 8192, 28_672, 80, 64, 8)
+QWEN3_30B = decoder("qwen3_moe", 151_936, 2048, 6144, 48, 32, 4, head_dim=128, moe_intermediate_size=768)
+QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8}
+R1 = {"parallel.backend": "fsdp", "data.pack": True, "train.accumulation": None}
+LARGE = {  # as in docs/scaling.md
+    "ternary": ("llama-8b", R1 | {"data.seq_len": 12_288}, {"ranks": 8, "recipe": "ternary-r1-8b"}),
+    "ternary-long": (
+        "llama-8b",
+        R1 | {"data.seq_len": 131_072, "train.global_batch": 2, "parallel.context": 8},
+        {"ranks": 8, "recipe": "ternary-r1-8b"},
+    ),
+    "lora-long": ("llama-8b", {"data.seq_len": 131_072, "train.global_batch": 1}, {}),
+    "lora-long-tiled": (
+        "llama-8b",
+        {"data.seq_len": 131_072, "train.global_batch": 1, "train.offload_activations": False},
+        {},
+    ),
+    "qlora-70b": (LLAMA_70B, {"model.load_in_4bit": True, "train.global_batch": 4}, {"ranks": 4, "gib": 24}),
+    "mixture": (QWEN3_30B, {"lora": None, "parallel.experts": 8, "train.global_batch": 32}, {"ranks": 16}),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_long_rows_and_large_models(name, trace, record_property):
+    model, settings, options = LARGE[name]
+    result = trace((MODELS[model] if isinstance(model, str) else model) | LONG, settings, **options)
+    assert_planned(result, record_property)
+    assert result["fits"] and result["steps"][-1]["fp32_flops"] == 0
+    # Experts wait for their counts, and the 70B model's device is so full that the allocator empties its cache.
+    assert name in ("mixture", "qlora-70b") or result["steps"][-1]["syncs"] == 1
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_float8(method, trace, record_property):
+    """Packed examples give any number of tokens, and torch checks each product's sizes as it would for a real GPU."""
+    result = trace("llama-1b", METHODS[method] | {"train.fp8": True, "data.pack": True}, ragged=True, steps=3)
+    assert_planned(result, record_property)
+    assert_tuned(result)
+    assert "and fp8" in result["setup"] and "passes by" not in result["log"]
+    assert result["steps"][-1]["fp8_flops"] > 0.25 * result["steps"][-1]["half_flops"]
+
+
 def test_eight_gpus_that_are_nearly_full(trace, record_property):
     """So full that the allocator must empty its cache, which waits for the device."""
     result = trace("llama-8b", {"lora": None, "train.global_batch": 16} | PATHS["regions"], gib=24, ranks=8)

@@ -1,7 +1,7 @@
 """Runs `treadle train` on the null GPU, at full size, and reports what its steps did.
 
 Each line of stdin is a case in JSON, and each line of stdout its `Trace`. Only what needs values is replaced: reading
-weights, the other ranks, and the verdict of the self-check.
+weights, bitsandbytes, the other ranks, and the verdict of the self-check.
 """
 
 import ctypes
@@ -31,13 +31,13 @@ from treadle.backends.ddp import Ddp
 from treadle.distributed import joining
 from treadle.distributed.ranks import Ranks
 from treadle.inference.sampler import Sampler
-from treadle.model import assembly, cache_check, device_check
+from treadle.model import assembly, cache_check, device_check, expert_parallel, four_bit
 from treadle.model.weights import build_empty
 from treadle.planning.memory import RUNTIME_BYTES
 from treadle.training import driver, run, samples
 
-COUNTS = (ctypes.c_double * 4).in_dll(ctypes.CDLL(None), "null_gpu_counts")
-COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops")
+COUNTS = (ctypes.c_double * 5).in_dll(ctypes.CDLL(None), "null_gpu_counts")
+COUNTED = ("syncs", "half_flops", "fp32_flops", "int8_flops", "fp8_flops")
 GIB = 1 << 30
 
 
@@ -66,14 +66,26 @@ def blank_model(source, by_block):
 
 
 @contextmanager
-def twins(size):
+def twins(size, parallel):
     if size > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:
-        yield Twins(0, size, size), torch.device("cuda", 0)
+        yield Twins(0, size, size, parallel=parallel), torch.device("cuda", 0)
     finally:
         if size > 1:
             dist.destroy_process_group()
+
+
+def even_counts(sent, group, pairs):
+    """As from a router that is in balance."""
+    sent.tolist()
+    return [[len(share) for share in torch.arange(pairs).tensor_split(group.size())]] * 2
+
+
+def blank_four_bits(weight):
+    """What bitsandbytes would allocate."""
+    packed, scales = (weight.new_empty(weight.numel() // each, dtype=torch.uint8) for each in (2, 63))
+    return packed, SimpleNamespace(shape=weight.shape, scales=scales)
 
 
 def write_inputs(folder, config, ragged, tokens, settings):
@@ -106,6 +118,7 @@ def trace(
     steps=2,
     build=False,
     drawing=None,
+    recipe="finetune",
 ):
     """`gib` is what the plan is told. `build` has Triton build each kernel, and the self-check run.
     `drawing` changes how validation's replies are sampled."""
@@ -147,8 +160,12 @@ def trace(
     patch.setattr(run, "build", planned)
     patch.setattr(Sampler, "_pass", counted_pass)
     patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
-    patch.setattr(joining, "joined", lambda *_: twins(ranks))
+    patch.setattr(joining, "joined", lambda device, needs_group, parallel: twins(ranks, parallel))
+    patch.setattr(expert_parallel, "exchanged_counts", even_counts)
+    patch.setattr(four_bit, "quantized", blank_four_bits)
+    patch.setattr(four_bit, "dequantized", lambda stored, state: stored.new_empty(state.shape))
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
+    patch.setattr(hardware, "total_host_memory", lambda: 2048 * GIB)
     patch.setattr(assembly, "_pretrained", blank_model)
     patch.setattr("treadle.training.hooks.RequireLearning.__call__", lambda *_: None)  # every number reads as 0
     # DDP reads back from the device what the other ranks say of their parameters, and in which order to reduce them.
@@ -168,10 +185,12 @@ def trace(
         settings,
     )
     common = {"model.path": folder / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
-    common |= {"lora.train_tokens": []} if settings.get("lora", True) else {}  # these models have no stop token
+    common |= (
+        {"lora.train_tokens": []} if settings.get("lora", recipe == "finetune") else {}
+    )  # these models have no stop token
     common |= {"eval.at_start": True, "eval.batches": 1, "train.device": "cuda", "log.to": []}
     with pytest.raises(Traced):
-        treadle.train(treadle.Recipe.load("finetune", common | settings))
+        treadle.train(treadle.Recipe.load(recipe, common | settings))
     found["graph_breaks"] = list(torch._dynamo.utils.counters["graph_break"])
     return found | {"peak": torch.cuda.max_memory_allocated(), "log": (folder / "run/train-rank0.log").read_text()}
 

@@ -71,10 +71,9 @@ def test_qlora_learns_with_an_evaluation_before_the_first_step(finetune, jobs, f
     assert 1e-4 < abs(column(floats)[0] - column(evaluated)[0]) < 0.2
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
-def test_backends_that_cannot_take_four_bits_refuse(backend, finetune):
-    with pytest.raises(treadle.InputError, match="use the ddp backend"):
-        finetune({"model.load_in_4bit": True, "parallel.backend": backend})
+def test_deepspeed_refuses_four_bits(finetune):
+    with pytest.raises(treadle.InputError, match="use --backend fsdp"):
+        finetune({"model.load_in_4bit": True, "parallel.backend": "deepspeed"})
 
 
 def test_overwriting_replaces_only_what_an_export_wrote(tiny_model, tmp_path):

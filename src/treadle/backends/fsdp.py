@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from treadle.backends.single import Single
-from treadle.distributed.mesh import DATA
 from treadle.hardware import DTYPES
-from treadle.types import Shard, Trainee
+from treadle.types import Shard, Trainee, Update
 
 
 class Fsdp(Single):
@@ -36,19 +38,47 @@ class Fsdp(Single):
         self.model.reshard()  # a forward pass with no backward one leaves what is outside the blocks gathered
         super().rewrite(change)
 
+    def step(self, lr: float) -> Update:
+        # FSDP averaged these over the ranks that hold the same experts, and they have the tokens of all.
+        spread = [each.grad for name in self._spread if (each := self._parameters[name]).grad is not None]
+        if spread:
+            torch._foreach_div_([self._local(gradient) for gradient in spread], self.mesh.experts)
+        return super().step(lr)
+
+    def shards(self) -> dict[str, Shard]:
+        shards = super().shards()
+        for key, shard in shards.items():
+            if key.partition(":")[0] in self._spread:
+                start = shard.start + self._experts_group.rank() * math.prod(shard.shape)
+                shards[key] = replace(shard, start=start, shape=(shard.shape[0] * self.mesh.experts, *shard.shape[1:]))
+        return shards
+
     def full_tensor(self, name: str) -> Tensor:
         parameter: Any = self._parameters[name]
-        return parameter.detach().to(self.device).full_tensor().cpu()
+        own = parameter.detach().to(self.device).full_tensor()
+        if name not in self._spread:
+            return own.cpu()
+        whole = own.new_empty(self.mesh.experts, *own.shape)
+        dist.all_gather(list(whole), own, self._experts_group)
+        return whole.flatten(0, 1).cpu()
 
     def _place(self, trainee: Trainee) -> nn.Module:
         parallel = self.recipe.parallel
         self._device_mesh = self.mesh.on(self.device)
         precision = MixedPrecisionPolicy(DTYPES[self.recipe.train.precision], DTYPES["fp32"], cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if parallel.offload else OffloadPolicy()
+        shard: Any = partial(fully_shard, mp_policy=precision, offload_policy=offload)
+        if self.mesh.experts > 1:
+            experts_mesh, self._experts_group = self.mesh.of_experts(self.device)
+        spread: set[nn.Parameter] = set()
         # The root comes last, and takes what is outside the blocks, so tied weights share a group.
         for unit in (*trainee.blocks, trainee.module):
             trainee.materialize(unit)
-            fully_shard(unit, mesh=self._device_mesh, mp_policy=precision, offload_policy=offload)
+            for experts in trainee.spread_experts(unit, self._experts_group) if self.mesh.experts > 1 else ():
+                shard(experts, mesh=experts_mesh)
+                spread |= set(experts.parameters())
+            shard(unit, mesh=self._device_mesh)
+        self._spread = [name for name, parameter in trainee.named_parameters().items() if parameter in spread]
         return trainee.module
 
     def _local(self, tensor: Tensor) -> Tensor:
@@ -61,7 +91,9 @@ class Fsdp(Single):
         return square.sqrt()
 
     def _shard(self, tensor: Tensor, number: int) -> Shard:
-        (replica, replicas), (place, shards) = ((self.mesh.index((axis,)), self.mesh.sizes[axis]) for axis in DATA)
+        assert isinstance(tensor, DTensor)
+        replica, replicas = self.mesh.index(("replicate",)), self.mesh.sizes["replicate"]
+        place, shards = tensor.device_mesh.get_local_rank("shard"), tensor.device_mesh.size(-1)
         first_row = min(place * math.ceil(len(tensor) / shards), len(tensor))
         start, saved_here = first_row * math.prod(tensor.shape[1:]), replica == number % replicas
         return Shard(self._local(tensor.detach()).view(-1), start, tuple(tensor.shape), saved_here)

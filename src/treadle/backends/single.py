@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.backends.state import Counters, prime_adam, set_lr
-from treadle.distributed.mesh import DATA, Mesh
+from treadle.distributed.mesh import ALL, Mesh
 from treadle.recipe import Recipe
 from treadle.types import OptimizerFactory, Shard, Trainee, Update
 
@@ -41,7 +41,7 @@ class Single:
 
     def backward(self, loss: Tensor) -> None:
         # Times the number of ranks, because DDP and FSDP average over them.
-        (loss * self.mesh.size(DATA) * (self._counters.loss_scale if self._scaling else 1)).backward()
+        (loss * self.mesh.size(ALL) * (self._counters.loss_scale if self._scaling else 1)).backward()
 
     def step(self, lr: float) -> Update:
         gradients = []
@@ -107,7 +107,7 @@ class Single:
         return nn.utils.get_total_norm(gradients)
 
     def _shard(self, tensor: Tensor, number: int) -> Shard:
-        saved_here = number % self.mesh.size(DATA) == self.mesh.index(DATA)
+        saved_here = number % self.mesh.size(ALL) == self.mesh.index(ALL)
         return Shard(tensor.detach().view(-1), 0, tuple(tensor.shape), saved_here)
 
     def _state(self) -> Iterator[tuple[str, Tensor]]:

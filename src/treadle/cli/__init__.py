@@ -138,6 +138,15 @@ def plan(
     memory: Annotated[
         str | None, typer.Option(help="One rank's memory on another machine, such as 80GiB; add train.device=cuda.")
     ] = None,
+    nodes: Annotated[int | None, typer.Option(help="Machines. Default: one for each 8 GPUs.")] = None,
+    host_memory: Annotated[str | None, typer.Option(help="One node's RAM, such as 1TiB.")] = None,
+    peak_tflops: Annotated[
+        float | None, typer.Option(help="One device's peak. With --memory, default: an H100's.")
+    ] = None,
+    share_of_peak: Annotated[float, typer.Option(help="The part of that peak which the run reaches.")] = 0.4,
+    link_gb_per_s: Annotated[
+        float | None, typer.Option(help="Into one rank. Default: 200 in a node, 25 across.")
+    ] = None,
     config: LauncherFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -148,7 +157,16 @@ def plan(
     from treadle.cli.views import show_plan
     from treadle.planning import summary
 
-    found = summary.plan(recipe, nproc=nproc, memory=memory)
+    found = summary.plan(
+        recipe,
+        nproc=nproc,
+        memory=memory,
+        nodes=nodes,
+        host_memory=host_memory,
+        peak_tflops=peak_tflops,
+        share_of_peak=share_of_peak,
+        link_gb_per_s=link_gb_per_s,
+    )
     print(json.dumps(found)) if as_json else show_plan(found)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from datetime import timedelta
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -48,6 +49,8 @@ def show_plan(plan: dict[str, Any]) -> None:
         "Tokens": count("tokens"),
         "Epochs": ", ".join(epochs) or count("epochs"),
         "Runs on": plan["setup"],
+        "Time": _time(plan["seconds"], **plan["speeds"]),
+        "Checkpoint": f"{plan['checkpoint_bytes'] / 2**30:,.2f} GiB",
     }
     sizes = plan["memory_bytes_by_part"] | {
         "peak": plan["peak_memory_bytes"],
@@ -55,7 +58,19 @@ def show_plan(plan: dict[str, Any]) -> None:
     }
     print(*(f"{name:<12}{text}" for name, text in facts.items()), "\nMemory of one rank, in GiB", sep="\n")
     print(*(f"  {name:<16}{size / 2**30:>9,.2f}" for name, size in sizes.items()), sep="\n")
+    needed, available = plan["host_memory_bytes"] / 2**30, plan["available_host_memory_bytes"] / 2**30
+    assumed = ", an assumption that --host-memory replaces" if plan["host_memory_is_assumed"] else ""
+    print(f"\nHost memory of a node, of {plan['nodes']}: {needed:,.2f} GiB of {available:,.2f}{assumed}")
     print("\nIt fits." if plan["fits"] else "\nIt does not fit. To need less:", *plan["advice"], sep="\n  ")
+
+
+def _time(seconds: float | None, peak_flops: float, share_of_peak: float, link_bytes_per_s: float) -> str:
+    if seconds is None:
+        return "unknown without the data"
+    speeds = (
+        f"{share_of_peak:.0%} of {peak_flops / 1e12:.3g} TFLOP/s a rank, and links of {link_bytes_per_s / 1e9:g} GB/s"
+    )
+    return f"about {timedelta(seconds=round(min(seconds, 1e12)))}, at {speeds}"
 
 
 def show_score(score: Any, as_json: bool) -> None:

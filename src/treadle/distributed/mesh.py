@@ -4,22 +4,29 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Axes = tuple[str, ...]
 DATA: Axes = ("replicate", "shard")
-"""The axes along which ranks have different rows. FSDP also divides the weights along `shard`."""
+"""The axes along which ranks have different rows. Along `context` they have different tokens of the same rows."""
+WEIGHTS: Axes = ("shard", "context")
+"""The axes along which FSDP divides the weights."""
+ALL: Axes = ("replicate", *WEIGHTS)
 
 
 @dataclass(frozen=True)
 class Mesh:
     rank: int
     sizes: dict[str, int]  # by axis; neighbouring ranks differ in the last
+    experts: int = 1  # neighbours among the ranks of `WEIGHTS` that hold different experts of a mixture
 
     @classmethod
-    def of(cls, rank: int, world_size: int, shard_size: int | None = None) -> "Mesh":
+    def of(
+        cls, rank: int, world_size: int, shard_size: int | None = None, context: int = 1, experts: int = 1
+    ) -> "Mesh":
         shards = shard_size or world_size
-        return cls(rank, {"replicate": world_size // shards, "shard": shards})
+        return cls(rank, {"replicate": world_size // shards, "shard": shards // context, "context": context}, experts)
 
     def size(self, axes: Axes) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
@@ -33,6 +40,18 @@ class Mesh:
         return index
 
     def on(self, device: torch.device) -> DeviceMesh:
-        """torch's mesh of the data axes. It has `replicate` only for hybrid sharding (HSDP), as FSDP expects."""
-        names = DATA if self.sizes["replicate"] > 1 else DATA[1:]
-        return init_device_mesh(device.type, tuple(self.sizes[name] for name in names), mesh_dim_names=names)
+        """torch's mesh of the weights. It has `replicate` only for hybrid sharding (HSDP), as FSDP expects."""
+        return self._grid(device, shard=self.size(WEIGHTS))
+
+    def of_experts(self, device: torch.device) -> tuple[DeviceMesh, ProcessGroup]:
+        """The same for the ranks that have this rank's experts, and the group of one rank for each set of experts."""
+        grid = self._grid(device, shard=self.size(WEIGHTS) // self.experts, experts=self.experts)
+        assert grid.mesh_dim_names
+        return grid[grid.mesh_dim_names[:-1]], grid.get_group("experts")
+
+    def context_group(self, device: torch.device) -> ProcessGroup:
+        return self._grid(device, shard=self.sizes["shard"], context=self.sizes["context"]).get_group("context")
+
+    def _grid(self, device: torch.device, **sizes: int) -> DeviceMesh:
+        sizes = ({"replicate": replicas} if (replicas := self.sizes["replicate"]) > 1 else {}) | sizes
+        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from treadle.errors import InputError
 from treadle.files import write_text
+from treadle.model.expert_parallel import with_whole_shapes
 from treadle.model.weights import weight_file_names
 
 FILE_BYTES = 256 << 20, 2 << 30  # the least and the most
@@ -45,7 +46,8 @@ class WeightFiles:
             write_text(self._folder / index, json.dumps(contents, indent=2))
 
     def _flush(self) -> None:
-        tensors = {name: t.contiguous() for name, t in revert_weight_conversion(self._model, self._pending).items()}
+        with with_whole_shapes(self._model):
+            tensors = {name: t.contiguous() for name, t in revert_weight_conversion(self._model, self._pending).items()}
         self._written.append(list(tensors))
         save_file(tensors, self._part(len(self._written)), {"format": "pt"})
         self._total_bytes += sum(tensor.nbytes for tensor in tensors.values())

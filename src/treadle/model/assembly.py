@@ -13,7 +13,9 @@ from treadle.hardware import DTYPES
 from treadle.model import self_check
 from treadle.model.by_block import BlockLoader
 from treadle.model.config import Models, with_vocabulary
-from treadle.model.four_bit import load_in_four_bits
+from treadle.model.expert_parallel import keep_own_experts
+from treadle.model.experts import is_experts
+from treadle.model.four_bit import load_in_four_bits, sharded_quantizer
 from treadle.model.ternary.choice import choose_layout
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.transforms import Matmuls, Transform, transforms_for
@@ -59,7 +61,7 @@ def build_model(
         if device == META or not path:
             model = build_empty(with_vocabulary(config, size), trust)
             return model, partial(initialize, model, recipe.seed)
-        if in_4bit:
+        if in_4bit and not recipe.parallel.shards_weights:
             return load_in_four_bits(path, config, held, trust, size, device), None
         return _pretrained((path, config, held, trust, size), recipe.parallel.shards_weights)
 
@@ -79,6 +81,8 @@ def build_model(
     with META if device == META else nullcontext():
         for transform in transforms:
             transform.apply(wrapped)
+    if recipe.model.load_in_4bit and recipe.parallel.shards_weights and device != META:
+        wrapped.loaders.append(sharded_quantizer(wrapped.model, str(recipe.model.path), dtype, device))
     return wrapped, transforms
 
 
@@ -102,6 +106,15 @@ def make_trainee(wrapped: ModelWithLoss, together: Callable = lambda work: work(
 
     all_blocks = [block for own_blocks in blocks.values() for block in own_blocks]
     is_all_text = model.config.get_text_config() is model.config  # a vision tower gets no gradient
+
+    def spread_experts(unit: nn.Module, group: Any) -> list[nn.Module]:
+        """A teacher's are spread too, if their number allows."""
+        mixtures: list[Any] = list(filter(is_experts, unit.modules())) if unit in all_blocks else []
+        for experts in (mixtures := [each for each in mixtures if not each.num_experts % group.size()]):
+            keep_own_experts(experts, group)
+        return mixtures
+
+    uses_all = wrapped.packed and is_all_text
     return Trainee(
-        wrapped.train(), all_blocks, materialize, lambda: dict(model.named_parameters()), wrapped.packed and is_all_text
+        wrapped.train(), all_blocks, materialize, lambda: dict(model.named_parameters()), uses_all, spread_experts
     )

@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from treadle.model.context_parallel import Split, gathered_keys
 from treadle.model.cpu import kernels
 from treadle.model.cuda import flex
 from treadle.model.kv_cache import CacheStep, Scoring
@@ -43,6 +44,8 @@ class Boundaries(NamedTuple):
     places: Tensor | None = None  # [tokens], within the example; for layers that scale queries by their place
     cache: CacheStep | None = None  # in generation, where each example goes on from what the cache has of it
     chunk: int = 0  # beside a cache, in place of `by_chunk`
+    split: Split | None = None  # under context parallelism, where the examples are this rank's pieces
+    keeps_keys: bool = True  # of other ranks, for the backward pass, which otherwise gathers them again
 
 
 def has_sinks(model: nn.Module) -> bool:
@@ -116,16 +119,41 @@ def packed_attention(
     if bounds.cache:
         chunk = bounds.chunk if bounds.chunk and module.treadle_chunked else 0
         return bounds.cache.attend(q, k, v, Scoring(scale, window, chunk, softcap, s_aux)).to(dtype)[None], None
+    how = bounds, scale, window, dropout, softcap, s_aux
+    if bounds.split:
+        return _across_ranks(q.to(dtype), k.to(dtype), v, *how)[None], None
     if bounds.sharing:  # through fp32, in which the gradients of a key's copies are then summed
         k, v = (each.float().index_select(0, bounds.sharing.source).to(each.dtype) for each in (k, v))
-    size = q.shape[-1]
+    return _attention(q, k, v, *how)[None], None
+
+
+@torch.compiler.disable
+def _across_ranks(q: Tensor, k: Tensor, v: Tensor, bounds: Any, *how: Any) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _attention(q, gathered_keys(k, bounds.split), gathered_keys(v, bounds.split), bounds, *how)
+
+    return attend(q, k, v) if bounds.keeps_keys else checkpoint(attend, q, k, v, use_reentrant=False)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Boundaries,
+    scale: float,
+    window: int,
+    dropout: float,
+    softcap: float | None,
+    s_aux: Tensor | None,
+) -> Tensor:
+    """Through the fastest kernel that can take it."""
+    size, dtype = q.shape[-1], v.dtype
     fusable = not dropout and size == v.shape[-1]
     if fusable and not softcap and q.is_cpu:
         held = dtype if dtype in kernels.DTYPES else torch.float32
         shared = bounds.sharing.shared if bounds.sharing else torch.zeros_like(bounds.lengths)
         operands = q.to(held), k.to(held), v.to(held), bounds.lengths, shared, s_aux
-        output = _cpu_attention(*operands, scale, window)[0]
-        return output.to(dtype)[None], None
+        return _cpu_attention(*operands, scale, window)[0].to(dtype)
     q, k = q.to(dtype), k.to(dtype)
     takes_flash = fusable and bounds.offsets is not None and dtype != torch.float32 and size % 8 == 0 and size <= 256
     is_plain = not softcap and s_aux is None
@@ -137,7 +165,7 @@ def packed_attention(
         output = flex.capped_attention(q, k, v, bounds.block_masks[window], scale, softcap, s_aux)
     else:
         output = _general_attention(q, k, v, bounds, scale, window, dropout, softcap, s_aux)
-    return output.to(dtype)[None], None
+    return output.to(dtype)
 
 
 AttentionInterface.register(NAME, packed_attention)
@@ -180,6 +208,16 @@ def _general_attention(
     softcap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    if bounds.split and bounds.sharing:  # most of a piece's keys have no query here
+        counts, lengths = (bounds.lengths - bounds.sharing.shared).tolist(), bounds.lengths.tolist()
+        pieces = zip(q.split(counts), k.split(lengths), v.split(lengths), strict=True)
+        by_head = ([each.transpose(0, 1)[None] for each in piece] for piece in pieces)
+        return _join(
+            [
+                _tiled_attention(query, key, value, scale, window, dropout, softcap, sinks)
+                for query, key, value in by_head
+            ]
+        )
     if bounds.sharing:
         q = q.index_select(0, bounds.sharing.source)
     outputs = []
@@ -219,7 +257,8 @@ def _tiled_attention(
 
     tiles = []
     for number, queries in enumerate(query.split(TILE, 2)):
-        seen = slice(max(0, number * TILE - window + 1) if window else 0, (number + 1) * TILE)
+        first = key.shape[2] - query.shape[2] + number * TILE  # the queries are those of the last keys
+        seen = slice(max(0, first - window + 1) if window else 0, first + TILE)
         tiles.append(checkpoint(attend, queries, key[:, :, seen], value[:, :, seen], use_reentrant=False))
     return torch.cat(tiles, 2)
 

@@ -7,6 +7,7 @@ multiplied in fp32: on CUDA, in a loop that waits for the device.
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.model.matmul import compute_dtype
@@ -27,14 +28,21 @@ def autocast_experts(model: nn.Module) -> None:
 class _WithStacks:
     """Stands for the experts in their own forward pass, with other matrices."""
 
-    def __init__(self, experts: nn.Module, stacks: dict[str, Tensor]) -> None:
+    def __init__(self, experts: nn.Module, stacks: dict[str, Any]) -> None:
         self._experts, self._stacks = experts, stacks
 
     def __getattr__(self, name: str) -> Any:
         return self._stacks[name] if name in self._stacks else getattr(self._experts, name)
 
 
-def _forward(experts: Any, hidden_states: Tensor, *routing: Any, **options: Any) -> Tensor:
+def _forward(
+    experts: Any, hidden_states: Tensor, *routing: Any, adapters: dict | None = None, **options: Any
+) -> Tensor:
+    """Under expert parallelism, `adapters` has LoRA's two factors and scale by stack, for all ranks' experts."""
     dtype = compute_dtype(hidden_states)
-    stacks = {name: getattr(experts, name).to(dtype) for name in STACKS if hasattr(experts, name)}
+    stacks: dict[str, Any] = {name: getattr(experts, name).to(dtype) for name in STACKS if hasattr(experts, name)}
+    if own := vars(experts).get("own_experts"):
+        for name, (left, right, scale) in (adapters or {}).items():
+            stacks[name] = torch.baddbmm(stacks[name], left[own].to(dtype), right[own].to(dtype), alpha=scale)
+        stacks["num_experts"] = own.stop - own.start
     return type(experts).forward(_WithStacks(experts, stacks), hidden_states.to(dtype), *routing, **options)

@@ -2,14 +2,22 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from treadle.errors import InputError, import_extra
-from treadle.model.weights import hidden_matrices, kind_of, load_pretrained
+from treadle.model.architecture import language_model
+from treadle.model.matmul import plain_linears
+from treadle.model.weights import hidden_matrices, is_mxfp4, kind_of, load_pretrained
+from treadle.recipe.parsing import read_mapping
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +65,73 @@ def load_in_four_bits(
     layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, kind)}
     if not layers:
         raise InputError(f"bitsandbytes can quantise no layer of {path}. Use model.load_in_4bit=false.")
-    if kept := hidden_matrices(model) - layers.keys():
-        sizes = (sum(model.get_parameter(name).nbytes for name in names) / 1e6 for names in (kept, layers))
-        log.warning(
-            "bitsandbytes leaves these in float: %s. They take %s MB, and all that it quantised takes %s MB.",
-            ", ".join(sorted(set(map(kind_of, kept)))),
-            *(f"{size:,.{0 if size > 10 else 3}f}" for size in sizes),
-        )
+    _warn_of_floats(model, {name: model.get_parameter(name).nbytes for name in layers})
     for layer in layers.values():
         # Or bitsandbytes 0.50 repacks the weights at the first evaluation, and all gradients after it are wrong.
         layer.support_avx512bf16_for_cpu = False
     return model
+
+
+def _warn_of_floats(model: Any, packed_bytes: dict[str, int]) -> None:
+    if kept := {name for name in hidden_matrices(model) - packed_bytes.keys() if "lora_" not in name}:
+        sizes = sum(model.get_parameter(name).nbytes for name in kept) / 1e6, sum(packed_bytes.values()) / 1e6
+        log.warning(
+            "bitsandbytes leaves these in float: %s. They take %s MB, and all that it quantised takes %s MB.",
+            ", ".join(sorted({kind_of(name).replace(".base_layer", "") for name in kept})),
+            *(f"{size:,.{0 if size > 10 else 3}f}" for size in sizes),
+        )
+
+
+def sharded_quantizer(model: Any, path: str, dtype: torch.dtype, device: torch.device) -> Callable[[list], None]:
+    """What quantises each block as it arrives, as `load_in_four_bits` would, into parameters that FSDP can shard."""
+    if is_mxfp4(read_mapping(Path(cached_file(path, "config.json"))).get("quantization_config")):
+        raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
+    layers = plain_linears(language_model(model)) - set(model.get_output_embeddings().modules())
+    if not layers:
+        raise InputError(f"bitsandbytes can quantise no layer of {path}. Use model.load_in_4bit=false.")
+    _warn_of_floats(model, {f"{n}.weight": m.weight.numel() // 2 for n, m in model.named_modules() if m in layers})
+    return lambda modules: _quantize([module for module in modules if module in layers], dtype, device)
+
+
+def _quantize(layers: list[Any], dtype: torch.dtype, device: torch.device) -> None:
+    """The packed bytes are viewed as the compute type, so FSDP has no cause to cast them. Their scales, a 32nd as
+    much, stay whole on every rank."""
+    for layer in layers:
+        if layer.weight.requires_grad:
+            raise InputError("lora.train_also names a layer that model.load_in_4bit has quantised. Remove it.")
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        packed, layer.quant_state = quantized(weight.to(device, dtype).contiguous())
+        padded = nn.functional.pad(packed.flatten(), (0, -packed.numel() % dtype.itemsize))
+        layer.__class__, layer.weight = _ShardedFourBit, nn.Parameter(padded.view(dtype), requires_grad=False)
+
+
+def quantized(weight: Tensor) -> tuple[Tensor, Any]:
+    library = import_extra("bitsandbytes", "qlora").functional
+    return library.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
+
+
+def dequantized(stored: Tensor, state: Any) -> Tensor:
+    packed = stored.view(torch.uint8)[: -(-state.shape.numel() // 2), None]
+    return sys.modules["bitsandbytes"].functional.dequantize_4bit(packed, state).view(state.shape)
+
+
+class _FourBitProduct(torch.autograd.Function):
+    """The float matrix exists only for each product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, stored: Tensor, state: Any) -> Tensor:
+        ctx.save_for_backward(stored)
+        ctx.state = state
+        return x @ dequantized(stored, state).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad @ dequantized(ctx.saved_tensors[0], ctx.state), None, None
+
+
+class _ShardedFourBit(nn.Linear):
+    has_own_product = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        result = _FourBitProduct.apply(input.to(self.weight.dtype), self.weight, self.quant_state)
+        return result if self.bias is None else result + self.bias.to(result.dtype)

@@ -161,6 +161,9 @@ class _AdaptedParameter(lora.ParamWrapper):
     forward pass, and a compiler would start again each time."""
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        if hasattr(self.get_base_layer(), "own_experts"):  # whose weights are whole only within their own call
+            adapters = options.pop("adapters", {}) | {self.parameter_name: self.get_delta_factors(ADAPTER)}
+            return self.base_layer(*arguments, **options, adapters=adapters)
         if self.num_experts > 1:
             left, right, scale = self.get_delta_factors(ADAPTER)
             adapted = torch.baddbmm(self.get_param(), left, right, alpha=scale)
@@ -177,6 +180,9 @@ class _FusedLinear(lora.Linear):
         base = self.base_layer
         if base.weight.requires_grad:  # a head with new tokens; the fused pass gives its weight no gradient
             return super().forward(x)
+        if hasattr(type(base), "has_own_product"):  # in float8, or of 4-bit weights
+            low = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](x))
+            return base(x) + self.lora_B[ADAPTER](low * self.scaling[ADAPTER])
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
         a, b, scale = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
         if not self.training and not torch.is_grad_enabled() and takes_few_rows_kernel(x, weight):  # as in sampling

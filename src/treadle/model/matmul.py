@@ -69,6 +69,12 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
+def plain_linears(root: nn.Module) -> set[Any]:
+    """The linear layers that have no arithmetic of their own, and are no adapter's."""
+    kinds = nn.Linear, Conv1D, _FastestLinear, _FastestConv1D
+    return {module for name, module in root.named_modules() if type(module) in kinds and "lora_" not in name}
+
+
 def use_fastest_linears(model: nn.Module) -> None:
     """Run fp32 linear layers through `product`. Only their class changes, so names and weights stay as they are."""
     for module in model.modules():

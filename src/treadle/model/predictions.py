@@ -14,6 +14,10 @@ T = TypeVar("T")
 
 
 class Predictions(Protocol):
+    @property
+    def targets(self) -> Tensor:
+        """The ids by which ranges of logits go. Under context parallelism they are this rank's share."""
+
     def cross_entropy(self) -> Tensor:
         """Summed over the targets. It equals `-logprobs().sum()`, at three quarters of the head's work or less."""
 

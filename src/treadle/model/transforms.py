@@ -11,12 +11,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from treadle.model import matmul
+from treadle.model import long_rows, matmul
 from treadle.model.architecture import text_modules, towers
 from treadle.model.attention import has_sinks
 from treadle.model.config import Models
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
+from treadle.model.fp8 import use_fp8
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import find_blocks
@@ -59,15 +60,20 @@ def transforms_for(
     if ternary and layout:
         warmup = ternary.warmup_steps if ternary.schedule == "linear" else 0
         transforms.append(TernaryLayers(layout, recipe.parallel.shards_weights, warmup or 0))
+    if train.fp8:
+        transforms.append(Float8(device))
     transforms.append(ReachAllExperts())
     if recipe.preference or recipe.rollouts:
         transforms.append(NoDropout())
     if True in (train.compile, train.compile_regions):
         # A GPU shares prefixes only where that pays, and a compiled block would need a second graph for when it does.
         shares = device.type == "cpu" or train.compile is not True or bool(recipe.preference or recipe.rl)
+        ragged |= recipe.parallel.experts > 1  # the tokens that a rank's experts get vary with the routing
         transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged, shares_prefixes=shares))
+    if train.tile_mlp is True:
+        transforms.append(TiledMlp())
     if train.recompute is True:
-        transforms.append(Recompute())
+        transforms.append(Recompute(offloads=train.offload_activations is True))
     return transforms
 
 
@@ -137,6 +143,14 @@ class TernaryLayers(Transform):
             self._quantizer.keeps_training_strength = False
 
 
+@dataclass(frozen=True)
+class Float8(Transform):
+    device: torch.device
+
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        use_fp8(wrapped.model, self.device)
+
+
 class NoDropout(Transform):
     """The model's own dropout would swamp the small differences from a reference, and make it another model than the
     one that sampled. `lora.dropout` stays."""
@@ -160,7 +174,11 @@ class ReachAllExperts(Transform):
 
 def _reaching_all_parameters(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
     # First, so that its backward pass comes last: ZeRO-2 needs gradients to arrive in one order on all ranks.
-    nothing = 0 * sum(parameter.flatten()[0] for parameter in block.parameters() if parameter.requires_grad)
+    # Experts that are spread over ranks always get a token, and are not gathered yet.
+    modules = (module for module in block.modules() if not hasattr(module, "own_experts"))
+    nothing = 0 * sum(
+        each.flatten()[0] for module in modules for each in module.parameters(False) if each.requires_grad
+    )
     output = forward(*arguments, **options)
     return (output[0] + nothing, *output[1:]) if isinstance(output, tuple) else output + nothing
 
@@ -194,10 +212,22 @@ class Compile(Transform):
             wrapped.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})
 
 
+class TiledMlp(Transform):
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for member in wrapped.members:
+            long_rows.tile_mlps(member.model, long_rows.TILE_TOKENS)
+
+
+@dataclass(frozen=True)
 class Recompute(Transform):
     """Activation (gradient) checkpointing: around a block's compiled forward pass, and inside the hooks by which
     backends gather its weights."""
 
+    offloads: bool = False
+
     def apply(self, wrapped: ModelWithLoss) -> None:
+        wrapped.recomputes = True
         for block in find_blocks(wrapped.model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            if self.offloads:
+                block.forward = partial(long_rows.with_input_on_host, block.forward)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from treadle.errors import InputError, first_line
 from treadle.model import attention
 from treadle.model.architecture import backbone, language_model
+from treadle.model.context_parallel import Joined, split_of, whole
 from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.head import ChunkedHead, Head
 from treadle.model.kv_cache import CacheStep
@@ -43,6 +44,8 @@ class ModelWithLoss(nn.Module):
         self.packed, self.compute_dtype = packed, dtype
         self.chunked_head = ChunkedHead.of(model.config.get_text_config())
         self.shares_prefix = True
+        self.context: Any = None  # under context parallelism, the process group that shares each batch
+        self.recomputes = False  # whether blocks keep only their inputs
         self.even_rows = False  # whether the run's examples all have one length
         self.flex_windows: tuple[int, ...] = ()  # of the layers that train through FlexAttention; 0 is no window
         self._has_router = has_router(model.config)
@@ -66,8 +69,13 @@ class ModelWithLoss(nn.Module):
     def members(self) -> list["ModelWithLoss"]:
         return [self, *self.companions.values()]
 
+    @property
+    def needs_whole_examples(self) -> bool:
+        """Whether it can neither leave out an example's start, nor leave some of its tokens to another rank."""
+        return bool(not self.packed or self._attention_chunk or self._scales_by_place or self._is_recurrent)
+
     def shares_prefix_on(self, device: torch.device) -> bool:
-        if not self.packed or self._attention_chunk or self._scales_by_place or self._is_recurrent:
+        if self.needs_whole_examples or self.context:
             return False
         keeps_shapes = device.type == "cuda" and (self.flex_windows or self.even_rows)  # for FlexAttention, and cuDNN
         return self.shares_prefix and not keeps_shapes
@@ -116,6 +124,8 @@ class ModelWithLoss(nn.Module):
 
     def _predict(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         """Also each example's router loss."""
+        if self.context:
+            return self._across_ranks(batch)
         return self._packed(batch) if self.packed else self._one_at_a_time(batch)
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
@@ -123,7 +133,7 @@ class ModelWithLoss(nn.Module):
         if sharing := sharing_of(batch) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
         options = self._options | self._layout(batch.lengths, ids.device, sharing)
-        output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
+        output = self._run_backbone(ids, positions, options)
         hidden = output.last_hidden_state[0]
         if sharing or len(targets) < len(hidden):
             hidden = hidden.index_select(0, targets)
@@ -134,6 +144,23 @@ class ModelWithLoss(nn.Module):
         by_layer = [each.index_select(0, sharing.source) if sharing else each for each in output.router_logits]
         return predictions, self._router_losses(batch, by_layer)
 
+    def _across_ranks(self, batch: Batch) -> tuple[Predictions, list[Any]]:
+        split = split_of(batch, self.context)
+        bounds = attention.boundaries(split.lengths, batch.input_ids.device, split.pieces)
+        bounds = bounds._replace(split=split, keeps_keys=self.recomputes or not torch.is_grad_enabled())
+        options = self._options | {"treadle_boundaries": bounds}
+        output = self._run_backbone(batch.input_ids[split.tokens], batch.position_ids[split.tokens], options)
+        hidden, head = (
+            output.last_hidden_state[0].index_select(0, split.target_index),
+            self.model.get_output_embeddings(),
+        )
+        own = InChunks(head, self.chunked_head, hidden, batch.target_ids[split.targets])
+        by_layer = [whole(each, split) for each in output.router_logits] if self._has_router else []
+        return Joined(own, split, len(batch.target_ids)), self._router_losses(batch, by_layer) if by_layer else []
+
+    def _run_backbone(self, ids: Tensor, positions: Tensor, options: dict[str, Any]) -> Any:
+        return self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
+
     def _cached(self, batch: Batch, cache: CacheStep) -> Predictions:
         ids, positions = batch.input_ids, batch.position_ids
         places = positions if self._scales_by_place else None
@@ -141,8 +168,7 @@ class ModelWithLoss(nn.Module):
         options: dict[str, Any] = {"use_cache": False, "treadle_boundaries": bounds}
         if self._is_recurrent:
             options["treadle_chunks"] = chunks_of(batch.lengths, ids.device, cache)
-        output = self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
-        hidden = output.last_hidden_state[0].index_select(0, batch.target_index)
+        hidden = self._run_backbone(ids, positions, options).last_hidden_state[0].index_select(0, batch.target_index)
         return InChunks(self.model.get_output_embeddings(), self.chunked_head, hidden, batch.target_ids)
 
     def _layout(self, lengths: tuple[int, ...], device: torch.device, sharing: Sharing | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Distillation: the objective, and what a teacher must have in common with its student."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,11 +29,11 @@ class Distillation(NextToken):
     def __call__(self, model: nn.Module, batch: Batch) -> Loss:
         if not model.training:
             return super().__call__(model, batch)
-        sums = model(batch, partial(self._sums, batch.target_ids), ["teacher"])
+        sums = model(batch, self._sums, ["teacher"])
         return self._with_router(sums.pop("mixed"), sums)
 
-    def _sums(self, targets: Tensor, student: Predictions, teacher: Predictions) -> dict[str, Tensor]:
-        terms = teacher.with_logits(lambda logits: student.summed(distillation(targets, logits, *self._mix)))
+    def _sums(self, student: Predictions, teacher: Predictions) -> dict[str, Tensor]:
+        terms = teacher.with_logits(lambda logits: student.summed(distillation(student.targets, logits, *self._mix)))
         return dict(zip(("mixed", "loss", "distill_loss"), terms, strict=True))
 
 

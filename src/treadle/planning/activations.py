@@ -21,6 +21,7 @@ from transformers import AttentionInterface
 from treadle.model.architecture import backbone, language_model
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
+from treadle.model.long_rows import tile_mlps
 from treadle.model.matmul import autocast
 from treadle.model.recurrent import Chunks, chunks_of, pack_recurrent_layers
 from treadle.model.weights import cast, find_blocks
@@ -41,7 +42,14 @@ class BlockMemory:
 
 
 def trace_blocks(
-    model: Any, dtype: torch.dtype, holds_dtype: bool, tokens: int, packed: bool, compile: bool, regions: bool
+    model: Any,
+    dtype: torch.dtype,
+    holds_dtype: bool,
+    tokens: int,
+    packed: bool,
+    compile: bool,
+    regions: bool,
+    tiles: bool,
 ) -> BlockMemory:
     """`model` is on the meta device, with its adapters, and is used up. `holds_dtype` says that the backend shows it
     all weights in the compute type, as FSDP and DeepSpeed do."""
@@ -55,6 +63,8 @@ def trace_blocks(
             module.forward = partial(_layer_norm_in_fp32, module)
     if regions and not compile:
         compile_regions(model, tracer.fused)
+    if tiles:  # each keeps as much for a token, so two stand for any number
+        tile_mlps(model, -(-tokens // 2))
     for block in find_blocks(model):
         block.forward = tracer.measured(tracer.fused(block.forward) if compile else block.forward, tokens)
     model.to(dtype)

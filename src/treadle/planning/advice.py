@@ -1,5 +1,6 @@
 """What to change in a run that needs too much memory, with the plan's figure for each change."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from treadle.planning.auto import Plan
 
 MOST_RANKS = 4096
+RANKS_ON_A_NODE = 8
+FEWEST_TOKENS_ON_A_RANK = 2048  # of a row that ranks share; with fewer, they mostly wait for each other
 
 
 def gibibytes(size: float) -> str:
@@ -19,13 +22,15 @@ def advice_text(plan: Plan) -> str:
 
 def advice(plan: Plan) -> list[str]:
     """First come the changes that leave the run as it is, each on top of those before."""
-    lines, best, settings = [], plan, []
+    if plan.fits and not plan.fits_host:
+        return list(_for_the_host(plan))
+    lines, best, settings = [], plan, list[str]()
     for key, value in (("train.micro_batch", 1), ("train.recompute", True), *_layouts(plan)):
         if (tried := best.variant({key: value})) and _saves(tried, best):
             best = tried
-            settings += _words(plan, key, value)
+            settings = [word for word in settings if not word.startswith(f"{key}=")] + _words(plan, key, value)
             lines.append(f"{' '.join(settings)}: {_verdict(best)}")
-            if best.fits and not plan.fits:
+            if _fits(best) and not plan.fits:
                 return lines
     for text, tried in _larger_changes(best):
         if tried and _saves(tried, best):
@@ -55,17 +60,85 @@ def _layouts(plan: Plan) -> Iterator[tuple[str, Any]]:
         yield "parallel.zero_stage", 3
     elif plan.machine.ranks > 1:
         yield "parallel.backend", "fsdp"
+    for size in _divisors(plan, plan.footprint.expert_count)[-1:] if plan.footprint.expert_count else ():
+        yield "parallel.experts", size
+    yield "train.tile_mlp", True
+    if plan.machine.device == "cuda":
+        yield "train.offload_activations", True
+    for size in _context_sizes(plan):
+        yield "parallel.context", size
     if plan.machine.device == "cuda":
         yield "parallel.offload", True
+
+
+def _divisors(plan: Plan, also_of: int) -> list[int]:
+    """Of the ranks that can share a row or a mixture. They are kept within a node, where links are fast."""
+    ranks = math.gcd(plan.recipe.parallel.shard_size or plan.machine.ranks, also_of)
+    return [size for size in range(2, min(ranks, RANKS_ON_A_NODE) + 1) if not ranks % size]
+
+
+def _context_sizes(plan: Plan) -> list[int]:
+    most = plan.workload.longest_example // FEWEST_TOKENS_ON_A_RANK
+    return [size for size in _divisors(plan, 0) if plan.recipe.parallel.context < size <= most]
+
+
+def _with_ranks(plan: Plan, ranks: int, changes: dict[str, Any]) -> Plan | None:
+    """On more nodes of the same kind."""
+    machine = replace(plan.machine, ranks=ranks, nodes=plan.machine.nodes * ranks // plan.machine.ranks)
+    return plan.variant(changes, machine)
+
+
+def _for_the_host(plan: Plan) -> Iterator[str]:
+    changes: dict[str, dict] = {
+        f"{key}=false": {key: False} for key in ("parallel.offload", "train.offload_activations")
+    }
+    changes |= {"--backend fsdp": {"parallel.backend": "fsdp"}} if not plan.recipe.parallel.shards_weights else {}
+    changes |= {f"parallel.context={size}": {"parallel.context": size} for size in _context_sizes(plan)[-1:]}
+    tried = {text: plan.variant(change) for text, change in changes.items()}
+    tried |= {
+        f"{times * plan.machine.nodes} such nodes": _with_ranks(plan, times * plan.machine.ranks, {})
+        for times in (2, 4)
+    }
+    for text, each in tried.items():
+        if each and each.fits and each.host_memory < 0.95 * plan.host_memory:
+            verdict = "" if each.fits_host else ", still too much"
+            yield f"{text}: {gibibytes(each.host_memory)} of host memory{verdict}"
+    yield f"nodes with {gibibytes(plan.host_memory)} of host memory"
+
+
+def _fits(plan: Plan) -> bool:
+    return plan.fits and plan.fits_host
 
 
 def _larger_changes(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
     ranks, flag = plan.machine.ranks, "" if plan.recipe.parallel.shards_weights else " and --backend fsdp"
     while (ranks := 2 * ranks) <= MOST_RANKS:
-        tried = plan.variant({"parallel.backend": "fsdp"} if flag else {}, replace(plan.machine, ranks=ranks))
-        if tried and tried.fits and _saves(tried, plan):
-            yield f"{ranks} devices of this size{flag}", tried
+        changes: dict[str, Any] = {"parallel.backend": "fsdp"} if flag else {}
+        text, tried = f"{ranks} devices of this size{flag}", _with_ranks(plan, ranks, changes)
+        context = min(math.gcd(ranks, RANKS_ON_A_NODE), plan.workload.longest_example // FEWEST_TOKENS_ON_A_RANK)
+        if (
+            tried
+            and not _fits(tried)
+            and (context := 1 << max(0, context.bit_length() - 1)) > plan.recipe.parallel.context
+        ):
+            text, tried = (
+                f"{text} and parallel.context={context}",
+                _with_ranks(plan, ranks, changes | {"parallel.context": context}),
+            )
+        if tried and _fits(tried) and _saves(tried, plan):
+            rows = ranks // tried.recipe.parallel.context
+            yield (
+                text
+                + (
+                    f" (some idle, under train.global_batch={rows})" if rows > (plan.workload.step_rows or rows) else ""
+                ),
+                tried,
+            )
             break
+    if plan.recipe.parallel.zero_stage and (sizes := _context_sizes(plan)):
+        others = {"parallel.zero_stage": None, "parallel.deepspeed_config": None}
+        shared = plan.variant(others | {"parallel.backend": "fsdp", "parallel.context": sizes[-1]})
+        yield f"--backend fsdp parallel.context={sizes[-1]}", shared
     if plan.recipe.lora:
         yield "model.load_in_4bit=true", plan.variant({"model.load_in_4bit": True})
     else:
@@ -78,4 +151,6 @@ def _larger_changes(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
 
 
 def _verdict(plan: Plan) -> str:
+    if plan.fits and not plan.fits_host:
+        return f"{gibibytes(plan.peak_memory)}, but a node then needs {gibibytes(plan.host_memory)} of host memory"
     return gibibytes(plan.peak_memory) + ("" if plan.fits else ", still too much")

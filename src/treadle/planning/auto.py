@@ -6,6 +6,7 @@ import logging
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from treadle.inference.reward_model import reward_model_parameters, reward_model
 from treadle.model.assembly import build_model, takes_packed
 from treadle.model.config import Models
 from treadle.model.cpu import kernels
+from treadle.model.long_rows import TILE_TOKENS
 from treadle.model.lora_targets import matching, names_targets
 from treadle.model.self_check import idle_linears
 from treadle.model.small_copy import keep_few_layers
@@ -25,6 +27,7 @@ from treadle.model.weights import kind_of
 from treadle.planning.activations import BlockMemory, trace_blocks
 from treadle.planning.gpu_memory import GpuMemoryModel
 from treadle.planning.job import Job
+from treadle.planning.layout import check_layout, check_model
 from treadle.planning.memory import Footprint, MemoryModel
 from treadle.recipe import Recipe
 from treadle.types import IGNORE
@@ -48,6 +51,8 @@ class Machine:
     has_bf16: bool
     can_compile: bool
     has_kernels: bool = False  # treadle's own, for CPUs
+    nodes: int = 1
+    host_memory: int | None = None  # of one node
 
     @staticmethod
     def abilities(device: torch.device) -> tuple[bool, bool, bool]:
@@ -132,11 +137,11 @@ class Plan:
         """The budget of a micro-batch that goes by tokens. 1 means one example at a time."""
         if not self.takes_many:
             return 1
-        tokens = min(self.most_tokens or MOST_TOKENS[self.machine.device], self._tokens_that_fit())
+        tokens = min(self.most_tokens or self._most_tokens, self._tokens_that_fit())
         if self.machine.device == "cpu":
             # Groups fill a micro-batch less well, and what they share is not multiplied.
             room = CPU_ACTIVATION_BYTES * (2 if self.recipe.preference or self.recipe.rl else 1)
-            tokens = min(tokens, max(512, room // self._memory.token_bytes()))
+            tokens = min(tokens, max(512, room // self._memory.token_bytes()) * self.recipe.parallel.context)
         tokens = max(1, tokens // 128 * 128)
         if self.machine.device == "cuda" and self.workload.step_rows:
             # They are of even size, and a step of fewer rows must not make a larger one than was planned.
@@ -160,20 +165,41 @@ class Plan:
     def fits(self) -> bool:
         return self.peak_memory <= self.machine.memory
 
+    @property
+    def host_memory(self) -> int:
+        """A node's peak. A background checkpoint takes more only if there is room."""
+        on_gpu = self.machine.device == "cuda"
+        of_a_rank = self._memory.beside_a_gpu(self._largest_micro_batch()) if on_gpu else self.peak_memory
+        return math.ceil(self.machine.ranks / self.machine.nodes) * of_a_rank
+
+    @property
+    def fits_host(self) -> bool:
+        return self.machine.host_memory is None or self.host_memory <= self.machine.host_memory
+
+    @property
+    def micro_batches_in_a_step(self) -> int:
+        """On a rank."""
+        rows = self._rows_on_a_rank() if self.workload.step_rows else 1
+        return math.ceil(rows * self.workload.mean_row / self._largest_micro_batch())
+
     def summary(self) -> str:
         train, parallel = self.recipe.train, self.recipe.parallel
         backend = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.backend
         place = train.device if backend == "single" else f"{self.machine.ranks} {train.device} ranks with {backend}"
+        place += "".join(f", {key} {size}" for key in ("context", "experts") if (size := getattr(parallel, key)) > 1)
+        precision = f"{train.precision} and fp8" if train.fp8 else train.precision
         compile = "on" if train.compile else "by regions" if train.compile_regions else "off"
-        return f"{place} in {train.precision}; {self.memory_settings()}; compile {compile}"
+        return f"{place} in {precision}; {self.memory_settings()}; compile {compile}"
 
     def memory_settings(self) -> str:
         by_tokens = f"up to {self.micro_tokens:,} tokens" if self.micro_tokens > 1 else "one example"
         micro = f"{self.micro_rows} rows" if self.micro_rows else by_tokens
-        return f"micro-batch {micro}; recompute {'on' if self.recipe.train.recompute else 'off'}"
+        train, names = self.recipe.train, {"tile_mlp": "MLP in tiles", "offload_activations": "activations offloaded"}
+        more = "".join(f"; {name}" for key, name in names.items() if getattr(train, key))
+        return f"micro-batch {micro}; recompute {'on' if train.recompute else 'off'}{more}"
 
     def smaller(self) -> "Plan | None":
-        """Half the micro-batch, or once that is one example, recompute. What the user set stays as it is."""
+        """Half the micro-batch, and after that recompute, offloading and tiles. What the user set stays as it is."""
         train, stated, tokens = self.asked.train, self.asked.stated_keys(), self._largest_micro_batch()
         if self.micro_rows and self._rows_in_a_micro_batch() > 1 and "train.micro_batch" not in stated:
             return replace(self, recipe=self.recipe.replace({"train.micro_batch": self._rows_in_a_micro_batch() // 2}))
@@ -181,6 +207,9 @@ class Plan:
             return replace(self, most_tokens=tokens // 2)
         if not self.recipe.train.recompute and (train.recompute == "auto" or "train.recompute" not in stated):
             return replace(self, recipe=self.recipe.replace({"train.recompute": True}), most_tokens=self.micro_tokens)
+        for key in self._ways_for_a_long_row() if self._has_long_rows else ():
+            if not attrgetter(key)(self.recipe):
+                return replace(self, recipe=self.recipe.replace({key: True}), most_tokens=self.micro_tokens)
         return None
 
     def slower(self) -> "tuple[str, Plan] | None":
@@ -195,15 +224,17 @@ class Plan:
         name = (
             "Compiling blocks" if train.compile else "Compiling regions" if train.compile_regions else "The fast path"
         )
-        known = self.models, self.job, self.machine, self.workload, packed, self.footprint
+        known = self.models, self.job, self.machine, self.workload, packed, self.footprint if all(packed) else None
         return name, choose_auto(self.asked.replace(changes), *known)
 
     def variant(self, changes: dict[str, Any], machine: Machine | None = None) -> "Plan | None":
         """The plan with these changes, or None if the recipe can't take them."""
         try:
             asked = self.asked.replace(changes)
-            is_same_model = (asked.lora, asked.distill) == (self.asked.lora, self.asked.distill)
-            known = self.packed, self.footprint if is_same_model else None, self._traces
+            check_layout(asked, (machine or self.machine).ranks)
+            checked = attrgetter("lora", "distill", "parallel.context", "parallel.experts", "train.tile_mlp")
+            packed = self.packed if asked.distill else self.packed[:1]
+            known = packed, self.footprint if checked(asked) == checked(self.asked) else None, self._traces
             return choose_auto(asked, self.models, self.job, machine or self.machine, self.workload, *known)
         except InputError:
             return None
@@ -220,14 +251,15 @@ class Plan:
 
     def _block_memory(self) -> BlockMemory | None:
         train, holds_dtype = self.recipe.train, self.recipe.parallel.backend in ("fsdp", "deepspeed")
-        tokens = self.workload.longest_example
+        tokens, tiles = self.workload.longest_example, train.tile_mlp is True
         how = self.dtype, holds_dtype, tokens, self.packed[0], train.compile is True, train.compile_regions is True
-        if (key := (self.recipe.lora is None, *how)) not in self._traces:
+        if (key := (self.recipe.lora is None, tiles, *how)) not in self._traces:
             config = copy.deepcopy(self.models.config)
             keep_few_layers(config.get_text_config())
             try:
                 alone = self.recipe.replace({"distill": None} | ({"lora.start_from": None} if self.recipe.lora else {}))
-                self._traces[key] = trace_blocks(build_model(alone, replace(self.models, config=config))[0].model, *how)
+                model = build_model(alone, replace(self.models, config=config))[0].model
+                self._traces[key] = trace_blocks(model, *how, tiles)
             except Exception as error:  # any architecture, so any failure
                 if None not in self._traces.values():
                     log.info("Memory is estimated roughly, as this model can't be traced: %s", first_line(error))
@@ -254,16 +286,33 @@ class Plan:
         return self.machine.memory * (USABLE_GPU_MEMORY if isinstance(self._memory, GpuMemoryModel) else USABLE_MEMORY)
 
     def _rows_on_a_rank(self) -> int:
-        return math.ceil((self.workload.step_rows or 1 << 40) / self.machine.ranks)
+        return math.ceil((self.workload.step_rows or 1 << 40) * self.recipe.parallel.context / self.machine.ranks)
 
     def _rows_in_a_micro_batch(self) -> int:
         return min(self._rows_on_a_rank(), self.micro_rows or self._rows_on_a_rank())
 
     def _tokens_that_fit(self) -> int:
-        sizes = range(1, MOST_TOKENS[self.machine.device] + 1)
+        sizes = range(1, self._most_tokens + 1)
         return bisect.bisect(sizes, self._usable_memory, key=self._memory.peak)
 
-    def _needs_recompute(self) -> bool:
+    @property
+    def _most_tokens(self) -> int:
+        return MOST_TOKENS[self.machine.device] * self.recipe.parallel.context
+
+    @property
+    def _has_long_rows(self) -> bool:
+        return self.workload.longest_example > TILE_TOKENS * self.recipe.parallel.context
+
+    def _ways_for_a_long_row(self) -> list[str]:
+        """The keys that are left to `auto` and can help, the cheaper first."""
+        is_possible = {
+            "train.offload_activations": self.machine.device == "cuda" and self.recipe.train.recompute,
+            "train.tile_mlp": self.footprint.has_dense_mlps and self._has_long_rows,
+        }
+        return [key for key, possible in is_possible.items() if possible and attrgetter(key)(self.asked) == "auto"]
+
+    def _is_too_large(self) -> bool:
+        """Whether even the smallest micro-batch is."""
         workload = self.workload
         tokens = self._rows_in_a_micro_batch() * workload.longest_row if self.micro_rows else workload.longest_example
         return self._memory.peak(tokens) > self._usable_memory
@@ -271,6 +320,11 @@ class Plan:
     def _repays_compiling(self) -> bool:
         # By the whole run's length, not what is left, so that a resumed run rounds the same way.
         flops = self.flops_per_token * (self.workload.total_rows or 0) * self.workload.mean_row / self.machine.ranks
+        parallel, train = self.recipe.parallel, self.recipe.train
+        if parallel.context > 1 or parallel.experts > 1 or train.tile_mlp:
+            return False  # they cut a block's graph in pieces
+        if train.fp8 and self.machine.device == "cuda":
+            flops = math.inf  # its casts cost more than it saves, unless they are fused
         if self._uses_kernels and self.footprint.has_fused_layers:
             return False  # the CPU kernels leave it nothing to gain
         is_possible = self.takes_many and self.machine.can_compile and not self.recipe.model.load_in_4bit
@@ -295,16 +349,17 @@ def choose_auto(
         "train.device": machine.device,
         "train.precision": precision,
         "parallel.backend": backend,
+        "train.offload_activations": train.offload_activations is True,
+        "train.tile_mlp": train.tile_mlp is True,
     } | (job.derived_keys if job else {})
     if backend == "deepspeed":
         changes["parallel.zero_stage"] = parallel.zero_stage or (1 if parallel.deepspeed_config else 3)
-    footprint = footprint or _footprint(asked, models)
-    members = [(models.config, footprint.head_is_adapted), (models.teacher_config, False)]
-    packed = packed or tuple(
-        takes_packed(config, models.seq_len, asked.model.trust_remote_code, head_is_adapted)
-        for config, head_is_adapted in members
-        if config
-    )
+    if train.fp8 and machine.device == "cuda" and precision != "bf16":
+        raise InputError(
+            f"On a GPU, train.fp8 gives its products in bf16, and not in {precision}. Set train.precision=bf16."
+        )
+    if not footprint or not packed:
+        footprint, packed = _surveyed(asked, models, packed, machine.ranks)
     result = Plan(asked, models, job, footprint, machine, workload, packed, asked.replace(changes), None, traces)
 
     def choosing(key: str, value: Any) -> Plan:
@@ -312,7 +367,8 @@ def choose_auto(
 
     if backend == "auto":
         parts = MemoryModel(footprint, result.recipe, machine.ranks, result.dtype).by_part(0)
-        is_small = asked.model.load_in_4bit or sum(parts.values()) - parts["runtime"] < machine.memory / 2
+        is_small = sum(parts.values()) - parts["runtime"] < machine.memory / 2
+        is_small |= bool(asked.model.load_in_4bit and asked.lora and asked.lora.dora)  # which FSDP can't take
         result = choosing("parallel.backend", "single" if machine.ranks == 1 else "ddp" if is_small else "fsdp")
     if train.compile == "auto":
         result = choosing("train.compile", result._repays_compiling())
@@ -320,25 +376,35 @@ def choose_auto(
         is_possible = machine.device == "cuda" and machine.can_compile and result.takes_many
         result = choosing("train.compile_regions", is_possible and not result.recipe.train.compile)
     if train.recompute == "auto":
-        result = choosing("train.recompute", result._needs_recompute())
+        result = choosing("train.recompute", train.offload_activations is True or result._is_too_large())
+    if (keys := result._ways_for_a_long_row()) and result._is_too_large():
+        fewest_first = dict.fromkeys([*((key,) for key in keys), tuple(keys)])
+        tried = [result.variant({key: key in chosen for key in keys}) for chosen in fewest_first]
+        if enough := [plan for plan in tried if plan and not plan._is_too_large()]:
+            return replace(next((plan for plan in enough if plan.fits_host), enough[0]), asked=asked)
+        if not result.fits and tried[-1] and tried[-1].fits:
+            return replace(tried[-1], asked=asked)
     return result
 
 
-def check_layout(recipe: Recipe, ranks: int) -> None:
-    parallel = recipe.parallel
-    if parallel.backend == "single" and ranks > 1:
-        raise InputError(f"The single backend can't use {ranks} processes. Choose ddp, fsdp or deepspeed.")
-    if parallel.shard_size and ranks % parallel.shard_size:
-        raise InputError(f"parallel.shard_size={parallel.shard_size} must divide the {ranks} processes.")
-
-
-def _footprint(recipe: Recipe, models: Models) -> Footprint:
+def _surveyed(
+    recipe: Recipe, models: Models, packed: tuple[bool, ...] | None, ranks: int
+) -> tuple[Footprint, tuple[bool, ...]]:
+    """The model's sizes, and whether it and any teacher take the fast path. What it can't do is refused."""
     model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
     if recipe.lora and names_targets(recipe.lora.targets) and models.adapted_stacks is None:
         _require_called(model, recipe.lora.targets, idle_linears(models.config, recipe.model.trust_remote_code))
     judges = reward_models(recipe.rl.rewards if recipe.rl else ())
     in_judges = sum(reward_model_parameters(path, recipe.model.trust_remote_code) for path in judges)
-    return replace(Footprint.of(model, *map(Footprint.of, teacher)), in_reward_models=in_judges)
+    footprint = replace(Footprint.of(model, *map(Footprint.of, teacher)), in_reward_models=in_judges)
+    members = [(models.config, footprint.head_is_adapted), (models.teacher_config, False)]
+    packed = packed or tuple(
+        takes_packed(config, models.seq_len, recipe.model.trust_remote_code, head_is_adapted)
+        for config, head_is_adapted in members
+        if config
+    )
+    check_model(recipe, [model, *teacher], packed, ranks)
+    return footprint, packed
 
 
 def _require_called(model: Any, targets: list[str], idle: set[str]) -> None:

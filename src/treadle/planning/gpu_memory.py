@@ -15,12 +15,13 @@ class GpuMemoryModel(MemoryModel):
     block: BlockMemory
 
     def by_part(self, tokens: int, is_whole_step: bool = False) -> dict[str, int]:
-        state = self._state()
+        state, tokens = self._state(), self._own(tokens)
         gradients = state.pop("gradients")
         # DDP and DeepSpeed keep the gradients' buffers. Otherwise a step's first micro-batch starts with none.
         earlier = 0 if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp") else gradients
         between_steps = gradients * (self.recipe.parallel.backend in ("ddp", "deepspeed"))
         moments = [
+            {"gradients": earlier} | self._gathering_the_ends(),
             {"gradients": earlier} | self._in_the_loss(tokens),
             {"gradients": earlier} | self._in_the_last_block(tokens),
             {"gradients": gradients} | self._in_the_first_block(tokens, bool(earlier)),
@@ -31,6 +32,12 @@ class GpuMemoryModel(MemoryModel):
         parts = state | max(moments, key=lambda moment: sum(moment.values()))
         parts["runtime"] += ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
         return {name: int(value) for name, value in parts.items() if value}
+
+    def _gathering_the_ends(self) -> dict[str, float]:
+        """FSDP gathers what lies outside the blocks into a buffer, and then copies it out."""
+        model, is_fsdp = self.footprint, self.recipe.parallel.backend == "fsdp"
+        buffer = (model.parameters - model.in_blocks) * self.dtype.itemsize - self._block_bytes(model)
+        return {"working copies": self._gathered() + is_fsdp * buffer}
 
     def _in_the_loss(self, tokens: int) -> dict[str, float]:
         model, size = self.footprint, self.dtype.itemsize
@@ -44,14 +51,14 @@ class GpuMemoryModel(MemoryModel):
         recomputed = self.recipe.train.recompute is True
         return {
             "working copies": self._copies() + recomputed * self.block.weight_copies + self._block_gradients(),
-            "activations": self._kept(tokens) + tokens * (recomputed * self.block.kept + self._working()),
+            "activations": self._kept(tokens) + tokens * recomputed * self.block.kept + self._working(tokens),
             "loss": self._head_gradient(),
         }
 
     def _in_the_first_block(self, tokens: int, accumulates: bool) -> dict[str, float]:
         return {
             "working copies": self._gathered() + self.block.weight_copies + accumulates * self._block_gradients(),
-            "activations": tokens * (self.block.kept + self._working()),
+            "activations": tokens * self.block.kept + self._working(tokens),
             "loss": accumulates * self._head_gradient(),
         }
 
@@ -76,12 +83,17 @@ class GpuMemoryModel(MemoryModel):
         return {"working copies": self._gathered(), "validation": max(loss, in_a_block)}
 
     def _kept(self, tokens: int) -> float:
-        per_block = self.block.input if self.recipe.train.recompute is True else self.block.kept
-        return tokens * (self.footprint.layers * per_block + self.block.input)
+        train = self.recipe.train
+        per_block = self.block.input if train.recompute is True else self.block.kept
+        return tokens * (self.footprint.layers * per_block * (train.offload_activations is not True) + self.block.input)
 
-    def _working(self) -> float:
-        """The gradients of a token that exist at once within a block."""
-        return (1 if self.recipe.train.compile is True else 2) * self.block.widest + 2 * self.block.input
+    def _working(self, tokens: int) -> float:
+        """The gradients that exist at once within a block."""
+        of_a_token = (1 if self.recipe.train.compile is True else 2) * self.block.widest + 2 * self.block.input
+        return tokens * of_a_token + self._in_a_tile(tokens) + self._others_keys(tokens)
+
+    def _block_input(self) -> float:
+        return self.block.input
 
     def _copies(self) -> float:
         is_kept = self.recipe.train.recompute is not True and not self.recipe.ternary
@@ -94,11 +106,11 @@ class GpuMemoryModel(MemoryModel):
             return model.in_linears * (size + 1) * bool(self.recipe.ternary)
         # What lies outside the blocks, the block in use, and the buffers of it and of the next.
         members = filter(None, (model, model.teacher))
-        return size * sum(each.parameters - each.in_blocks + 3 * each.in_blocks / each.layers for each in members)
+        return sum(size * (each.parameters - each.in_blocks) + 3 * self._block_bytes(each) for each in members)
 
     def _block_gradients(self) -> float:
         size = self.dtype.itemsize + 4 * self.recipe.parallel.shards_weights
-        return size * self.footprint.trainable_in_blocks / self.footprint.layers
+        return size * self._trained_in_a_block()
 
     def _head_gradient(self) -> float:
         """The head's gradient, which stays in memory through the backward pass if it is tied or sharded."""

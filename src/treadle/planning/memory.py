@@ -1,24 +1,28 @@
 """A model's sizes, and the memory and arithmetic that training it takes. All comes from the architecture alone."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from treadle.model.cpu.fused_layers import is_swiglu
+from treadle.model.experts import is_experts
 from treadle.model.head import ChunkedHead, chunk_rows
+from treadle.model.long_rows import TILE_TOKENS, dense_mlps
 from treadle.model.ternary.layout import linear_layers
 from treadle.model.weights import find_blocks, hidden_matrices
 from treadle.recipe import Recipe
 
 MIB = 1 << 20
 RUNTIME_BYTES = {"cpu": 560 * MIB, "mps": 800 * MIB, "cuda": 1500 * MIB}  # Python and libraries, or CUDA's context
+HOST_RUNTIME_BYTES = 3072 * MIB  # an allowance for a rank on a GPU: Python, torch, CUDA's libraries and the compiler
 COMPILER_BYTES = 200 * MIB
 HEAP_SLACK = 1.25  # for the holes in a CPU's heap, which keeps what is freed
 FP32_HEAP_SLACK = 1.3  # on top of that, as measured: a later micro-batch fits fewer of the holes than in half precision
-FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
+FOUR_BIT_BYTES = 0.5
+FOUR_BIT_SCALE_BYTES = 0.016  # for each weight; they are not sharded
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,11 @@ class Footprint:
     is_tied: bool = False  # whether the head is the embeddings
     largest_matrix: int = 0  # of Muon's
     in_reward_models: int = 0
+    in_experts: int = 0  # the stacked ones, which expert parallelism spreads
+    expert_count: int = 0
+    chosen_experts: int = 0  # for each token
+    key_width: int = 0  # of a token's keys in one layer, over all heads
+    has_dense_mlps: bool = False
 
     @classmethod
     def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
@@ -56,6 +65,7 @@ class Footprint:
             stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
             idle_experts = sum(stack[0].numel() * max(0, len(stack) - chosen) for stack in stacks)
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        mixtures: list[Any] = list(filter(is_experts, blocks.modules()))
         matrices = [trainable[name] for name in hidden_matrices(model) if name in trainable]
         return cls(
             parameters=_count(model.parameters()),
@@ -76,7 +86,16 @@ class Footprint:
             teacher=teacher,
             is_tied=head.weight is model.get_input_embeddings().weight,
             largest_matrix=max(map(torch.numel, matrices), default=0),
+            in_experts=_count(each for experts in mixtures for each in experts.parameters(recurse=False)),
+            expert_count=mixtures[0].num_experts if mixtures else 0,
+            chosen_experts=chosen or 0,
+            key_width=_key_width(config, hidden),
+            has_dense_mlps=bool(dense_mlps(model)),
         )
+
+    def gathered(self, expert_ranks: int) -> float:
+        """The weights that a rank runs on, of which the others' experts are no part."""
+        return self.parameters - self.in_experts * (1 - 1 / expert_ranks)
 
     @property
     def head(self) -> int:
@@ -111,9 +130,10 @@ class MemoryModel:
 
     def by_part(self, tokens: int, is_whole_step: bool = False) -> dict[str, int]:
         """Bytes by part, with `tokens` in a micro-batch."""
+        tokens = self._own(tokens)
         parts = self._state() | {
             "working copies": self._working_copies(),
-            "activations": tokens * self.resident_token_bytes(),
+            "activations": tokens * self.resident_token_bytes() + self._in_a_tile(tokens) + self._others_keys(tokens),
             "loss": self._loss(tokens),
         }
         if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp"):
@@ -127,18 +147,70 @@ class MemoryModel:
         frozen = (model.parameters - model.trainable) * size
         if recipe.model.load_in_4bit:
             frozen -= int(model.in_linears * (size - FOUR_BIT_BYTES))
+        scales = recipe.model.load_in_4bit * model.in_linears * FOUR_BIT_SCALE_BYTES
         # DeepSpeed keeps its fp32 masters with the optimizer, and runs on a copy.
         trained_size, master_size = (size, 4) if parallel.zero_stage else (4, 0)
         moments = 8 * model.trainable - 4 * model.for_muon * (recipe.optim.name == "muon")
         return {
             "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
-            "weights": (frozen + model.trainable * trained_size) * weights,
+            "weights": (frozen + model.trainable * trained_size) * weights + scales,
             "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
             "reward models": model.in_reward_models * size,
             "reference": 4 * model.trainable * optimizer * bool(on_cpu and recipe.rl and recipe.rl.kl),  # on the host
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
         }
+
+    def beside_a_gpu(self, tokens: int) -> int:
+        """The rank's peak on the host. Weights pass through it as they load: whole, or one part at a time."""
+        model, size, loading = self.footprint, self.dtype.itemsize, 0.0
+        by_part = self.recipe.parallel.shards_weights or self.recipe.model.load_in_4bit
+        for each, held in ((model, size if self.recipe.lora else 4), (model.teacher, size)):
+            if each:
+                largest_part = max(each.parameters - each.in_blocks, each.in_blocks / each.layers)
+                loading += held * (largest_part if by_part else each.parameters)
+        return int(HOST_RUNTIME_BYTES + self._offloaded_state() + max(loading, self._offloaded_activations(tokens)))
+
+    def _offloaded_state(self) -> float:
+        """What `parallel.offload` moves to the host, and the first weights that RL's KL term keeps there."""
+        kept = replace(self, recipe=self.recipe.replace({"parallel.offload": False}))
+        reference = 4 * self.footprint.trainable * kept._share(1) * bool(self.recipe.rl and self.recipe.rl.kl)
+        return sum(kept._state().values()) - sum(self._state().values()) + reference
+
+    def _offloaded_activations(self, tokens: int) -> float:
+        if self.recipe.train.offload_activations is not True:
+            return 0
+        size = int(self._own(tokens) * self._block_input())
+        return self.footprint.layers * (1 << (size - 1).bit_length())  # torch rounds up what it pins
+
+    def _block_input(self) -> float:
+        return 4 * self.footprint.hidden
+
+    def _own(self, tokens: int) -> int:
+        """Of a micro-batch's."""
+        return -(-tokens // self.recipe.parallel.context)
+
+    def _in_a_tile(self, tokens: int) -> int:
+        """An MLP's activations and their gradients."""
+        tile = min(tokens, TILE_TOKENS) * (self.recipe.train.tile_mlp is True)
+        return tile * 6 * self.footprint.inner * self.dtype.itemsize
+
+    def _others_keys(self, tokens: int) -> int:
+        """A row's keys and values in one layer, and their gradients, which kernels find for each query head."""
+        model, context = self.footprint, self.recipe.parallel.context
+        return tokens * context * (context > 1) * 2 * (model.hidden + 2 * model.key_width) * self.dtype.itemsize
+
+    def _block_bytes(self, model: Footprint) -> float:
+        """Of one block's weights, once they are gathered."""
+        size, is_student = self.dtype.itemsize, model is self.footprint
+        saved = model.in_linears * (size - FOUR_BIT_BYTES) * (is_student and self.recipe.model.load_in_4bit)
+        elsewhere = model.parameters - model.gathered(self.recipe.parallel.experts)
+        return ((model.in_blocks - elsewhere) * size - saved) / model.layers
+
+    def _trained_in_a_block(self) -> float:
+        model = self.footprint
+        elsewhere = 0 if self.recipe.lora else model.parameters - model.gathered(self.recipe.parallel.experts)
+        return (model.trainable_in_blocks - elsewhere) / model.layers
 
     def peak(self, tokens: int) -> int:
         return sum(self.by_part(tokens).values())
@@ -147,10 +219,11 @@ class MemoryModel:
         """What a token leaves for the backward pass, and what one block needs while that pass is in it."""
         model, size = self.footprint, self.dtype.itemsize
         train, is_sharded = self.recipe.train, self.recipe.parallel.shards_weights
+        inner = 0 if train.tile_mlp is True else model.inner
         if train.compile is True or (self.uses_kernels and model.has_fused_layers):
-            block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + model.inner * 3 * size
+            block = model.hidden * (2 * (size if is_sharded else 4) + 6 * size) + inner * 3 * size
         else:
-            block = model.hidden * (16 + 8 * size) + model.inner * 4 * size
+            block = model.hidden * (16 + 8 * size) + inner * 4 * size
         held = 4 * model.layers * model.hidden + 2 * block if train.recompute is True else (model.layers + 1) * block
         return int(held * HEAP_SLACK) if self._heap_has_holes else held
 
@@ -179,12 +252,12 @@ class MemoryModel:
             return model.trainable * size * (size < 4 and not recipe.parallel.zero_stage)  # autocast's
         # What lies outside the blocks is gathered throughout, beside two blocks, and so are their gradients.
         gathered = sum(
-            each.parameters - each.in_blocks + 2 * each.in_blocks / each.layers
+            size * (each.parameters - each.in_blocks) + 2 * self._block_bytes(each)
             for each in (model, model.teacher)
             if each
         )
-        with_gradients = model.trainable - model.trainable_in_blocks + model.trainable_in_blocks / model.layers
-        return size * gathered + 4 * with_gradients
+        with_gradients = model.trainable - model.trainable_in_blocks + self._trained_in_a_block()
+        return gathered + 4 * with_gradients
 
     def _loss(self, tokens: int) -> int:
         model, size = self.footprint, self.dtype.itemsize
@@ -194,6 +267,14 @@ class MemoryModel:
         of_head = size if self.recipe.parallel.shards_weights else 4 + size  # or the rest is a working copy
         for_logits = logits * (size if is_in_place else size + 8) * (2 if model.teacher else 1)
         return for_logits + model.head * model.head_trains * of_head
+
+
+def _key_width(config: Any, hidden: int) -> int:
+    def size(name: str) -> int | None:  # some are lists, or differ by layer and can't be read
+        return value if isinstance(value := vars(config).get(name), int) else None
+
+    heads = size("num_attention_heads") or 1
+    return (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads)
 
 
 def _count(parameters: Iterable[torch.Tensor]) -> int:

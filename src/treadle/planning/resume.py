@@ -30,7 +30,7 @@ NOT_INHERITED = (
     *("objective", "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code
     # These belong to a launch or its machine.
     *("output", "parallel", "data.cache", "model.cache", "eval.micro_batch", "train.micro_batch", "train.accumulation"),
-    *("train.device", "train.tf32", "train.compile", "train.recompute"),
+    *("train.device", "train.tf32", "train.compile", "train.recompute", "train.offload_activations", "train.tile_mlp"),
     *("train.resume", "train.accept_changes", "train.stop_at", "train.max_minutes"),
 )
 DERIVED = (
@@ -141,8 +141,9 @@ def reconcile(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         raise _refusal(refused, checkpoint)
     for text in differences.values():
         log.warning("%s.", text)
-    if before["train.precision"] != now["train.precision"]:
-        log.warning("train.precision changes from %s to %s.", before["train.precision"], now["train.precision"])
+    for key in ("train.precision", "train.fp8"):
+        if before[key] != now[key]:
+            log.warning("%s changes from %s to %s.", key, before[key], now[key])
     return recipe
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,61 +15,128 @@ from treadle.data.tokenizer import load_tokenizer
 from treadle.distributed.process import restoring_process
 from treadle.errors import InputError
 from treadle.metrics import logs
+from treadle.metrics.gauges import GPU_PEAK_FLOPS, peak_flops
 from treadle.model.adapter_files import adapter_base
-from treadle.planning.advice import advice
-from treadle.planning.auto import Machine, check_layout
+from treadle.planning import cluster
+from treadle.planning.advice import RANKS_ON_A_NODE, advice
+from treadle.planning.auto import Machine, Plan
 from treadle.planning.inputs import model_folder
 from treadle.planning.job import Job, ternary_warmup
+from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 ROWS_TO_COUNT = 20_000  # of a last, partial epoch; the tokens of more are estimated from these
+SHARE_OF_PEAK = 0.4
+LINK_GB_PER_S = {"node": 200, "nodes": 25, "cpu": 2}  # NVLink, 200 Gb/s InfiniBand for each GPU, and gloo
+LEAST_HOST_BYTES = 64 << 30  # that another machine with a GPU is taken to have
+
+Size = int | float | str
 
 
-def plan(recipe: Recipe, *, nproc: int = 1, memory: int | float | str | None = None) -> dict[str, Any]:
-    """`memory` is that of one rank's device on another machine, such as "80GiB"; a bare number is GiB."""
+def plan(
+    recipe: Recipe,
+    *,
+    nproc: int = 1,
+    memory: Size | None = None,
+    nodes: int | None = None,
+    host_memory: Size | None = None,
+    peak_tflops: float | None = None,
+    share_of_peak: float = SHARE_OF_PEAK,
+    link_gb_per_s: float | None = None,
+) -> dict[str, Any]:
+    """`memory` is that of one rank's device on another machine, such as "80GiB", and `host_memory` that of a node; a
+    bare number is GiB. The last three are what the time is estimated from; docs/running.md has their defaults."""
     if nproc < 1:
         raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    if nodes is not None and (nodes < 1 or nproc % nodes):
+        raise InputError(f"--nodes {nodes} must divide --nproc {nproc}, which counts the ranks of all nodes.")
+    if not 0 < share_of_peak <= 1 or not all(
+        each is None or 0 < each < math.inf for each in (peak_tflops, link_gb_per_s)
+    ):
+        raise InputError(
+            "--share-of-peak must be above 0 and at most 1, and --peak-tflops and --link-gb-per-s above 0."
+        )
     check_layout(recipe, nproc)
     with restoring_process(), logs.console():
-        machine = _machine(recipe.train.device, nproc, memory)
+        machine = _with_hosts(_machine(recipe.train.device, nproc, memory), memory is None, nodes, host_memory)
         plan = resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False)
         if plan.job:
             plan.job.corpus.report()
+        warn_of_idle_ranks(plan.recipe, nproc, plan.workload.step_rows)
+        length = _length(plan.job) if plan.job else _length_without_data(plan.recipe)
+        speeds = _speeds(plan, memory is None, peak_tflops, share_of_peak, link_gb_per_s)
+        tokens, fits = (plan.workload.total_rows or 0) * plan.workload.mean_row, plan.fits and plan.fits_host
         return {
             "parameters": plan.footprint.parameters,
             "trainable_parameters": plan.footprint.trainable,
-            **(_length(plan.job) if plan.job else _length_without_data(plan.recipe)),
+            **length,
             "seq_len": plan.models.seq_len,
             "setup": plan.summary(),
             "memory_bytes_by_part": plan.memory_by_part,
             "peak_memory_bytes": plan.peak_memory,
             "available_memory_bytes": machine.memory,
-            "fits": plan.fits,
-            "advice": [] if plan.fits else advice(plan),
+            "nodes": machine.nodes,
+            "host_memory_bytes": plan.host_memory,
+            "available_host_memory_bytes": machine.host_memory,
+            "host_memory_is_assumed": memory is not None and host_memory is None,
+            "checkpoint_bytes": cluster.checkpoint_bytes(plan),
+            "seconds": cluster.seconds(plan, speeds, length["steps"], tokens) if length["steps"] and tokens else None,
+            "speeds": asdict(speeds),
+            "fits": fits,
+            "advice": [] if fits else advice(plan),
         }
 
 
-def _machine(device_name: str, ranks: int, memory: int | float | str | None) -> Machine:
+def _machine(device_name: str, ranks: int, memory: Size | None) -> Machine:
     if memory is None:
         try:
             device = hardware.choose_device(device_name)
         except InputError:
             raise InputError(f"There is no {device_name} device here. To plan for one, add --memory 80GiB.") from None
         return Machine(device.type, hardware.memory_bytes(device, ranks), ranks, *Machine.abilities(device))
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([mgt])(i?b?))?", str(memory).strip().lower())
-    if not found or not float(found[1]):
-        raise InputError(f"--memory {memory}: expected a size such as 80GiB, 24GB or 512MiB.")
-    # GB too means 2**30, as it does on the box of every GPU.
-    size = int(float(found[1]) * 1024 ** {"m": 2, "g": 3, "t": 4}[found[2] or "g"])
-    if not found[2] and float(found[1]) >= 1 << 20:
-        size = int(float(found[1]))  # so large a bare number can only be bytes
+    size = _bytes(memory, "--memory")
     device = hardware.choose_device(device_name) if device_name == "auto" else torch.device(device_name)
     if device.type == "cuda":
         return Machine("cuda", size, ranks, has_bf16=True, can_compile=True)
     return Machine(device.type, size, ranks, *Machine.abilities(device))
+
+
+def _with_hosts(machine: Machine, is_here: bool, nodes: int | None, host_memory: Size | None) -> Machine:
+    on_gpus = machine.device == "cuda"
+    nodes = nodes or (math.ceil(machine.ranks / RANKS_ON_A_NODE) if on_gpus else 1)
+    local_ranks = math.ceil(machine.ranks / nodes)
+    if host_memory is not None:
+        size = _bytes(host_memory, "--host-memory")
+    elif is_here:
+        size = hardware.total_host_memory()
+    else:
+        size = max(LEAST_HOST_BYTES, 2 * local_ranks * machine.memory) if on_gpus else local_ranks * machine.memory
+    memory = size // local_ranks if is_here and machine.device == "cpu" else machine.memory
+    return replace(machine, memory=memory, nodes=nodes, host_memory=size)
+
+
+def _speeds(plan: Plan, is_here: bool, tflops: float | None, share: float, link: float | None) -> cluster.Speeds:
+    machine, peak = plan.machine, (tflops or 0) * 1e12
+    if not peak and machine.device == "cuda" and not is_here:
+        peak = GPU_PEAK_FLOPS["H100"]
+    elif not peak:
+        device = hardware.choose_device(machine.device if is_here else "cpu")
+        peak = peak_flops(device, plan.dtype) / (machine.ranks / machine.nodes if device.type == "cpu" else 1)
+    usual = LINK_GB_PER_S["cpu" if machine.device != "cuda" else "nodes" if machine.nodes > 1 else "node"]
+    return cluster.Speeds(peak, share, (link or usual) * 1e9)
+
+
+def _bytes(size: Size, flag: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([mgt])(i?b?))?", str(size).strip().lower())
+    if not found or not float(found[1]):
+        raise InputError(f"{flag} {size}: expected a size such as 80GiB, 24GB or 512MiB.")
+    if not found[2] and float(found[1]) >= 1 << 20:
+        return int(float(found[1]))  # so large a bare number can only be bytes
+    # GB too means 2**30, as it does on the box of every GPU.
+    return int(float(found[1]) * 1024 ** {"m": 2, "g": 3, "t": 4}[found[2] or "g"])
 
 
 def _sources_at_hand(recipe: Recipe) -> Sources | None:

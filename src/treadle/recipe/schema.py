@@ -67,7 +67,7 @@ class Model(Section):
     trust_remote_code: bool = False
     """Run the model's own code. Only the command line or a Python call can grant this."""
     load_in_4bit: bool = False
-    """QLoRA: hold the frozen model in NF4, through bitsandbytes. For the single and ddp backends."""
+    """QLoRA: hold the frozen model in NF4, through bitsandbytes. On any backend but deepspeed."""
     cache: Location | None = None
     """Where a model from the hub is kept. Default: Hugging Face's own cache."""
 
@@ -328,6 +328,12 @@ class Train(Section):
     """Where blocks are not compiled, compile their norms, rotations, activations and the loss. `auto` does on CUDA."""
     recompute: bool | Auto = "auto"
     """Activation (gradient) checkpointing of each block. `auto` uses it where a row would not fit otherwise."""
+    offload_activations: bool | Auto = "auto"
+    """Keep each recomputed block's input in host memory. `auto` does on CUDA, where a row would not fit otherwise."""
+    tile_mlp: bool | Auto = "auto"
+    """Run each MLP on 4,096 tokens at a time, and again in the backward pass. `auto` does where a row needs it."""
+    fp8: bool = False
+    """Multiply in float8 in the blocks, through torchao. It needs an Ada or Hopper GPU or later; a CPU emulates it."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     """`auto` takes the first of cuda, mps and cpu."""
     resume: Location | None = None
@@ -345,6 +351,8 @@ BACKEND_KEYS = {
     "deepspeed_config": ("deepspeed",),
     "zero_stage": ("deepspeed",),
     "shard_size": ("fsdp",),
+    "context": ("ddp", "fsdp"),
+    "experts": ("fsdp",),
 }
 
 
@@ -359,6 +367,10 @@ class Parallel(Section):
     """DeepSpeed's stage. Default: the file's, or 3 with no file."""
     shard_size: PositiveInt | None = None
     """Ranks in each FSDP group; the groups are replicas (hybrid sharding, HSDP). Default: all."""
+    context: PositiveInt = 1
+    """Context parallelism: the ranks that share each row. For ddp and fsdp."""
+    experts: PositiveInt = 1
+    """Expert parallelism: the ranks over which a mixture's experts are spread. For fsdp."""
 
     @property
     def implied_backend(self) -> str:
@@ -367,7 +379,7 @@ class Parallel(Section):
             return self.backend
         if self.deepspeed_config or self.zero_stage:
             return "deepspeed"
-        return "fsdp" if self.shard_size or self.offload else "auto"
+        return "fsdp" if self.shard_size or self.offload or self.experts > 1 else "auto"
 
     @property
     def needs_group(self) -> bool:
@@ -381,9 +393,11 @@ class Parallel(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, backends in BACKEND_KEYS.items():
-            if getattr(self, key) and self.implied_backend not in backends:
+            is_set = getattr(self, key) != Parallel.model_fields[key].default
+            if is_set and self.implied_backend not in (*backends, "auto"):
                 raise ValueError(
-                    f"parallel.{key} is for {' or '.join(backends)}, not {self.implied_backend}; remove it"
+                    f"parallel.{key} is for {' or '.join(backends)}, not {self.implied_backend}; remove it, or use "
+                    f"--backend {backends[0]}"
                 )
         return self
 
@@ -543,8 +557,18 @@ class Recipe(Section):
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
         if self.model.load_in_4bit and not self.lora:
             raise ValueError("model.load_in_4bit freezes the model, so it needs LoRA; add lora.r=16")
-        if self.model.load_in_4bit and (backend := self.parallel.implied_backend) in ("fsdp", "deepspeed"):
-            raise ValueError(f"{backend} can't hold the 4-bit weights of model.load_in_4bit; use the ddp backend")
+        if self.model.load_in_4bit and self.parallel.implied_backend == "deepspeed":
+            raise ValueError("deepspeed can't hold the 4-bit weights of model.load_in_4bit; use --backend fsdp")
+        if self.model.load_in_4bit and self.lora and self.lora.dora and self.parallel.implied_backend == "fsdp":
+            raise ValueError("DoRA can't read 4-bit weights that are sharded; use --backend ddp, or lora.dora=false")
+        if self.train.offload_activations is True and self.train.recompute is False:
+            raise ValueError(
+                "train.offload_activations keeps the inputs of recomputed blocks; add train.recompute=true"
+            )
+        if self.train.fp8 and (self.ternary or self.model.load_in_4bit or (self.lora and self.lora.dora)):
+            raise ValueError("ternary, 4-bit and DoRA layers have products of their own; use train.fp8=false")
+        if self.train.fp8 and (self.preference or self.rollouts):
+            raise ValueError("float8's noise would part the model from its reference or samples; use train.fp8=false")
         if self.lora and self.ternary:
             raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
         if self.distill and self.objective:

@@ -22,6 +22,7 @@ from treadle.metrics.trackers import require_trackers
 from treadle.model import device_check
 from treadle.model.assembly import build_model, make_trainee
 from treadle.model.four_bit import preload_bitsandbytes
+from treadle.model.fp8 import import_torchao
 from treadle.model.lora_targets import adapted_kinds
 from treadle.model.ternary.choice import choose_layout
 from treadle.model.transforms import Transform
@@ -29,7 +30,8 @@ from treadle.model.weights import hidden_matrices
 from treadle.model.wrapper import ModelWithLoss
 from treadle.optim import optimizer_factory
 from treadle.planning.advice import advice_text, gibibytes
-from treadle.planning.auto import Machine, Plan, check_layout
+from treadle.planning.auto import Machine, Plan
+from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.recipe import Recipe
 from treadle.types import Backend
 
@@ -64,6 +66,14 @@ def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machi
             raise InputError(f"train.{key}=true needs a C++ compiler and a CPU or CUDA device. Use train.{key}=false.")
     if recipe.train.tf32 and device.type != "cuda":
         log.warning("train.tf32 has no effect on %s.", device.type)
+    if recipe.train.offload_activations is True and device.type != "cuda":
+        log.warning("train.offload_activations saves nothing on %s, whose memory is the host's.", device.type)
+    if recipe.train.fp8:
+        import_torchao()
+        if device.type == "mps" or (device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)):
+            raise InputError("train.fp8 needs an Ada or Hopper GPU, or a later one. Use train.fp8=false.")
+        if device.type == "cpu":
+            log.warning("A CPU emulates train.fp8, which is slower than without it.")
     if recipe.parallel.implied_backend == "deepspeed":
         import_deepspeed(device)
     if recipe.model.load_in_4bit:
@@ -71,8 +81,9 @@ def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machi
         import_extra("bitsandbytes", "qlora")
     require_trackers(recipe)
     memory = min(ranks.gather(hardware.memory_bytes(device, ranks.local_size)))
-    abilities = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
-    return Machine(device.type, memory, ranks.world_size, *abilities)
+    has_bf16, can_compile, has_kernels = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
+    nodes, host = ranks.world_size // ranks.max(ranks.local_size), min(ranks.gather(hardware.total_host_memory()))
+    return Machine(device.type, memory, ranks.world_size, has_bf16, can_compile, has_kernels, nodes, host)
 
 
 def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
@@ -95,6 +106,12 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
     if not plan.fits:
         sizes = gibibytes(plan.peak_memory), gibibytes(plan.machine.memory)
         log.warning("A rank needs about %s, and has %s. %s", *sizes, advice_text(plan))
+    elif not plan.fits_host:
+        sizes = gibibytes(plan.host_memory), gibibytes(plan.machine.host_memory or 0)
+        log.warning("A node needs about %s of host memory, and has %s. %s", *sizes, advice_text(plan))
+    if plan.recipe.train.fp8 and device.type == "cuda" and not plan.recipe.train.compile:
+        log.warning("train.fp8 is likely to cost more time than it saves, as blocks are not compiled.")
+    warn_of_idle_ranks(plan.recipe, ranks.world_size, plan.workload.step_rows)
     return plan
 
 
@@ -124,6 +141,10 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
     if recipe.lora:
         kinds = adapted_kinds(wrapped.model)
         log.info("LoRA adapts %s.", ", ".join(f"{count} of {kind}" for kind, count in kinds.items()))
+    if parallel.context > 1:
+        group = ranks.mesh.context_group(device)
+        for member in wrapped.members:
+            member.context = group
     trainee = make_trainee(wrapped, ranks.together)
     muon_dtype = torch.bfloat16 if precision != "fp32" and plan.machine.has_bf16 else torch.float32
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(wrapped.model), muon_dtype)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def dry_run_rank(recipe: Recipe) -> Outcome:
     with (
         restoring_process(),
-        joining.joined(recipe.train.device, recipe.parallel.needs_group, recipe.parallel.shard_size) as (ranks, device),
+        joining.joined(recipe.train.device, recipe.parallel.needs_group, recipe.parallel) as (ranks, device),
         logs.console(speak=ranks.is_main, info_on_stdout=True),
     ):
         plan = self_checked(resolve(recipe, None, checked_machine(recipe, ranks, device)), ranks, device)

@@ -33,7 +33,7 @@ def train_steps(
         started = time.perf_counter()
         batches, sampled_tokens, of_source = source.batches(step)
         # Seeded by step, so a resumed run draws the same dropout with no generator to restore.
-        torch.manual_seed(seed_for(seed, step, ranks.mesh.index(DATA)))
+        torch.manual_seed(seed_for(seed, step, ranks.rank))
         counts = sum(map(objective.denominator, batches)), sum(batch.tokens for batch in batches)
         denominator, tokens = ranks.sum(counts, DATA)
         if learns := bool(denominator):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.data.tokenizer import stop_ids
-from treadle.distributed.mesh import DATA
 from treadle.files import seed_for
 from treadle.inference.draws import Sampling
 from treadle.inference.sampler import Reply, Request, Sampler
@@ -31,7 +30,7 @@ def live_sampler(job: Job, served: Served) -> Sampler:
 def shared_replies(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
     """All the replies, on every rank. Each writes those of a run of neighbours, so that samples share their prompt."""
     ranks = sampler.served.ranks
-    start, stop = (len(requests) * (ranks.mesh.index(DATA) + end) // ranks.mesh.size(DATA) for end in (0, 1))
+    start, stop = (len(requests) * (ranks.rank + end) // ranks.world_size for end in (0, 1))
     return [reply for own in ranks.each(lambda: list(sampler.sample(requests[start:stop], sampling))) for reply in own]
 
 

@@ -85,7 +85,7 @@ KEYS: dict[str, Alias] = {
     "dataloader_drop_last": differs("no rows are dropped"),
     "optim_args": differs("the optimizer takes only the keys of `optim`"),
     "loraplus_*": differs("both of LoRA's matrices train at optim.lr"),
-    "fp8": differs("matmuls run at train.precision"),
+    "fp8": differs("matmuls run at train.precision, unless you add train.fp8=true"),
     "early_stopping_*": differs("set eval.patience, which counts validations without a new best"),
     "streaming": differs(NO_STREAMING),
     **each("hub_* push_to_hub", PUSH),
@@ -162,7 +162,7 @@ def _batch(settings: Settings, ranks: int) -> None:
     settings.notes.add(Kind.ASSUMED, f"train.global_batch={rows}", f"{product}; --nproc gives the config's ranks")
     for target in ("@context_ranks", "@tensor_ranks"):
         if sharing > 1 and settings.states(target):
-            settings.note(Kind.HANDLED, target, "counted for the batch, but each of treadle's ranks runs whole rows")
+            settings.note(Kind.HANDLED, target, "counted for the batch; parallel.context shares rows between ranks")
 
 
 def _optimizer(settings: Settings) -> None:
@@ -209,8 +209,8 @@ def _sharding(settings: Settings) -> None:
     asked = [target for target in ("@deepspeed", "@fsdp", "@fsdp_config") if values.get(target)]
     if not asked:
         return
-    if values.get("model.load_in_4bit"):
-        reason = "treadle does not shard 4-bit weights, so each rank holds the whole model; check with `treadle plan`"
+    if values.get("model.load_in_4bit") and ("@deepspeed" in asked or values.get("lora.dora")):
+        reason = "treadle shards 4-bit weights only under FSDP, and without DoRA; check with `treadle plan`"
         for target in asked:
             settings.leave_out(Kind.DIFFERS, target, reason)
     elif "@deepspeed" in asked:

@@ -1,0 +1,52 @@
+"""Less memory for a long row on one device: the MLP in tiles of tokens, and blocks' inputs kept on the host."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from treadle.model.weights import find_blocks
+
+TILE_TOKENS = 4096  # enough for full speed in a matmul
+
+
+def dense_mlps(model: nn.Module) -> list[nn.Module]:
+    """Those of a mixture are left out, as its router's loss needs all of an example's tokens at once."""
+    mlps = (getattr(block, name, None) for block in find_blocks(model) for name in ("mlp", "feed_forward"))
+    return [mlp for mlp in mlps if type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts")]  # type: ignore[misc]
+
+
+def tile_mlps(model: nn.Module, tokens: int) -> None:
+    for mlp in dense_mlps(model):
+        mlp.forward = partial(_in_tiles, mlp.forward, tokens)
+
+
+@torch.compiler.disable(recursive=False)
+def _in_tiles(forward: Callable, tokens: int, x: Tensor, *others: Any, **options: Any) -> Tensor:
+    """The backward pass computes each tile again, so only one tile's wide activations exist at a time."""
+    count = -(-x.shape[-2] // tokens)
+    if others or options or count == 1:  # Bloom's takes the residual too
+        return forward(x, *others, **options)
+    run = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
+    return torch.cat([run(tile) for tile in x.chunk(count, -2)], -2)
+
+
+def with_input_on_host(recomputed: Callable, *arguments: Any, **options: Any) -> Any:
+    """Call a block that keeps nothing but its inputs. The copies are in the device's queue, so nothing waits."""
+    hidden, *rest = arguments or (options.pop("hidden_states"),)
+    shape, device = hidden.shape, hidden.device  # the hooks outlive the call, and must not hold the tensor
+
+    def to_host(tensor: Tensor) -> tuple[Tensor, bool]:
+        if tensor.shape != shape:
+            return tensor, False
+        on_host = torch.empty(shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+        return on_host.copy_(tensor, non_blocking=tensor.is_cuda), True
+
+    def back(kept: tuple[Tensor, bool]) -> Tensor:
+        return kept[0].to(device, non_blocking=device.type == "cuda") if kept[1] else kept[0]
+
+    with torch.autograd.graph.saved_tensors_hooks(to_host, back):
+        return recomputed(hidden, *rest, **options)

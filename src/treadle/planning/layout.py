@@ -1,0 +1,72 @@
+"""Layouts that can't work are refused before any weight is loaded, with the nearest that can."""
+
+import logging
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.model.experts import is_experts
+from treadle.model.fp8 import fp8_layers
+from treadle.model.long_rows import dense_mlps
+from treadle.model.wrapper import ModelWithLoss
+from treadle.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def check_layout(recipe: Recipe, ranks: int) -> None:
+    parallel = recipe.parallel
+    if parallel.backend == "single" and ranks > 1:
+        raise InputError(f"The single backend can't use {ranks} processes. Choose ddp, fsdp or deepspeed.")
+    if parallel.shard_size and ranks % parallel.shard_size:
+        raise InputError(
+            f"parallel.shard_size={parallel.shard_size} must divide the {ranks} processes. "
+            f"Use parallel.shard_size={_nearest_divisor(parallel.shard_size, ranks)}."
+        )
+    for key in ("context", "experts"):
+        if (group := parallel.shard_size or ranks) % (size := getattr(parallel, key)):
+            whole = f"parallel.shard_size={group}" if parallel.shard_size else f"the number of processes, {ranks}"
+            more = "" if parallel.shard_size else f", or --nproc {max(1, round(ranks / size)) * size}"
+            raise InputError(
+                f"parallel.{key}={size} must divide {whole}. Use parallel.{key}={_nearest_divisor(size, group)}{more}."
+            )
+
+
+def check_model(recipe: Recipe, models: list[Any], packed: tuple[bool, ...], ranks: int) -> None:
+    """`models` are on the meta device, the student first, and are used up."""
+    parallel, model, name = recipe.parallel, models[0], models[0].config.model_type
+    if recipe.train.fp8:
+        fp8_layers(model)
+    if recipe.train.tile_mlp is True and not dense_mlps(model):
+        raise InputError(f"train.tile_mlp: {name} has no dense MLP to run in tiles. Use train.tile_mlp=false.")
+    if parallel.experts > 1:
+        counts = [module.num_experts for module in model.modules() if is_experts(module)]
+        if not counts:
+            raise InputError(f"parallel.experts: {name} has no stacked experts to spread. Use parallel.experts=1.")
+        if any(count % parallel.experts for count in counts):
+            nearest = _nearest_divisor(parallel.experts, *counts, parallel.shard_size or ranks)
+            raise InputError(
+                f"parallel.experts={parallel.experts} must divide the model's {counts[0]} experts. "
+                f"Use parallel.experts={nearest}."
+            )
+    for each, is_packed in zip(models, packed, strict=True) if parallel.context > 1 else ():
+        if not is_packed or ModelWithLoss(each, True, each.dtype).needs_whole_examples:
+            why = "has layers other than attention that mix or count tokens" if is_packed else "is off the fast path"
+            raise InputError(
+                f"parallel.context: {each.config.model_type} {why}, so a row can't be divided. Use parallel.context=1; "
+                "train.offload_activations and train.tile_mlp make room for a long row on one device."
+            )
+
+
+def warn_of_idle_ranks(recipe: Recipe, ranks: int, step_rows: int | None) -> None:
+    context = recipe.parallel.context
+    if step_rows and (idle := ranks - step_rows * context) > 0 and not recipe.rollouts:
+        can_share = recipe.parallel.backend != "deepspeed"
+        log.warning(
+            "%d of the %d ranks have no rows, as a step has %d. Raise train.global_batch to %d%s.",
+            *(idle, ranks, step_rows, ranks // context, ", or share rows with parallel.context" if can_share else ""),
+        )
+
+
+def _nearest_divisor(wanted: int, *totals: int) -> int:
+    divisors = (size for size in range(1, min(totals) + 1) if not any(total % size for total in totals))
+    return min(divisors, key=lambda size: (abs(size - wanted), -size))
