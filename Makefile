@@ -6,7 +6,7 @@ BIN := .venv/bin
 # `make gpu-wheels` gathers for this Python and these platforms. Empty values mean those of PYTHON itself.
 WHEEL_PYTHON ?= 3.12
 WHEEL_PLATFORMS ?= $(foreach glibc,_2_28 _2_27 _2_24 _2_17 2014,manylinux$(glibc)_x86_64)
-# 41 of the 57 MiB, and only for QLoRA. `EXTRA_WHEELS=` leaves it out.
+# 41 of the 60 MiB, and only for QLoRA. `EXTRA_WHEELS=` leaves it out.
 EXTRA_WHEELS ?= bitsandbytes
 WHEELS ?= .wheels
 # Beside the wheels and not among them, so that what is carried to a host stays small.
@@ -31,7 +31,8 @@ IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32)'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py \
-	tests/inference tests/evaluation/test_during_training.py tests/preferences/test_runs.py tests/rl/test_runs.py
+	tests/inference tests/evaluation/test_during_training.py tests/preferences/test_runs.py tests/rl/test_runs.py \
+	tests/backends/test_long_and_large.py
 
 .PHONY: demo browser clang test test-all test-gpu test-llama-cpp test-models lint bench bench-sampling bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu

@@ -27,7 +27,7 @@ EXPECTED_SECONDS = {
         "doctor": 60,
         "tests": 100,
         "models": 80,
-        "pretraining": 120,
+        "pretraining": 170,
         "lora": 145,
         "sampling": 50,
         "dpo": 50,
