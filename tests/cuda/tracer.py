@@ -66,11 +66,11 @@ def blank_model(source, by_block):
 
 
 @contextmanager
-def twins(size, parallel):
+def twins(size, group_sizes):
     if size > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:
-        yield Twins(0, size, size, parallel=parallel), torch.device("cuda", 0)
+        yield Twins(0, size, size, None, None, *group_sizes), torch.device("cuda", 0)
     finally:
         if size > 1:
             dist.destroy_process_group()
@@ -160,7 +160,7 @@ def trace(
     patch.setattr(run, "build", planned)
     patch.setattr(Sampler, "_pass", counted_pass)
     patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
-    patch.setattr(joining, "joined", lambda device, needs_group, parallel: twins(ranks, parallel))
+    patch.setattr(joining, "joined", lambda device, needs_group, *group_sizes: twins(ranks, group_sizes))
     patch.setattr(expert_parallel, "exchanged_counts", even_counts)
     patch.setattr(four_bit, "quantized", blank_four_bits)
     patch.setattr(four_bit, "dequantized", lambda stored, state: stored.new_empty(state.shape))

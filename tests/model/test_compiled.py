@@ -28,6 +28,7 @@ from treadle.recipe.schema import Lora
 CPU = torch.device("cpu")
 COVERED = {"_Adapted", "_Product", "_StraightThrough", "_LookedUp", "_Replaced", "RmsNorm", "SwiGlu"}
 COVERED |= {"_HeadLoss", "_Logprobs"}
+NEVER_COMPILED = {"_Gathered", "_Summed", "_Exchanged", "_FourBitProduct"}  # tests/backends compares their runs
 
 
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
@@ -56,7 +57,7 @@ def test_these_tests_know_every_hand_written_backward_pass():
     for module in pkgutil.walk_packages(treadle.model.__path__, "treadle.model."):
         importlib.import_module(module.name)
     ours = [kind for kind in torch.autograd.Function.__subclasses__() if kind.__module__.startswith("treadle.")]
-    assert {kind.__name__ for kind in ours} == COVERED
+    assert {kind.__name__ for kind in ours} == COVERED | NEVER_COMPILED
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ import torch.distributed as dist
 from treadle import hardware
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
-from treadle.recipe.schema import Parallel
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ PATIENCE = timedelta(days=30)  # for a rank that is tokenising or saving; one th
 
 @contextmanager
 def joined(
-    device_name: str, needs_group: bool, parallel: Parallel | None = None
+    device_name: str, needs_group: bool, shard_size: int | None = None, context: int = 1, experts: int = 1
 ) -> Iterator[tuple[Ranks, torch.device]]:
     """This process's place in the job. `needs_group` makes a process group even if it is alone."""
     adopt_slurm(os.environ)
@@ -46,7 +45,15 @@ def joined(
     with ExitStack() as stack:
         if GLOO_INTERFACE not in os.environ:  # a choice of ours lasts for the job, as backends make groups later
             stack.callback(os.environ.pop, GLOO_INTERFACE, None)
-        yield replace(stack.enter_context(_process_groups(rank, size, device)), parallel=parallel or Parallel()), device
+        yield (
+            replace(
+                stack.enter_context(_process_groups(rank, size, device)),
+                shard_size=shard_size,
+                context=context,
+                experts=experts,
+            ),
+            device,
+        )
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Agreement between processes on plain Python values. It runs on the host, so it never waits for a device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from treadle.distributed.mesh import Axes, Mesh
 from treadle.errors import TreadleError
-from treadle.recipe.schema import Parallel
 
 T = TypeVar("T")
 
@@ -22,13 +21,13 @@ class Ranks:
     local_size: int = 1
     quick: dist.ProcessGroup | None = None  # gloo, with the usual timeout
     patient: dist.ProcessGroup | None = None  # gloo, for waiting while another rank works
-    parallel: Parallel = field(default_factory=Parallel)
+    shard_size: int | None = None
+    context: int = 1
+    experts: int = 1
 
     @cached_property
     def mesh(self) -> Mesh:
-        return Mesh.of(
-            self.rank, self.world_size, self.parallel.shard_size, self.parallel.context, self.parallel.experts
-        )
+        return Mesh.of(self.rank, self.world_size, self.shard_size, self.context, self.experts)
 
     @property
     def is_main(self) -> bool:

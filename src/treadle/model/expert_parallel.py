@@ -40,7 +40,7 @@ def exchanged_counts(sent: Tensor, group: dist.ProcessGroup, pairs: int) -> list
     return torch.stack([sent, received]).tolist()
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _dispatched(
     run: Callable, count: int, group: dist.ProcessGroup, hidden: Tensor, *routing: Tensor, **options: Any
 ) -> Tensor:

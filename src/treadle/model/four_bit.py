@@ -132,6 +132,7 @@ class _FourBitProduct(torch.autograd.Function):
 class _ShardedFourBit(nn.Linear):
     has_own_product = True
 
+    @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
         result = _FourBitProduct.apply(input.to(self.weight.dtype), self.weight, self.quant_state)
         return result if self.bias is None else result + self.bias.to(result.dtype)

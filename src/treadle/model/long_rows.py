@@ -24,7 +24,7 @@ def tile_mlps(model: nn.Module, tokens: int) -> None:
         mlp.forward = partial(_in_tiles, mlp.forward, tokens)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _in_tiles(forward: Callable, tokens: int, x: Tensor, *others: Any, **options: Any) -> Tensor:
     """The backward pass computes each tile again, so only one tile's wide activations exist at a time."""
     count = -(-x.shape[-2] // tokens)

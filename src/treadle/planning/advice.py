@@ -110,31 +110,23 @@ def _fits(plan: Plan) -> bool:
     return plan.fits and plan.fits_host
 
 
-def _larger_changes(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
-    ranks, flag = plan.machine.ranks, "" if plan.recipe.parallel.shards_weights else " and --backend fsdp"
+def _more_ranks(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
+    """The fewest that are enough, sharing rows only if they must."""
+    ranks, is_sharded = plan.machine.ranks, plan.recipe.parallel.shards_weights
     while (ranks := 2 * ranks) <= MOST_RANKS:
-        changes: dict[str, Any] = {"parallel.backend": "fsdp"} if flag else {}
-        text, tried = f"{ranks} devices of this size{flag}", _with_ranks(plan, ranks, changes)
-        context = min(math.gcd(ranks, RANKS_ON_A_NODE), plan.workload.longest_example // FEWEST_TOKENS_ON_A_RANK)
-        if (
-            tried
-            and not _fits(tried)
-            and (context := 1 << max(0, context.bit_length() - 1)) > plan.recipe.parallel.context
-        ):
-            text, tried = (
-                f"{text} and parallel.context={context}",
-                _with_ranks(plan, ranks, changes | {"parallel.context": context}),
-            )
+        text = f"{ranks} devices of this size{'' if is_sharded else ' and --backend fsdp'}"
+        tried = _with_ranks(plan, ranks, {} if is_sharded else {"parallel.backend": "fsdp"})
+        if tried and not _fits(tried) and (sizes := _context_sizes(tried)):
+            text, tried = f"{text} and parallel.context={sizes[-1]}", tried.variant({"parallel.context": sizes[-1]})
         if tried and _fits(tried) and _saves(tried, plan):
             rows = ranks // tried.recipe.parallel.context
-            yield (
-                text
-                + (
-                    f" (some idle, under train.global_batch={rows})" if rows > (plan.workload.step_rows or rows) else ""
-                ),
-                tried,
-            )
-            break
+            has_idle = rows > (plan.workload.step_rows or rows)
+            yield f"{text} (some idle, under train.global_batch={rows})" if has_idle else text, tried
+            return
+
+
+def _larger_changes(plan: Plan) -> Iterator[tuple[str, Plan | None]]:
+    yield from _more_ranks(plan)
     if plan.recipe.parallel.zero_stage and (sizes := _context_sizes(plan)):
         others = {"parallel.zero_stage": None, "parallel.deepspeed_config": None}
         shared = plan.variant(others | {"parallel.backend": "fsdp", "parallel.context": sizes[-1]})

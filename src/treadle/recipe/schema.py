@@ -387,6 +387,10 @@ class Parallel(Section):
         return self.implied_backend not in ("auto", "single")
 
     @property
+    def group_sizes(self) -> tuple[int | None, int, int]:
+        return self.shard_size, self.context, self.experts
+
+    @property
     def shards_weights(self) -> bool:
         return self.backend == "fsdp" or self.zero_stage == 3
 

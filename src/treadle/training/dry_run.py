@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def dry_run_rank(recipe: Recipe) -> Outcome:
+    parallel = recipe.parallel
     with (
         restoring_process(),
-        joining.joined(recipe.train.device, recipe.parallel.needs_group, recipe.parallel) as (ranks, device),
+        joining.joined(recipe.train.device, parallel.needs_group, *parallel.group_sizes) as (ranks, device),
         logs.console(speak=ranks.is_main, info_on_stdout=True),
     ):
         plan = self_checked(resolve(recipe, None, checked_machine(recipe, ranks, device)), ranks, device)

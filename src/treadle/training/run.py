@@ -56,7 +56,9 @@ def run_rank(request: Request) -> Outcome:
         enter = stack.enter_context
         enter(restoring_process())
         enter(stopper.catching(signal.SIGUSR1))
-        ranks, device = enter(joining.joined(asked.train.device, asked.parallel.needs_group, asked.parallel))
+        ranks, device = enter(
+            joining.joined(asked.train.device, asked.parallel.needs_group, *asked.parallel.group_sizes)
+        )
         enter(logs.console(speak=ranks.is_main, info_on_stdout=True))
         rank_log = enter(logs.rank_log(ranks.rank))
 
