@@ -27,9 +27,10 @@ FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/vers
 	$$python -V >/dev/null 2>&1 && echo $$python && exit; done; echo $(PYTHON))
 # The floor has wheels of its own, as its Python or platform may not be the host's. Like the host, it has no DeepSpeed.
 # In its transformers, LFM2 and DeepSeek V3.2 do not run packed, and the self-check turns the fast path off.
+# LongCat's experts are not stacked there, so parallel.experts refuses it.
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
-	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32)'
+	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp' -k 'not (deepspeed or lfm2 or deepseek_v32 or longcat)'
 FLOOR_TESTS ?= tests/test_equivalence.py tests/test_optim.py tests/test_muon.py tests/test_safeguards.py tests/model tests/models/test_families.py \
 	tests/inference tests/evaluation/test_during_training.py tests/preferences/test_runs.py tests/rl/test_runs.py \
 	tests/backends/test_long_and_large.py
