@@ -42,6 +42,16 @@ def test_ternary_and_distilled(changes, ternarize, tmp_path):
     assert_same_run(on_gpu, ternarize().output, TERNARY_TOLERANCE)
 
 
+@pytest.mark.parametrize("scale", ["matrix", "row"])
+def test_calibration_is_as_good_as_on_the_cpu(scale, ternarize, tmp_path):
+    """Not equal to it: one weight that is rounded the other way changes all that are rounded after it."""
+    frozen, divergences = {"ternary.scale": scale, "optim.lr": 0}, []
+    for number, device in enumerate((DEVICE, "cpu")):
+        own = {"train.device": device, "output": tmp_path / str(number), "data.cache": tmp_path / f"cache{number}"}
+        divergences.append(sum(helpers.column(ternarize(frozen | own).output, "distill_loss")))
+    assert divergences[0] == pytest.approx(divergences[1], rel=0.25)
+
+
 @pytest.mark.parametrize(
     ("changes", "tolerance"),
     [

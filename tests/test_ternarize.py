@@ -1,6 +1,7 @@
 """Ternary and distilled runs, from the recipe to the forms in which they are saved."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -14,10 +15,11 @@ from tests.helpers import column
 from treadle.model.ternary import layers as ternary
 
 EVERYTHING = {"ternary.norm": "all", "ternary.head": True}
+UNCALIBRATED = {"ternary.calibration_tokens": 0}
 
 
 def test_the_schedule_is_logged_and_validation_is_always_fully_quantised(ternarize, tmp_path):
-    frozen = {"optim.lr": 0, "eval.every": 1, "eval.at_start": True}
+    frozen = UNCALIBRATED | {"optim.lr": 0, "eval.every": 1, "eval.at_start": True}
     ramp = ternarize(frozen | {"ternary.schedule": "linear", "ternary.warmup_steps": 4}).output
     flat = ternarize(frozen | {"ternary.schedule": "constant", "output": tmp_path / "flat"}).output
     assert column(ramp, "lambda") == [0.25, 0.5, 0.75, 1, 1, 1] and column(flat, "lambda") == [1] * 6
@@ -34,13 +36,15 @@ def test_weights_are_quantised_once_a_step(way, ternarize, monkeypatch):
     calls, real = [], getattr(ternary, way)
     monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "_coded")
     monkeypatch.setattr(ternary, way, lambda *all: calls.append(1) or real(*all))
-    ternarize({"train.steps": 3, "train.micro_batch": 1, "train.recompute": True, "data.split": [1, 0, 0]})
+    passes = {"train.steps": 3, "train.micro_batch": 1, "train.recompute": True, "data.split": [1, 0, 0]}
+    ternarize(UNCALIBRATED | passes)
     assert len(calls) == 3 * 14
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_resuming_within_the_schedule_is_exact(precision, ternarize, tmp_path):
     changes = EVERYTHING | {
+        "ternary.calibration_tokens": 0,
         "ternary.schedule": "linear",
         "train.steps": 16,
         "eval.every": 3,
@@ -101,6 +105,7 @@ def test_layers_left_in_float_are_named_and_so_are_the_exports(ternarize, tiny_m
     ternarize({"output": tmp_path / "llama", "train.steps": 1})
     out, err = capsys.readouterr()
     assert "allow: hf and gguf" in out and "Left in float" not in err
+    assert re.search(r"ternary\.scale=row would give .*, and cost the export to hf", out)
 
 
 PLAIN_TRANSFORMERS = """
@@ -124,6 +129,7 @@ def test_every_saved_form_has_the_loss_that_was_measured(ternarize, tiny_model, 
     valid.write_text("the loom weaves a red thread and wool under seven shuttles.")
     cases = [
         ("llama", {}),
+        ("llama", UNCALIBRATED),
         ("llama", EVERYTHING),
         ("phi", EVERYTHING),
         ("qwen3", {"train.precision": "bf16"}),
@@ -149,6 +155,24 @@ def test_every_saved_form_has_the_loss_that_was_measured(ternarize, tiny_model, 
     floats, packed = helpers.weights(tmp_path / "base0"), helpers.weights(tmp_path / "packed0")
     matrices = [name for name in floats if name.endswith("_proj.weight")]
     assert len(matrices) == 14 and all(8 * packed[name].nbytes == 2 * floats[name].numel() for name in matrices)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_row_scales_train_and_are_saved_and_only_gguf_holds_them(precision, ternarize, chats, tmp_path, capsys):
+    changes = {"ternary.scale": "row", "data.valid": chats, "train.precision": precision}
+    run, start = ternarize(changes).output, ternarize(changes | {"optim.lr": 0, "output": tmp_path / "start"}).output
+    assert "allow: gguf\n" in capsys.readouterr().out
+    scales = [
+        helpers.weights(each / "final", "latent")["model.layers.1.mlp.up_proj.log_scale"] for each in (run, start)
+    ]
+    assert scales[0].shape == (48,) and (scales[0] != scales[1]).all()
+    for form in (run, run / "checkpoints/step-00000006"):
+        loss = treadle.evaluate(form, chats, ["train.precision=fp32"]).loss
+        assert loss == pytest.approx(column(run, split="valid")[-1], rel=2e-4 if precision == "fp32" else 5e-3)
+    with pytest.raises(treadle.InputError, match="one scale a matrix"):
+        treadle.export_model(run, "hf", tmp_path / "packed")
+    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
+        AutoModelForCausalLM.from_pretrained(run / "final")
 
 
 def test_what_transformers_can_not_run_does_not_open_there(ternarize, tiny_model, chats, tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from treadle import public
+from treadle import library_noise, public
 
 if TYPE_CHECKING:
     from treadle.distributed.stopping import Outcome as Outcome
@@ -26,3 +26,4 @@ if TYPE_CHECKING:
 
 __all__ = sorted(public.NAMES)
 __getattr__ = public.lazy_names(__name__)
+library_noise.silence()

@@ -110,6 +110,34 @@ def test_ternary_and_distilled(method, layout, size, compare, ternarizing, tiny_
     assert first_losses[0] == pytest.approx(first_losses[1], abs=3e-4)
 
 
+@pytest.mark.parametrize(
+    ("scale", "layout", "size"),
+    matrix(["matrix", "row"], [("fsdp", 3), ("zero3", 2), ("ddp", 2), ("zero2-offload", 3)]),
+)
+def test_from_a_calibrated_start(scale, layout, size, jobs, ternarizing, tmp_path):
+    """Each run has a cache of its own, so each calibrates."""
+    changes = TWENTY_STEPS | {"ternary.scale": scale, "optim.name": "adamw", "optim.lr": 3e-4, "train.steps": 10}
+    alone = {"output": tmp_path / "alone", "data.cache": tmp_path / "first", "train.micro_batch": "auto"}
+    expected = treadle.train(helpers.recipe("ternarize", ternarizing, changes | alone)).output
+    changes |= LAYOUTS[layout] | {"data.cache": tmp_path / "second"}
+    jobs[size].train(helpers.recipe("ternarize", ternarizing, changes | {"train.stop_at": 4}))
+    output = jobs[size].train(helpers.recipe("ternarize", ternarizing, changes)).output
+    assert_same_run(output, expected, helpers.TERNARY_TOLERANCE)
+    assert column(output, split="valid")[0] == pytest.approx(column(expected, split="valid")[0], abs=3e-4)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3", "zero1-offload"])
+def test_embeddings_train_at_their_own_rate(layout, compare, finetuning, tiny_model):
+    """Adam's first step moves a weight by the rate."""
+    changes = FULL | {"model.path": tiny_model("qwen2"), "optim.embedding_lr_scale": 0.25, "train.steps": 1}
+    changes |= {"optim.name": "adamw", "optim.lr": 1e-2, "optim.weight_decay": 0, "optim.warmup_steps": 0}
+    before = helpers.weights(tiny_model("qwen2"))
+    for run in compare("finetune", finetuning, changes, layout, 2):
+        moved = {name: float((new - before[name]).abs().max()) for name, new in helpers.weights(run / "final").items()}
+        names = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
+        assert [moved[name] for name in names] == pytest.approx([2.5e-3, 2.5e-3, 1e-2, 1e-2], rel=1e-2)
+
+
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
 def test_ternary_in_half_precision_resumes_exactly_within_its_schedule(layout, jobs, ternarizing, tmp_path):
     changes = LAYOUTS[layout] | {"optim.name": "adamw", "train.precision": "bf16", "train.steps": 4}

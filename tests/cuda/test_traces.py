@@ -272,6 +272,17 @@ def test_long_rows_and_large_models(name, trace, record_property):
     assert name in ("mixture", "qlora-70b") or result["steps"][-1]["syncs"] == 1
 
 
+@pytest.mark.parametrize(("model", "scale"), [("llama-8b", "matrix"), ("llama-1b", "row"), ("pythia-1.4b", "matrix")])
+def test_calibration(model, scale, trace, record_property):
+    """Two blocks show the peak of any number, as each leaves the device before the next comes."""
+    settings = EAGER | {"ternary.scale": scale, "ternary.calibration_tokens": 2048, "train.global_batch": 8}
+    result = trace(MODELS[model] | {"num_hidden_layers": 2}, settings, ranks=8, recipe="ternarize")
+    found = result["calibration"]
+    record_property("calibration", found)
+    assert found["planned"] == pytest.approx(found["peak"], rel=0.1) and found["left_over"] < 1 << 28
+    assert result["fits"] and "ran out of memory" not in result["log"]
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_float8(method, trace, record_property):
     """Packed examples give any number of tokens, and torch checks each product's sizes as it would for a real GPU."""

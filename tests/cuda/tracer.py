@@ -1,7 +1,7 @@
 """Runs `treadle train` on the null GPU, at full size, and reports what its steps did.
 
 Each line of stdin is a case in JSON, and each line of stdout its `Trace`. Only what needs values is replaced: reading
-weights, bitsandbytes, the other ranks, and the verdict of the self-check.
+weights, bitsandbytes, cuSOLVER, the other ranks, and the verdict of the self-check.
 """
 
 import ctypes
@@ -32,7 +32,9 @@ from treadle.distributed import joining
 from treadle.distributed.ranks import Ranks
 from treadle.inference.sampler import Sampler
 from treadle.model import assembly, cache_check, device_check, expert_parallel, four_bit
+from treadle.model.by_block import BlockLoader
 from treadle.model.weights import build_empty
+from treadle.planning.calibration import calibration_flops
 from treadle.planning.memory import RUNTIME_BYTES
 from treadle.training import driver, run, samples
 
@@ -50,6 +52,9 @@ class Twins(Ranks):
 
     def gather(self, value):
         return [value] * self.world_size
+
+    def from_main(self, work):
+        return work()
 
     def _reduce(self, values, operation):
         return [value * (self.world_size if operation == "SUM" else 1) for value in values]
@@ -156,7 +161,24 @@ def trace(
         found["devices"] = sorted({str(tensor.device) for tensor in learner.backend.model.state_dict().values()})
         return learner
 
+    def calibrating(job, plan, *arguments, calibrate=run.calibrated_start):
+        flops_before = sum(COUNTS[1:])
+        start = calibrate(job, plan, *arguments)
+        if start:
+            found["calibration"] = {"planned": plan.calibration_memory.device - RUNTIME_BYTES["cuda"]}
+            found["calibration"] |= {"peak": torch.cuda.max_memory_allocated(), "flops": sum(COUNTS[1:]) - flops_before}
+            found["calibration"] |= {"planned_flops": calibration_flops(plan.footprint, plan.calibration_tokens)}
+            found["calibration"] |= {"left_over": torch.cuda.memory_allocated()}
+            torch.cuda.reset_peak_memory_stats()
+        return start
+
     patch.setattr(driver, "train_steps", counting)
+    patch.setattr(run, "calibrated_start", calibrating)
+    patch.setattr(BlockLoader, "_load_without", lambda self, _: blank_model(self._arguments, False)[0])
+    # The null GPU has no cuSOLVER. Each of these allocates its result, as the real one does.
+    patch.setattr(torch.linalg, "cholesky", lambda matrix, upper=False: matrix.clone())
+    patch.setattr(torch, "cholesky_inverse", lambda factor: factor.clone())
+    patch.setattr(torch, "cholesky_solve", lambda sides, factor: (factor.clone(), sides.clone())[1])
     patch.setattr(run, "build", planned)
     patch.setattr(Sampler, "_pass", counted_pass)
     patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
@@ -188,7 +210,13 @@ def trace(
     common |= (
         {"lora.train_tokens": []} if settings.get("lora", recipe == "finetune") else {}
     )  # these models have no stop token
-    common |= {"eval.at_start": True, "eval.batches": 1, "train.device": "cuda", "log.to": []}
+    common |= {
+        "eval.at_start": True,
+        "eval.batches": 1,
+        "train.device": "cuda",
+        "log.to": [],
+        "data.cache": folder / "cache",
+    }
     with pytest.raises(Traced):
         treadle.train(treadle.Recipe.load(recipe, common | settings))
     found["graph_breaks"] = list(torch._dynamo.utils.counters["graph_break"])

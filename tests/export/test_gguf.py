@@ -35,14 +35,14 @@ def test_transformers_reads_back_the_same_model(name, dtype, tolerance, tmp_path
     assert field(reader, "tokenizer.ggml.add_bos_token") is False
 
 
-def test_ternary_weights_are_exact_in_each_type(ternarize, tmp_path):
+@pytest.mark.parametrize("changes", [{"ternary.calibration_tokens": 0}, {}, {"ternary.scale": "row"}])
+def test_ternary_weights_are_exact_in_each_type(changes, ternarize, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 256, "head_dim": 10, "vocab_size": 320}
-    run = ternarize(
-        {"model.path": helpers.save_tiny_model("qwen3", tmp_path / "base", **sizes), "ternary.head": True}
-    ).output
+    base = helpers.save_tiny_model("qwen3", tmp_path / "base", **sizes)
+    run = ternarize(changes | {"model.path": base, "ternary.head": True}).output
     latent = helpers.weights(run / "final", "latent")
-    packed = treadle.export_model(run, "hf", tmp_path / "packed")
-    for source in (run, packed):
+    packed = [] if "ternary.scale" in changes else [treadle.export_model(run, "hf", tmp_path / "packed")]
+    for source in (run, *packed):
         reader = gguf.GGUFReader(treadle.export_model(source, "gguf", tmp_path / "model.gguf", overwrite=True))
         tensors = {tensor.name: tensor for tensor in reader.tensors}
         for name, key, kind in [
@@ -55,7 +55,8 @@ def test_ternary_weights_are_exact_in_each_type(ternarize, tmp_path):
             scale = weight.abs().mean()
             assert tensor.tensor_type.name == kind
             actual = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-            assert torch.equal(actual, (weight / scale).round().clamp(-1, 1) * scale.half())
+            trained = scale * latent.get(f"{key}.log_scale", torch.zeros(1)).exp()[:, None]
+            assert torch.equal(actual, (weight / scale).round().clamp(-1, 1) * trained.half())
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,17 @@ def test_a_model_pretrained_with_its_own_tokenizer(changes, plays, tmp_path):
     assert_llama_cpp_agrees(run.output, plays[-8000:], tmp_path)
 
 
+@pytest.mark.parametrize("scale", ["matrix", "row"])
+def test_a_calibrated_model(scale, plays, tmp_path):
+    settings = helpers.QUICK | {"data.train": helpers.SHARED / "tinyshakespeare.txt", "train.global_batch": 8}
+    sizes = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 2}
+    base = {"model.config": sizes, "train.steps": 40, "output": tmp_path / "base"}
+    treadle.train(helpers.recipe("pretrain", settings, base))
+    changes = {"model.path": tmp_path / "base", "ternary.scale": scale, "train.steps": 4, "output": tmp_path / "run"}
+    run = treadle.train(helpers.recipe("ternarize", settings, changes))
+    assert_llama_cpp_agrees(run.output, plays[-8000:], tmp_path)
+
+
 @pytest.mark.parametrize("dtype", ["f16", "q8_0"])
 def test_smollm2(dtype, tmp_path):
     text = (helpers.SHARED / "wikitext2-valid.txt").read_text()[:5000]

@@ -72,6 +72,25 @@ def test_outputs_and_gradients_match_the_reference(name, norm, way, sharded, str
 
 
 @pytest.mark.parametrize("strength", [0.5, 1])
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("way", ["float", "int8", "lookup"])
+@pytest.mark.parametrize(("name", "scale"), [("phi", "matrix"), ("llama", "row"), ("gpt2", "row")])
+def test_trained_scales_match_the_reference(name, scale, way, sharded, strength, monkeypatch):
+    monkeypatch.setattr(ternary, "has_int8", lambda device: way == "int8")
+    monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "lookup")
+    model, layout, _ = converted(name, strength, sharded=sharded, scale=scale, calibration_tokens=1)
+    for layer in layout.layers(model).values():
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        assert layer.log_scale.data.normal_(0, 0.3).shape == (len(weight) if scale == "row" else 1,)
+        x = torch.randn(2, 5, weight.shape[1], requires_grad=True)
+        inputs, upstream = [x, *layer.parameters()], torch.randn(2, 5, len(weight))
+        expected = reference_layer(x, weight, None, None, strength) * layer.log_scale.exp()
+        results = layer(x), expected if layer.bias is None else expected + layer.bias
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in results))
+
+
+@pytest.mark.parametrize("strength", [0.5, 1])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_near_the_reference(dtype, strength):
     model, _, _ = converted("llama", strength, dtype)

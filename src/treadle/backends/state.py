@@ -37,4 +37,4 @@ def prime_adam(optimizer: Optimizer, updates: int, parameters: Iterable[Tensor] 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("lr_scale", 1)

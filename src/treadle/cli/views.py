@@ -52,6 +52,12 @@ def show_plan(plan: dict[str, Any]) -> None:
         "Time": _time(plan["seconds"], **plan["speeds"]),
         "Checkpoint": f"{plan['checkpoint_bytes'] / 2**30:,.2f} GiB",
     }
+    if first := plan["calibration"]:
+        facts["Calibration"] = (
+            f"first, on {first['tokens']:,} tokens: {first['flops'] / 1e12:,.3g} TFLOP in fp32 on one device, in "
+            f"{first['peak_memory_bytes'] / 2**30:,.2f} GiB there "
+            f"and {first['host_memory_bytes'] / 2**30:,.2f} of the host's"
+        )
     sizes = plan["memory_bytes_by_part"] | {
         "peak": plan["peak_memory_bytes"],
         "available": plan["available_memory_bytes"],

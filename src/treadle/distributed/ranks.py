@@ -79,6 +79,13 @@ class Ranks:
         result: Any = self.each(work if self.is_main else lambda: None)[0]
         return result
 
+    def from_main(self, work: Callable[[], bytes]) -> bytes:
+        """As `on_main`, for a result so large that no rank should hold a copy for every other."""
+        result: list[Any] = [self.together(work if self.is_main else bytes)]
+        if self.world_size > 1:
+            dist.broadcast_object_list(result, 0, self.patient)
+        return bytes(result[0])
+
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.world_size == 1:
             return list(values)

@@ -8,11 +8,13 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from treadle.model.ternary.layout import NORM_EPS, TernaryLayout
-from treadle.model.ternary.quantize import WEIGHTS_PER_BYTE, pack, ternary_weights
+from treadle.model.ternary.quantize import WEIGHTS_PER_BYTE, gain_of, pack, ternary_weights
 
 
 def unsupported_reason(model: Any, layout: TernaryLayout) -> str | None:
     """Why transformers could not run this model as it was trained, or None if it can."""
+    if layout.scale == "row":
+        return "transformers' BitNet layer has one scale a matrix, and no place for those of ternary.scale=row"
     skipped = [*layout.float_layers, *(model._keep_in_fp32_modules or ())]
     for name, layer in layout.layers(model).items():
         if isinstance(layer, Conv1D):
@@ -49,6 +51,8 @@ def packer(model: Any, layout: TernaryLayout) -> Callable[[dict[str, Tensor]], d
         result = dict(tensors)
         for source in tensors.keys() & sources.keys():
             signs, scale = ternary_weights(tensors[source], layout.dtype)
+            if (log_scale := result.pop(f"{source.removesuffix('weight')}log_scale", None)) is not None:
+                scale = scale * gain_of(log_scale[0], layout.dtype)
             result |= {sources[source]: pack(signs), f"{sources[source]}_scale": 1 / scale[None]}
         return result
 

@@ -107,7 +107,7 @@ class ModelWriter:
         groups: dict[int | str, list[str]] = {}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad or not (self.adapter_config or name in self.frozen):
-                groups.setdefault(block_of.get(parameter, name), []).append(name)
+                groups.setdefault(block_of.get(parameter, name.rpartition(".")[0]), []).append(name)
         return list(groups.values())
 
     def _write_adapter(self, folder: Path, groups: Iterator[dict[str, Tensor]]) -> None:

@@ -9,6 +9,8 @@ from treadle.model.weights import build_empty
 
 log = logging.getLogger(__name__)
 
+ROW_GAIN = "a sixth off the perplexity of Pythia-70M"  # as in docs/benchmarks.md
+
 
 def unsupported_reasons(
     config: Any, tokenizer: Any, layout: TernaryLayout | None, trust: bool
@@ -27,3 +29,6 @@ def report_exports(config: Any, tokenizer: Any, layout: TernaryLayout, trust_rem
     for name, reason in reasons.items():
         if reason:
             log.warning("No export to %s: %s.", name, reason)
+    if layout.scale == "matrix" and not TernaryLayout.of(config):
+        cost = "the export to hf, whose layers have one scale" if "hf" in allowed else "none of these exports"
+        log.info("ternary.scale=row would give a better model (%s), and cost %s.", ROW_GAIN, cost)

@@ -18,7 +18,7 @@ from treadle.export import gguf_settings, gguf_vocabulary
 from treadle.export.weight_files import narrowed
 from treadle.model.architecture import backbone
 from treadle.model.ternary.layout import TernaryLayout
-from treadle.model.ternary.quantize import ternary_weights
+from treadle.model.ternary.quantize import gain_of, ternary_weights
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: st
     ternary = {layer.weight for layer in layout.layers(model).values()} if layout else set()
     counts: Counter[str] = Counter()
     odd = 0
-    for key, parameter, tensor in _tensors(model, architecture, gguf_settings.head_size(config)):
+    for key, parameter, tensor in _tensors(model, architecture, gguf_settings.head_size(config), ternary):
         data, kind = _ternary(tensor) if parameter in ternary else _float(key, tensor, dtype)
         counts[kind] += tensor.ndim > 1
         odd += kind == "F16" and (parameter in ternary or dtype == "q8_0")
@@ -107,13 +107,19 @@ def _write(model: Any, tokenizer: Any, stop_ids: list[int], path: Path, name: st
         log.warning("%d matrices have a width that does not divide by %d, and so are written in F16.", odd, BLOCK)
 
 
-def _tensors(model: Any, architecture: str, head_size: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _tensors(model: Any, architecture: str, head_size: int, ternary: set) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each name that gguf knows, the parameter behind it, and its values as llama.cpp wants them."""
     parameters = dict(backbone(model).named_parameters("model"))
     if (head := model.get_output_embeddings().weight) is not model.get_input_embeddings().weight:
         parameters["lm_head.weight"] = head
     for key, parameter in parameters.items():
         tensor, (holder, _, last) = parameter.detach(), key.rpartition(".")
+        if parameter in ternary:
+            signs, scale = ternary_weights(tensor)
+            log_scale = parameters.get(f"{holder}.log_scale", torch.zeros(1))
+            tensor = signs * (scale * gain_of(log_scale, torch.float32))[:, None]
+        if last == "log_scale":
+            continue
         if last == "gate_up_proj":
             for name, half in zip(("gate_proj", "up_proj"), tensor.chunk(2, 1), strict=True):
                 yield f"{holder}.{name}.weight", parameter, half.contiguous()
@@ -139,14 +145,14 @@ def _float(key: str, tensor: Tensor, dtype: str) -> tuple[np.ndarray, str]:
     return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind]), kind
 
 
-def _ternary(latent: Tensor) -> tuple[np.ndarray, str]:
+def _ternary(weight: Tensor) -> tuple[np.ndarray, str]:
+    """Each row of `weight` is its signs times one scale."""
     gguf = import_extra("gguf")
-    signs, scale = ternary_weights(latent)
-    if latent.shape[1] % TERNARY_BLOCK == 0:
-        return gguf.quantize((signs * scale).numpy(), gguf.GGMLQuantizationType.TQ2_0), "TQ2_0"
-    if latent.shape[1] % BLOCK:
-        return (signs * scale).half().numpy(), "F16"
+    if weight.shape[1] % TERNARY_BLOCK == 0:
+        return gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.TQ2_0), "TQ2_0"
+    if weight.shape[1] % BLOCK:
+        return weight.half().numpy(), "F16"
     # gguf's own Q4_0 quantiser would put one sign at -8 steps and the other at 7, which is 12.5% off.
-    low, high = (signs + 8).to(torch.uint8).view(len(signs), -1, 2, BLOCK // 2).unbind(2)
-    scales = scale.half()[None].view(torch.uint8).expand(*low.shape[:2], 2)
+    low, high = (weight.sign() + 8).to(torch.uint8).view(len(weight), -1, 2, BLOCK // 2).unbind(2)
+    scales = weight.abs().amax(1).half()[:, None, None].view(torch.uint8).expand(*low.shape[:2], 2)
     return torch.cat([scales, low | high << 4], -1).flatten(1).numpy(), "Q4_0"

@@ -36,7 +36,7 @@ from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.stored_embeddings import has_head
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
-from treadle.model.ternary.quantize import plainest_latent, ternary_weights
+from treadle.model.ternary.quantize import make_plain
 from treadle.model.weights import (
     base_fingerprint,
     build_empty,
@@ -162,9 +162,10 @@ class Saved:
             except (OSError, ValueError) as error:
                 raise InputError(f"{self.path}/generation_config.json can't be used: {first_line(error)}") from None
         if layout := TernaryLayout.of(self.config):
-            for layer in layout.layers(model).values():  # new parameters, so that tied embeddings stay float
-                layer.weight = torch.nn.Parameter(plainest_latent(*ternary_weights(layer.weight, layout.dtype)))
-            replace(layout, precision="fp32", tied=layout.tied and not layout.head).store_in(model.config)
+            by_row, tied = layout.scale == "row", layout.tied and not layout.head
+            for layer in layout.layers(model).values():
+                make_plain(layer, layout.dtype, by_row)
+            replace(layout, precision="fp32", tied=tied, scale="row" if by_row else None).store_in(model.config)
         if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
             set_tied(model.config, False)
         return model.requires_grad_(False).eval()

@@ -16,8 +16,6 @@ from treadle.errors import TreadleError, printable
 
 log = logging.getLogger("treadle")
 
-NOISY = ("torchao", "torch.utils._pytree")  # as PEFT imports torchao 0.18, of compiled extensions that are not needed
-
 
 class Unfailing:
     """A stream that never raises, as a closed pipe or terminal must not end a run before it is saved."""
@@ -65,17 +63,14 @@ def console(speak: bool = True, info_on_stdout: bool = False) -> Iterator[None]:
     verbosity, had_bars = library.get_verbosity(), library.is_progress_bar_enabled()
     library.set_verbosity_error()
     library.disable_progress_bar()
-    levels, propagate = {each: each.level for each in (log, *map(logging.getLogger, NOISY))}, log.propagate
-    for each in levels:
-        each.setLevel(logging.ERROR)
+    level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False
     try:
         with _attached(_Console(info_on_stdout) if speak else logging.NullHandler()):
             yield
     finally:
-        for each, level in levels.items():
-            each.setLevel(level)
+        log.setLevel(level)
         log.propagate = propagate
         library.set_verbosity(verbosity)
         if had_bars:

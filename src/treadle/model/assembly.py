@@ -75,8 +75,8 @@ def build_model(
     if recipe.distill:
         teacher = wrap(*load(recipe.distill.teacher, models.teacher_config, dtype, None, False), packed[1])
         wrapped.companions["teacher"] = teacher.requires_grad_(False)
-    if device == META and recipe.ternary and recipe.ternary.norm == "all":
-        choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_norms(wrapped.model)
+    if device == META and recipe.ternary:
+        choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_parameters(wrapped.model)
     transforms = transforms_for(recipe, device, layout, ragged, models)
     with META if device == META else nullcontext():
         for transform in transforms:

@@ -42,7 +42,7 @@ class BlockLoader:
         for module in filter(self._names.__contains__, modules):
             twin = source.get_submodule(self._names[module])
             for key, parameter in module.named_parameters(recurse=False):
-                parameter.data = getattr(twin, key).data
+                parameter.data = getattr(twin, key, parameter).data  # a float model has no `log_scale`
             for key, buffer in twin.named_buffers(recurse=False):
                 setattr(module, key, buffer)
         self.model.generation_config = getattr(source, "generation_config", None) or GenerationConfig()

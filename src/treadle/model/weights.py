@@ -97,7 +97,7 @@ def load_pretrained(
     """
     variant, layout = variant_of(path, config), TernaryLayout.of(config)
     files = weight_files(path, variant)
-    kind = amended(part or type(build_empty(config, trust_remote_code)), layout.add_norms) if layout else part
+    kind = amended(part or type(build_empty(config, trust_remote_code)), layout.add_parameters) if layout else part
     if widens := is_mxfp4(json.loads(Path(cached_file(path, "config.json")).read_bytes()).get("quantization_config")):
         if "quantization_config" in options:
             raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
@@ -107,7 +107,7 @@ def load_pretrained(
         is_packed = layout and not variant
         model, report = (kind or auto_class(config)).from_pretrained(
             None if is_packed else path,
-            state_dict=_unpacked(files) if is_packed else None,
+            state_dict=_unpacked(files, config, trust_remote_code) if is_packed else None,
             variant=variant,
             config=config,
             dtype=dtype,
@@ -148,11 +148,12 @@ def amended(kind: Any, change: Callable[[Any], None]) -> Any:
     return type(kind.__name__, (kind,), {"__init__": construct, "__module__": kind.__module__})
 
 
-def _unpacked(files: list[Path]) -> dict[str, Tensor]:
+def _unpacked(files: list[Path], config: Any, trust_remote_code: bool) -> dict[str, Tensor]:
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     for name in [name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")]:
         tensors[name] = plainest_latent(unpack(tensors[name]), 1 / tensors.pop(f"{name}_scale").float())
-    return tensors
+    names = (name for name, _ in build_empty(config, trust_remote_code).named_parameters())
+    return tensors | {name: torch.zeros(1) for name in names if name.endswith(".log_scale")}  # which packing folded in
 
 
 def _grow_embeddings(model: Any, vocab_size: int) -> None:
@@ -175,7 +176,7 @@ def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
         with torch.device("meta"):
             model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
             if layout:
-                layout.add_norms(model)
+                layout.add_parameters(model)
     except Exception as error:  # each architecture validates in its own way
         raise InputError(f"model.config does not make a valid model: {first_line(error)}") from None
     if model.get_output_embeddings() is None:
@@ -244,12 +245,18 @@ def cast(modules: Sequence[nn.Module], compute_dtype: torch.dtype) -> None:
             )
 
 
+def embeddings_and_head(model: Any) -> set[str]:
+    """The names of their parameters."""
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    found = {parameter for module in (*outer, model.get_output_embeddings()) for parameter in module.parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter in found}
+
+
 def hidden_matrices(model: Any) -> set[str]:
     """Names of the weights that Muon suits: linear layers and stacks of experts, without the embeddings and head."""
-    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    excluded = {parameter for module in (*outer, model.get_output_embeddings()) for parameter in module.parameters()}
+    excluded = embeddings_and_head(model)
     return {
         name
         for name, parameter in model.named_parameters()
-        if parameter not in excluded and (parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name))
+        if name not in excluded and (parameter.ndim == 2 or (parameter.ndim == 3 and "experts" in name))
     }

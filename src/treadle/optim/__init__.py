@@ -27,20 +27,27 @@ def learning_rate(optim: Optim, steps: int, step: int) -> float:
 
 
 def optimizer_factory(
-    optim: Optim, parameters: Mapping[str, nn.Parameter], hidden_matrices: Collection[str], muon_dtype: torch.dtype
+    optim: Optim,
+    parameters: Mapping[str, nn.Parameter],
+    hidden_matrices: Collection[str],
+    muon_dtype: torch.dtype,
+    embeddings: Collection[str] = (),
 ) -> OptimizerFactory:
     """Sort parameters by name now, because a backend may flatten or replace them before it builds optimizers."""
     for_muon = set(hidden_matrices if optim.name == "muon" else ())
     decaying = {name for name, parameter in parameters.items() if parameter.ndim >= 2}
+    scales = dict.fromkeys(embeddings if optim.embedding_lr_scale is not None else (), optim.embedding_lr_scale)
 
     def build(trainable: Mapping[str, nn.Parameter]) -> list[Optimizer]:
-        by_decay = defaultdict(list)
+        alike = defaultdict(list)
         for name, parameter in trainable.items():
             if name not in for_muon:
-                by_decay[optim.weight_decay if name in decaying else 0.0].append(parameter)
+                alike[optim.weight_decay if name in decaying else 0.0, scales.get(name, 1)].append(parameter)
         optimizers: list[Optimizer] = []
-        if by_decay:
-            groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+        if alike:
+            groups = [
+                {"params": each, "weight_decay": decay, "lr_scale": scale} for (decay, scale), each in alike.items()
+            ]
             optimizers.append(AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True))
         if matrices := [parameter for name, parameter in trainable.items() if name in for_muon]:
             optimizers.append(Muon(matrices, optim.lr, optim.weight_decay, muon_dtype))

@@ -20,6 +20,14 @@ def advice_text(plan: Plan) -> str:
     return "\n  ".join(["To need less:", *advice(plan)])
 
 
+def calibration_advice(plan: Plan) -> str:
+    needed = plan.calibration_memory
+    return (
+        f"Calibration needs {gibibytes(needed.device)} on one device, and {gibibytes(needed.host)} on its host. "
+        "Fewer ternary.calibration_tokens need less of the host's memory, and 0 leaves calibration out."
+    )
+
+
 def advice(plan: Plan) -> list[str]:
     """First come the changes that leave the run as it is, each on top of those before."""
     if plan.fits and not plan.fits_host:

@@ -25,6 +25,7 @@ from treadle.model.self_check import idle_linears
 from treadle.model.small_copy import keep_few_layers
 from treadle.model.weights import kind_of
 from treadle.planning.activations import BlockMemory, trace_blocks
+from treadle.planning.calibration import CalibrationMemory, calibration_memory
 from treadle.planning.gpu_memory import GpuMemoryModel
 from treadle.planning.job import Job
 from treadle.planning.layout import check_layout, check_model
@@ -175,6 +176,21 @@ class Plan:
     @property
     def fits_host(self) -> bool:
         return self.machine.host_memory is None or self.host_memory <= self.machine.host_memory
+
+    @property
+    def calibration_tokens(self) -> int:
+        return int(self.recipe.ternary.calibration_tokens) if self.recipe.ternary else 0
+
+    @property
+    def calibration_memory(self) -> CalibrationMemory:
+        return calibration_memory(self.footprint, self.calibration_tokens, self.machine.device)
+
+    @property
+    def calibration_fits(self) -> bool:
+        """On a CPU the first rank has the whole host, as the others wait with no model."""
+        needed, machine = self.calibration_memory, self.machine
+        fits_device = machine.device == "cpu" or needed.device <= machine.memory
+        return fits_device and needed.host <= (machine.host_memory or math.inf)
 
     @property
     def micro_batches_in_a_step(self) -> int:

@@ -223,10 +223,12 @@ def _check_ternary_base(recipe: Recipe, config: Any) -> None:
     path, settings = str(recipe.model.path), recipe.ternary
     if not variant_of(path, config):
         raise InputError(f"model.path: {path} is a packed export, which can't be trained. Use its run's final/.")
-    if not settings or (settings.norm, settings.head) != (layout.norm, layout.head):
+    scale = layout.scale or "matrix"
+    if not settings or (settings.norm, settings.head, settings.scale) != (layout.norm, layout.head, scale):
+        others = f" ternary.scale={scale}" + (" lora=null" if recipe.lora else "")
         raise InputError(
             f"model.path: {path} is ternary, and must train as it was made. Add ternary.norm={layout.norm} "
-            f"ternary.head={str(layout.head).lower()} ternary.schedule=constant{' lora=null' * bool(recipe.lora)}."
+            f"ternary.head={str(layout.head).lower()} ternary.schedule=constant{others}."
         )
 
 

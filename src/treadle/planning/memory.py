@@ -11,7 +11,7 @@ from treadle.model.cpu.fused_layers import is_swiglu
 from treadle.model.experts import is_experts
 from treadle.model.head import ChunkedHead, chunk_rows
 from treadle.model.long_rows import TILE_TOKENS, dense_mlps
-from treadle.model.ternary.layout import linear_layers
+from treadle.model.ternary.layout import linear_layers, widths
 from treadle.model.weights import find_blocks, hidden_matrices
 from treadle.recipe import Recipe
 
@@ -53,6 +53,7 @@ class Footprint:
     chosen_experts: int = 0  # for each token
     key_width: int = 0  # of a token's keys in one layer, over all heads
     has_dense_mlps: bool = False
+    widest_input: int = 0  # of the blocks' linear layers
 
     @classmethod
     def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
@@ -91,6 +92,7 @@ class Footprint:
             chosen_experts=chosen or 0,
             key_width=_key_width(config, hidden),
             has_dense_mlps=bool(dense_mlps(model)),
+            widest_input=max((widths(layer)[0] for layer in linear_layers(blocks).values()), default=0),
         )
 
     def gathered(self, expert_ranks: int) -> float:

@@ -8,6 +8,7 @@ from treadle.data.sources import Sources
 from treadle.planning import resume
 from treadle.planning.auto import Machine, Plan, Workload, choose_auto
 from treadle.planning.base_model import as_stored, with_trained_tokens
+from treadle.planning.calibration import with_calibration
 from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths, with_on_policy_weight
 from treadle.planning.job import Job, with_global_batch
 from treadle.recipe import Recipe
@@ -24,6 +25,7 @@ def resolve(
     if sources is None:
         recipe = _reconciled(recipe, machine.ranks, checkpoint, with_weights)
         models = as_stored(recipe, models_of(recipe), checkpoint, with_weights)
+        recipe = with_calibration(recipe, models.config, bool(checkpoint))
         return choose_auto(recipe, models, None, machine, Workload.without_data(recipe, models.seq_len))
     job = resolve_job(recipe, sources, machine.ranks, checkpoint, with_weights)
     return choose_auto(job.recipe, job.models, job, machine, Workload.of(job))
@@ -36,6 +38,7 @@ def resolve_job(
     recipe = _reconciled(recipe, ranks, checkpoint, with_weights)
     job = open_inputs(recipe, sources, checkpoint)
     job = replace(job, models=as_stored(recipe, job.models, checkpoint, with_weights))
+    job = replace(job, recipe=with_calibration(job.recipe, job.models.config, bool(checkpoint)))
     job = with_trained_tokens(job, not checkpoint, with_weights)
     if checkpoint:
         resume.check_inputs(job.fingerprints, checkpoint)

@@ -35,7 +35,8 @@ NOT_INHERITED = (
 )
 DERIVED = (
     *("data.seq_len", "data.pack", "train.global_batch", "train.precision"),
-    *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps", "lora.train_tokens"),
+    *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps", "ternary.calibration_tokens"),
+    *("lora.train_tokens", "optim.embedding_lr_scale"),
 )
 
 

@@ -18,8 +18,9 @@ from treadle.metrics import logs
 from treadle.metrics.gauges import GPU_PEAK_FLOPS, peak_flops
 from treadle.model.adapter_files import adapter_base
 from treadle.planning import cluster
-from treadle.planning.advice import RANKS_ON_A_NODE, advice
+from treadle.planning.advice import RANKS_ON_A_NODE, advice, calibration_advice
 from treadle.planning.auto import Machine, Plan
+from treadle.planning.calibration import calibration_flops
 from treadle.planning.inputs import model_folder
 from treadle.planning.job import Job, ternary_warmup
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
@@ -85,9 +86,19 @@ def plan(
             "checkpoint_bytes": cluster.checkpoint_bytes(plan),
             "seconds": cluster.seconds(plan, speeds, length["steps"], tokens) if length["steps"] and tokens else None,
             "speeds": asdict(speeds),
-            "fits": fits,
-            "advice": [] if fits else advice(plan),
+            "calibration": _calibration(plan) if plan.calibration_tokens else None,
+            "fits": fits and plan.calibration_fits,
+            "advice": ([] if fits else advice(plan)) + ([] if plan.calibration_fits else [calibration_advice(plan)]),
         }
+
+
+def _calibration(plan: Plan) -> dict[str, float]:
+    return {
+        "tokens": plan.calibration_tokens,
+        "flops": calibration_flops(plan.footprint, plan.calibration_tokens),
+        "peak_memory_bytes": plan.calibration_memory.device,
+        "host_memory_bytes": plan.calibration_memory.host,
+    }
 
 
 def _machine(device_name: str, ranks: int, memory: Size | None) -> Machine:

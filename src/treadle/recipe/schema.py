@@ -179,9 +179,13 @@ class Ternary(Section):
     schedule: Annotated[Literal["linear", "constant"], AnyCase] = "linear"
     """`linear` raises λ, the strength of the quantisation, to 1 over `warmup_steps`; `constant` starts at 1."""
     warmup_steps: NonNegativeInt | None = None
-    """The step at which λ reaches 1. Default: a quarter of the run, and at most 1,000."""
+    """The step at which λ reaches 1. Default: 0 after calibration, and else a quarter of the run, up to 1,000."""
     head: bool = False
     """Make the head ternary too. The embeddings stay float."""
+    scale: Annotated[Literal["matrix", "row"], AnyCase] = "matrix"
+    """One scale for each `matrix`, or one for each `row`, which is better and which only GGUF can hold."""
+    calibration_tokens: Annotated[int, Field(ge=0, le=1 << 24)] | Auto = 0
+    """Tokens to calibrate on before training; 0 rounds each weight alone. `auto` calibrates wherever it can."""
 
 
 class Distill(Section):
@@ -279,6 +283,8 @@ class Optim(Section):
     """`adamw`, or `muon`, which updates the hidden matrices and leaves the rest to AdamW at the same rate."""
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
+    embedding_lr_scale: NonNegativeFloat | None = None
+    """The embeddings and the head train at this times the rate. Default: 1, and 0.1 from a calibrated start."""
     min_lr: NonNegativeFloat = 0.0
     """Where the decay ends."""
     warmup_steps: NonNegativeInt | None = None

@@ -26,13 +26,14 @@ from treadle.model.fp8 import import_torchao
 from treadle.model.lora_targets import adapted_kinds
 from treadle.model.ternary.choice import choose_layout
 from treadle.model.transforms import Transform
-from treadle.model.weights import hidden_matrices
+from treadle.model.weights import embeddings_and_head, hidden_matrices
 from treadle.model.wrapper import ModelWithLoss
 from treadle.optim import optimizer_factory
-from treadle.planning.advice import advice_text, gibibytes
+from treadle.planning.advice import advice_text, calibration_advice, gibibytes
 from treadle.planning.auto import Machine, Plan
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.recipe import Recipe
+from treadle.training.calibrated_start import Start
 from treadle.types import Backend
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,12 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
     elif not plan.fits_host:
         sizes = gibibytes(plan.host_memory), gibibytes(plan.machine.host_memory or 0)
         log.warning("A node needs about %s of host memory, and has %s. %s", *sizes, advice_text(plan))
+    if not plan.calibration_fits:
+        log.warning("There may be too little memory. %s", calibration_advice(plan))
+    if plan.recipe.ternary and plan.job:
+        trust = model.trust_remote_code
+        layout = choose_layout(plan.models.config, plan.recipe.ternary, plan.recipe.train.precision, trust)
+        report_exports(plan.models.config, plan.job.tokenizer, layout, trust)
     if plan.recipe.train.fp8 and device.type == "cuda" and not plan.recipe.train.compile:
         log.warning("train.fp8 is likely to cost more time than it saves, as blocks are not compiled.")
     warn_of_idle_ranks(plan.recipe, ranks.world_size, plan.workload.step_rows)
@@ -124,13 +131,11 @@ def _unsupported_reason(plan: Plan, device: torch.device) -> str | None:
     return device_check.unsupported_reason(models.teacher_config, plain, device, plan.packed[1], ragged)
 
 
-def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
+def build(plan: Plan, ranks: Ranks, device: torch.device, start: Start | None = None) -> Learner:
     recipe, models, layout = plan.recipe, plan.models, None
     parallel, precision, trust = recipe.parallel, recipe.train.precision, recipe.model.trust_remote_code
     if recipe.ternary:
-        layout = choose_layout(models.config, recipe.ternary, precision, trust)
-        if plan.job:
-            report_exports(models.config, plan.job.tokenizer, layout, trust)
+        layout = choose_layout(models.config, recipe.ternary, precision, trust, report=False)
     if recipe.lora and models.grown_vocab_size:
         log.info("The tokenizer has new tokens, so the embeddings and head train too, and are saved with the adapter.")
     if device.type == "cuda":
@@ -147,7 +152,8 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
             member.context = group
     trainee = make_trainee(wrapped, ranks.together)
     muon_dtype = torch.bfloat16 if precision != "fp32" and plan.machine.has_bf16 else torch.float32
-    optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), hidden_matrices(wrapped.model), muon_dtype)
+    matrices, embeddings = hidden_matrices(wrapped.model), embeddings_and_head(wrapped.model)
+    optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), matrices, muon_dtype, embeddings)
     common = trainee, optimizers, recipe, device, ranks.mesh
     backend: Backend
     if parallel.backend == "deepspeed":
@@ -156,6 +162,8 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
         )
     else:
         backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](*common)
+    if start:
+        backend.rewrite(start.write_into)
     hardware.tune_allocator(device, frugal=parallel.shards_weights)
     served = Served(wrapped, device, ranks, backend.model if parallel.shards_weights else None, backend.gathered)
     return Learner(backend, wrapped, transforms, served)

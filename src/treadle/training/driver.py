@@ -131,7 +131,9 @@ class Training:
             metrics = self._open_metrics(stack, progress)
             self.learner.after_update(progress.step)
             if recipe.eval.at_start and not progress.step:
-                metrics.write(validate.line("valid", 0))
+                metrics.write(
+                    validate.competing(progress) if self.plan.calibration_tokens else validate.line("valid", 0)
+                )
             if progress.owes_validation:
                 metrics.write(validate(progress))
                 if progress.step == recipe.train.stop_at and progress.step < job.steps:

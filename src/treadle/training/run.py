@@ -32,6 +32,7 @@ from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 from treadle.training import out_of_memory, outputs
 from treadle.training.build import Learner, build, checked_machine, self_checked
+from treadle.training.calibrated_start import Start, calibrated_start
 from treadle.training.driver import Training, make_batcher
 from treadle.training.launch import Request
 from treadle.training.objective import find_rewards, make_objective
@@ -99,7 +100,10 @@ def run_rank(request: Request) -> Outcome:
         tasks = ranks.together(partial(held_out_tasks, job, metrics, rewards.names if rewards else []))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
         enter(explaining_out_of_memory(partial(advice_text, plan)))
-        learner, reference = _built_with_reference(job, plan, folder, progress.step, ranks, device)
+        # The reference of preferences and RL is the model as it started, so a resumed run needs that too.
+        needs_start = not (checkpoint and checkpoint.tensors) or plan.recipe.preference or plan.recipe.rl
+        start = calibrated_start(job, plan, ranks, device) if needs_start else None
+        learner, reference = _built_with_reference(job, plan, start, folder, progress.step, ranks, device)
         objective = make_objective(plan, loss, reference, learner, progress)
         if checkpoint and checkpoint.tensors:
             read_into, counters = checkpoint.read_into, checkpoint.state["counters"]
@@ -153,15 +157,15 @@ def _user_functions(
 
 
 def _built_with_reference(
-    job: Job, plan: Plan, folder: RunFolder, step: int, ranks: Ranks, device: torch.device
+    job: Job, plan: Plan, start: Start | None, folder: RunFolder, step: int, ranks: Ranks, device: torch.device
 ) -> tuple[Learner, Reference | None]:
     """Until a checkpoint is restored, the model is as the run first found it, and so is its own reference."""
     if not (settings := plan.recipe.preference) or not settings.has_reference:
-        return build(plan, ranks, device), None
+        return build(plan, ranks, device, start), None
     reference, batcher = Reference(job, plan, folder, step, ranks), make_batcher(job, plan, ranks)
     if settings.reference:
         reference.compute_with_other(settings.reference, batcher)
-    learner = build(plan, ranks, device)
+    learner = build(plan, ranks, device, start)
     reference.compute(learner.backend.model, device, batcher)
     return learner, reference
 

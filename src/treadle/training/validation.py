@@ -123,8 +123,13 @@ class Validate:
         if not (progress.owes_validation or progress.step == self.last_step or (every and progress.step % every == 0)):
             return None
         progress.owes_validation = True
-        line = self.line("valid", progress.step)
+        line = self.competing(progress)
         progress.owes_validation = False
+        return line
+
+    def competing(self, progress: Progress) -> Line | None:
+        """Validate, and keep the model as `best/` if it is."""
+        line = self.line("valid", progress.step)
         if line and badness(line, self.settings.best) < (
             math.inf if progress.best_loss is None else progress.best_loss
         ):

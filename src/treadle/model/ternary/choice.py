@@ -42,7 +42,14 @@ def choose_layout(
     for reason in sorted(filter(None, kinds)) if report else ():
         log.warning("Left in float, as each %s: %s.", reason, ", ".join(sorted(kinds[reason])))
     tied = head.weight is model.get_input_embeddings().weight
-    return TernaryLayout(settings.norm, settings.head, kept, precision, tied)
+    has_scales = settings.scale == "row" or settings.calibration_tokens or has_trained_scales(config)
+    return TernaryLayout(
+        settings.norm, settings.head, kept, precision, tied, scale=settings.scale if has_scales else None
+    )
+
+
+def has_trained_scales(config: Any) -> bool:
+    return bool((layout := TernaryLayout.of(config)) and layout.scale)
 
 
 def _unsupported_reason(model: nn.Module, name: str, idle: set[str]) -> str | None:

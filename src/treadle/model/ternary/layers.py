@@ -12,8 +12,8 @@ from treadle.model.architecture import backbone
 from treadle.model.cpu import kernels
 from treadle.model.head import Head
 from treadle.model.matmul import compute_dtype, product
-from treadle.model.ternary.layout import TernaryLayout
-from treadle.model.ternary.quantize import int8_activations, scale_of, ternary_weights
+from treadle.model.ternary.layout import TernaryLayout, matrix_of
+from treadle.model.ternary.quantize import gain_of, int8_activations, scale_of, ternary_weights
 
 Strength = Tensor | None
 """λ, the share of the way from a value to its quantised form: a tensor, so that a compiled block serves the whole
@@ -46,12 +46,10 @@ class Quantizer:
         self.keeps_training_strength = False  # out of training too, where else λ is 1, as only that model can ship
         self._prepared_for: tuple[float, bool] | None = None
         layout.store_in(model.config)
-        layout.add_norms(model)
+        layout.add_parameters(model)
         self._layers = list(layout.layers(model).values())
         for layer in self._layers:
-            is_head = layer is model.get_output_embeddings()
-            layer.__class__ = _TernaryHead if is_head else _TernaryConv1D if isinstance(layer, Conv1D) else _Ternary
-            layer.quantizer, layer.prepared = self, None
+            make_ternary(layer, self, is_head=layer is model.get_output_embeddings())
         # The backbone, since both the fast path and the model's own forward pass begin there, outside compiled code.
         backbone(model).register_forward_pre_hook(self._prepare)
 
@@ -73,12 +71,22 @@ class Quantizer:
         self._prepared_for = value, looks_up
         self.strength = None if value == 1 else torch.full((), value, device=backbone.device)
         for layer in () if self._sharded else self._layers:  # a whole copy would defeat the sharding
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            is_inner = not isinstance(layer, Head)
+            weight, is_inner = matrix_of(layer), not isinstance(layer, Head)
             if is_inner and looks_up and kernels.can_take(weight):
                 layer.prepared = _coded(weight)
             else:
                 layer.prepared = _prepared(weight, self._dtype, self.strength, is_inner)
+
+
+def make_ternary(layer: Any, quantizer: Quantizer | None = None, is_head: bool = False) -> None:
+    """Without a quantizer, λ is 1."""
+    layer.__class__ = _TernaryHead if is_head else _TernaryConv1D if isinstance(layer, Conv1D) else _Ternary
+    layer.quantizer, layer.prepared = quantizer, None
+
+
+def requantize(layer: Any) -> None:
+    """For a layer in fp32 with no quantizer, whenever its weights have changed."""
+    layer.prepared = _prepared(matrix_of(layer), torch.float32, None, True)
 
 
 def strength_at(step: int, warmup: int) -> float:
@@ -129,10 +137,18 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, levels: Tensor, level_size: Tensor, layer: Any, dtype: torch.dtype
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        log_scale: Tensor | None,
+        levels: Tensor,
+        level_size: Tensor,
+        layer: Any,
+        dtype: torch.dtype,
     ) -> Tensor:
-        strength = layer.quantizer.strength
+        strength = layer.quantizer.strength if layer.quantizer else None
         ctx.transposed, ctx.is_kept = isinstance(layer, Conv1D), layer.prepared is not None
+        ctx.scales = 0 if log_scale is None else len(log_scale)
         blended, signs, scale = layer.prepared or _prepared(
             weight.T if ctx.transposed else weight, dtype, strength, True
         )
@@ -156,7 +172,9 @@ class _StraightThrough(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             grad_x = _through_requantised(grad, weight.T if ctx.transposed else weight, strength)
         x = x if level_size is None else _restored(x, level_size, grad.dtype)
-        return grad_x, _for_weight(grad, x, ctx.transposed), None, None, None, None
+        grad_weight = _for_weight(grad, x, ctx.transposed)
+        grad_scale = _for_scale(ctx, grad_weight, weight, strength) if ctx.scales else None
+        return grad_x, grad_weight, grad_scale, None, None, None, None
 
 
 @torch.library.custom_op("treadle::through_requantised", mutates_args=())
@@ -168,21 +186,43 @@ def _through_requantised(grad: Tensor, weight: Tensor, strength: Tensor | None) 
 _through_requantised.register_fake(lambda grad, weight, strength: grad.new_empty(grad.shape[0], weight.shape[1]))
 
 
+def _for_scale(ctx: Any, grad_weight: Tensor, weight: Tensor, strength: Strength) -> Tensor:
+    """The gradient of `log_scale`. Found from the weights' own, it needs no output to be kept."""
+    grad_weight = grad_weight.T if ctx.transposed else grad_weight
+    if ctx.is_kept:
+        by_row = (grad_weight * weight).sum(1, dtype=torch.float32)
+    else:
+        by_row = _along_requantised(grad_weight, weight.T if ctx.transposed else weight, strength)
+    return by_row.sum_to_size(ctx.scales)
+
+
+@torch.library.custom_op("treadle::along_requantised", mutates_args=())
+def _along_requantised(grad: Tensor, weight: Tensor, strength: Tensor | None) -> Tensor:
+    return (grad * _prepared(weight, grad.dtype, strength, False).blended).sum(1, dtype=torch.float32)
+
+
+_along_requantised.register_fake(lambda grad, weight, strength: grad.new_empty(len(grad), dtype=torch.float32))
+
+
 class _LookedUp(torch.autograd.Function):
     """`_StraightThrough` at λ = 1, where both products with the weights are looked up."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, levels: Tensor, level_size: Tensor, layer: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, log_scale: Tensor | None, levels: Tensor, level_size: Tensor, layer: Any
+    ) -> Tensor:
         forward, backward, scale = layer.prepared
-        ctx.transposed = isinstance(layer, Conv1D)
-        ctx.save_for_backward(backward, scale, levels, level_size)
+        ctx.transposed, ctx.is_kept = isinstance(layer, Conv1D), False
+        ctx.scales = 0 if log_scale is None else len(log_scale)
+        ctx.save_for_backward(weight, backward, scale, levels, level_size)
         return _look_up(levels, forward, level_size * scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        codes, scale, levels, level_size = ctx.saved_tensors
+        weight, codes, scale, levels, level_size = ctx.saved_tensors
         grad_x = _look_up(grad, codes, scale) if ctx.needs_input_grad[0] else None
-        return grad_x, _for_weight(grad, _restored(levels, level_size, grad.dtype), ctx.transposed), None, None, None
+        grad_weight = _for_weight(grad, _restored(levels, level_size, grad.dtype), ctx.transposed)
+        return grad_x, grad_weight, _for_scale(ctx, grad_weight, weight, None) if ctx.scales else None, None, None, None
 
 
 _look_up = torch.library.custom_op("treadle::look_up", kernels.look_up, mutates_args=())
@@ -193,7 +233,7 @@ def _for_weight(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
     return product(x.T, grad.T) if transposed else product(grad.T, x.T)
 
 
-def _normed(layer: Any, x: Tensor) -> Tensor:
+def normed(layer: Any, x: Tensor) -> Tensor:
     if not hasattr(layer, "rms_norm"):
         return x
     return layer.rms_norm(x.to(layer.rms_norm.weight.dtype))
@@ -201,10 +241,11 @@ def _normed(layer: Any, x: Tensor) -> Tensor:
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     dtype = compute_dtype(x)
-    x = _normed(layer, x)
-    operands = x.flatten(0, -2), layer.weight, *_levels(x), layer
+    x, log_scale = normed(layer, x), getattr(layer, "log_scale", None)
+    operands = x.flatten(0, -2), layer.weight, log_scale, *_levels(x), layer
     is_coded = isinstance(layer.prepared, Coded)
     result = _LookedUp.apply(*operands) if is_coded else _StraightThrough.apply(*operands, dtype)
+    result = result if log_scale is None else result * gain_of(log_scale, dtype)
     result = result if layer.bias is None else result + layer.bias.to(dtype)
     return result.unflatten(0, x.shape[:-1])
 
@@ -239,7 +280,7 @@ class _TernaryHead(Head):
 
     def forward(self, input: Tensor, loss: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
         strength, dtype = self.quantizer.strength, compute_dtype(input)
-        x = _normed(self, input)
+        x = normed(self, input)
         levels, level_size = int8_activations(x)
         rounded = levels * level_size if strength is None else x.detach().float().lerp(levels * level_size, strength)
         blended = (self.prepared or _prepared(self.weight, dtype, strength, False)).blended

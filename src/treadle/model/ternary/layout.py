@@ -22,13 +22,14 @@ class TernaryLayout:
     precision: str  # to which latent weights are rounded before they are quantised
     tied: bool  # whether the latent head is the embeddings; a packed ternary head can't be
     format_version: int = 1
+    scale: str | None = None  # from version 2: whether a scale trains for each `matrix` or for each `row`
 
     @classmethod
     def of(cls, config: Any) -> "TernaryLayout | None":
         if (values := getattr(config, CONFIG_KEY, None)) is None:
             return None
         try:
-            if values["format_version"] != cls.format_version:
+            if values["format_version"] not in (1, 2):
                 raise InputError(f"{config.name_or_path} was written by a newer treadle. Upgrade treadle.")
             return cls(**values)
         except (KeyError, TypeError):
@@ -39,21 +40,32 @@ class TernaryLayout:
         return DTYPES[self.precision]
 
     def store_in(self, config: Any) -> None:
-        setattr(config, CONFIG_KEY, asdict(self))
+        """In the oldest version that can hold it."""
+        values = asdict(self) | {"format_version": 2 if self.scale else 1}
+        setattr(config, CONFIG_KEY, {key: value for key, value in values.items() if value is not None})
 
     def layers(self, model: nn.Module) -> dict[str, Any]:
         kept = set(self.float_layers)
         return {name: layer for name, layer in linear_layers(model).items() if name not in kept}
 
-    def add_norms(self, model: nn.Module) -> None:
-        """Add any extra RMSNorms, under the name that transformers' BitNet layer gives them."""
-        for layer in self.layers(model).values() if self.norm == "all" else ():
-            if not hasattr(layer, "rms_norm"):
-                layer.rms_norm = nn.RMSNorm(widths(layer)[0], NORM_EPS, dtype=torch.float32)
+    def add_parameters(self, model: Any) -> None:
+        """Add any trained scales, and any extra RMSNorms under the name that transformers' BitNet layer gives them.
+        The head has no trained scale, as its latent weights may be the embeddings."""
+        for layer in self.layers(model).values():
+            inputs, outputs = widths(layer)
+            if self.norm == "all" and not hasattr(layer, "rms_norm"):
+                layer.rms_norm = nn.RMSNorm(inputs, NORM_EPS, dtype=torch.float32)
+            if self.scale and not hasattr(layer, "log_scale") and layer is not model.get_output_embeddings():
+                layer.log_scale = nn.Parameter(torch.zeros(outputs if self.scale == "row" else 1, dtype=torch.float32))
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+
+
+def matrix_of(layer: Any) -> torch.Tensor:
+    """A view of a linear layer's weight as [out, in]."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def widths(layer: Any) -> tuple[int, int]:

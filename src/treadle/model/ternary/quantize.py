@@ -1,7 +1,9 @@
 """BitNet b1.58's two quantisers, and transformers' packing of ternary weights."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.model.cpu import kernels
 
@@ -18,6 +20,11 @@ def ternary_weights(weight: Tensor, dtype: torch.dtype = torch.float32) -> tuple
     weight = weight.detach().to(dtype).float()
     scale = scale_of(weight)
     return (weight / scale).round_().clamp_(-1, 1), scale
+
+
+def gain_of(log_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a layer's trained scale multiplies its products by. It is rounded as the weights are, for their reason."""
+    return log_scale.detach().to(dtype).float().exp().to(dtype)
 
 
 def scale_of(weight: Tensor) -> Tensor:
@@ -37,6 +44,18 @@ def int8_activations(x: Tensor) -> tuple[Tensor, Tensor]:
 def plainest_latent(signs: Tensor, scale: Tensor) -> Tensor:
     """Float weights that quantise to these signs and this scale, and lie far from every threshold."""
     return signs * (scale / signs.abs().mean().clamp(min=1 / signs.numel()))
+
+
+def make_plain(layer: Any, dtype: torch.dtype, by_row: bool) -> None:
+    """Give a layer the plainest latent weights for fp32, and take a matrix's trained scale into them. They are new
+    parameters, so that tied embeddings stay float."""
+    signs, scale = ternary_weights(layer.weight, dtype)
+    if hasattr(layer, "log_scale") and by_row:
+        layer.log_scale = nn.Parameter(gain_of(layer.log_scale, dtype).float().log())
+    elif hasattr(layer, "log_scale"):
+        scale = scale * gain_of(layer.log_scale, dtype)
+        del layer.log_scale
+    layer.weight = nn.Parameter(plainest_latent(signs, scale))
 
 
 def pack(signs: Tensor) -> Tensor:

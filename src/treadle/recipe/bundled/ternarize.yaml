@@ -1,7 +1,8 @@
-# Train a float model down to 1.58-bit weights, with the original as its teacher.
+# Calibrate a float model to 1.58-bit weights, and train it with the original as its teacher.
 #   treadle ternarize model.path=runs/plays/final data.train=plays.txt output=runs/plays-ternary
 ternary:
   norm: none
+  calibration_tokens: auto
 distill:
   weight: 0.8
 optim:
