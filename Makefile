@@ -138,6 +138,8 @@ lint: .venv/installed
 
 bench: .venv/installed .peers/trl/installed .peers/litgpt/installed
 	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/time_to_loss.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/preferences.py race
 	$(BIN)/python benchmarks/rl.py race
 

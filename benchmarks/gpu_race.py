@@ -10,6 +10,7 @@ from measure import print_row, print_table
 from race import COLUMNS, SideError, figures, lead
 
 TARGETS = {"pretraining": "45% of peak", "lora": "1.5 times the speed"}
+NARROW = {"pretraining": "train.fp8", "lora": "train.int8"}
 # The uncompiled one first, as it is quick, and a race that runs out of time then still has a peer.
 PEERS = {
     "pretraining": {"Trainer, batch 4": {"batch": 4}, "Trainer, batch 4, compiled": {"batch": 4, "compile": True}},
@@ -24,13 +25,12 @@ def main(device, scratch, race):
     lab, work = Lab(device, Path(scratch)), RACES[race]
     lab.require_models([work])
     ours, peers = lab.ours(work), [lab.peer(work, name, **settings) for name, settings in PEERS[race].items()]
-    narrow = [lab.ours(work, {"train.fp8": True})] if race == "pretraining" else []
-    for side in narrow:
-        side.name = "treadle, train.fp8"
+    narrow = lab.ours(work, {NARROW[race]: True})
+    narrow.name = f"treadle, {NARROW[race]}"
     print(f"{work.name}: {STEPS} timed steps of {work.rows} rows of {lab.length:,} tokens.")
     print("The first step's time leaves out imports, and treadle's hashing of the model's files.\n")
     print_table(COLUMNS, [])
-    for side in in_turn([ours, *peers, *narrow], STEPS):
+    for side in in_turn([ours, *peers, narrow], STEPS):
         if not side.steps:
             print_row([side.name, side.failure, *[""] * (len(COLUMNS) - 2)])
             continue
@@ -47,11 +47,11 @@ def main(device, scratch, race):
         best = min(timed, key=lambda peer: lead(ours, peer))
         print(f"It has {lead(ours, best):.2f} times the speed of {best.name},", end=" ")
         print(f"in {ours.memory / best.memory:.2f} of its memory.")
-    for side in (side for side in narrow if side.steps and ours.steps):
-        print(f"train.fp8 has {lead(side, ours):.2f} times the speed of the run without it.")
+    if narrow.steps and ours.steps:
+        print(f"{NARROW[race]} has {lead(narrow, ours):.2f} times the speed of the run without it.")
     if device == "cuda":
         print(f"The target is {TARGETS[race]}; missing it does not fail the stage.")
-    conclude([ours, *peers, *narrow])
+    conclude([ours, *peers, narrow])
 
 
 if __name__ == "__main__":

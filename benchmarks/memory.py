@@ -1,28 +1,45 @@
-"""`treadle plan`'s peak memory beside that of the run, for SmolLM2-135M on WikiText-2."""
+"""`treadle plan`'s peak memory on a CPU beside that of the run, on WikiText-2."""
 
+import argparse
 import json
 import sys
 import tempfile
 from pathlib import Path
 
+from architectures import decoder
 from measure import DATA, machine, print_table, read_metrics, run_python
 
-COMMON = "finetune model.path=HuggingFaceTB/SmolLM2-135M data.seq_len=1024 data.split=[1,0,0] train.steps=2"
+COMMON = "finetune data.seq_len=1024 data.split=[1,0,0] train.steps=2 train.global_batch=2 log.samples=0"
+SMOLLM2, PYTHIA = "model.path=HuggingFaceTB/SmolLM2-135M", "model.path=EleutherAI/pythia-70m"
+
+
+def from_scratch(config):
+    return f"lora=null tokenizer.path=HuggingFaceTB/SmolLM2-135M model.config={json.dumps(config, separators=',:')}"
+
+
 RUNS = {
-    "Full": "lora=null train.global_batch=2",
-    "LoRA": "train.global_batch=2",
-    "Full, recompute": "lora=null train.global_batch=2 train.micro_batch=2 train.recompute=true",
-    "Full, FSDP on 2 ranks": "lora=null train.global_batch=2 --nproc 2 --backend fsdp",
+    "SmolLM2, full": f"{SMOLLM2} lora=null",
+    "SmolLM2, LoRA": SMOLLM2,
+    "SmolLM2, full, recompute": f"{SMOLLM2} lora=null train.micro_batch=2 train.recompute=true",
+    "SmolLM2, full, FSDP on 2 ranks": f"{SMOLLM2} lora=null --nproc 2 --backend fsdp",
+    "Pythia-70M, full": f"{PYTHIA} lora=null train.global_batch=4",
+    # Nothing was fitted to the rest.
+    "DistilGPT-2, LoRA": "model.path=distilbert/distilgpt2",
+    "Qwen3, full": from_scratch(decoder("qwen3", 49_152, 256, 768, 12, 8, 4) | {"head_dim": 64}),
+    "Gemma 3, full": from_scratch(decoder("gemma3_text", 49_152, 256, 1024, 10, 4, 1) | {"head_dim": 128}),
 }
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=RUNS)
     rows = []
-    for name, settings in RUNS.items():
+    for name in parser.parse_args().only or RUNS:
         with tempfile.TemporaryDirectory() as output:
-            words = *COMMON.split(), *settings.split(), f"data.train={DATA / 'wikitext2-valid.txt'}", f"output={output}"
+            settings = f"{COMMON} {RUNS[name]}".split()
+            words = *settings, f"data.train={DATA / 'wikitext2-valid.txt'}", f"output={output}"
             planned = json.loads(run_python("-m", "treadle", "plan", *words, "--json")[0])
-            _, of_command = run_python("-m", "treadle", "train", *words, "log.samples=0")
+            _, of_command = run_python("-m", "treadle", "train", *words)
             # The command's peak includes saving, but not the ranks that it starts.
             measured = max(of_command, read_metrics(Path(output))[-1]["peak_memory_bytes"] / 2**30)
         estimate = planned["peak_memory_bytes"] / 2**30

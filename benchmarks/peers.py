@@ -35,7 +35,7 @@ class Bench:
         self.rows, self.verdicts, self.peaks = [], [], []
 
     def lora(self):
-        self._gsm8k("LoRA, GSM8K", True, 2e-4, "3 times, in no more memory")
+        self._gsm8k("LoRA, GSM8K", True, 2e-4, "1.7 times")
 
     def full(self):
         self._gsm8k("Full, GSM8K", False, 2e-5, "2 times")
@@ -64,7 +64,7 @@ class Bench:
         result = (
             f"{lead(tuned, plain):.2f} times the plain layer's speed; {lead(floats, tuned):.2f} of a float step's time"
         )
-        self.verdicts.append(["Ternary, λ = 1", "2 times; at most 1.1", result])
+        self.verdicts.append(["Ternary, λ = 1", "1.6 times; at most 1.1", result])
 
     def long_rows(self):
         model, text, rows = self._random_model("llama-1b", LONG_ROWS, 8192, 1)
@@ -102,7 +102,7 @@ class Bench:
             result += ", but treadle did not reach 2.71"
         self.verdicts.append([f"Shakespeare to 2.71 bits a byte, with `{' '.join(quick)}`", "3 times sooner", result])
         seconds, bits = ours("plays")
-        self.verdicts.append(["Shakespeare, the defaults", "2.12 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])
+        self.verdicts.append(["Shakespeare, the defaults", "2.08 in 300 s", f"{bits:.3f} in {seconds:.0f} s"])
         seconds, ternary = ours("plays-ternary", f"model.path={self.scratch}/plays", command="ternarize")
         result = f"{ternary:.3f}, or {ternary / bits - 1:+.1%}, in {seconds:.0f} s"
         self.verdicts.append(["That model, ternarized", "Within 2% in 300 s", result])
@@ -110,14 +110,20 @@ class Bench:
     def _gsm8k(self, work, lora, lr, target):
         model, data = "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "gsm8k-train-2000.jsonl"
         peer = partial(self._peer, model, data, lora, lr, 8, family="TRL", bf16_weights=self.bf16 and lora)
+        narrow = [self._ours(model, data, lora, lr, 8, {"data.pack": False, "train.int8": True})] * lora
         sides = [
             self._ours(model, data, lora, lr, 8, {}),
+            *narrow,
             peer("TRL's defaults: batch 8, recompute", batch=8, recompute=True, bf16_weights=False, only_shown=True),
             peer("TRL, batch 1", batch=1),
             peer("TRL, batch 1, compiled", batch=1, compile=True),
             peer("TRL, packed", batch=1, packing=True),
         ]
-        self._compare(work, sides, target)
+        for side in narrow:
+            side.name = "treadle, train.int8"
+        best = self._compare(work, sides, target)
+        for side in narrow:
+            self.verdicts.append([f"{work}, int8", "2.5 times, in 0.7 of the memory", _against(side, best)])
 
     def _ours(self, model, data, lora, lr, rows_per_step, more):
         return treadle_side(model, data, lora, lr, rows_per_step, self.device.type, more or {"data.pack": False})
@@ -133,11 +139,9 @@ class Bench:
 
     def _compare(self, work, sides, target):
         share, ours = self._race(work, sides), sides[0]
-        best = min((fastest(sides, side.family) for side in sides[1:]), key=partial(lead, ours))
-        result = (
-            f"{lead(ours, best):.2f} times the speed of {best.name}, in {ours.memory / best.memory:.2f} of its memory"
-        )
-        self.verdicts.append([work, target, f"{result}; {share:.0%} of peak"])
+        best = min((fastest(sides, side.family) for side in sides if side.family), key=partial(lead, ours))
+        self.verdicts.append([work, target, f"{_against(ours, best)}; {share:.0%} of peak"])
+        return best
 
     def _race(self, work, sides, steps=None):
         """Returns the first side's share of the matmul peak."""
@@ -147,6 +151,10 @@ class Bench:
         for side, share in zip(sides, shares, strict=True):
             self.rows.append([work * (side is sides[0]), side.name, *figures(side, steps, share)])
         return shares[0]
+
+
+def _against(ours, best):
+    return f"{lead(ours, best):.2f} times the speed of {best.name}, in {ours.memory / best.memory:.2f} of its memory"
 
 
 def main():

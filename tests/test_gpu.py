@@ -170,6 +170,13 @@ def test_on_policy_distillation(finetune, tiny_model, tmp_path):
     )
 
 
+def test_int8(finetune, tmp_path):
+    model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)
+    common = {"model.path": model, "train.int8": True, "lora.alpha": 4, "log.samples": 1}
+    on_gpu = finetune(common | {"train.device": DEVICE, "output": tmp_path / "gpu"}).output
+    assert_same_run(on_gpu, finetune(common).output, 0.02)
+
+
 def test_qlora(finetune, tmp_path):
     pytest.importorskip("bitsandbytes", reason="`make gpu-wheels` can leave it out")
     model = helpers.save_tiny_model("llama", tmp_path / "model", **WIDE, initializer_range=0.05)

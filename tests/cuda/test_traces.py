@@ -293,6 +293,21 @@ def test_float8(method, trace, record_property):
     assert result["steps"][-1]["fp8_flops"] > 0.25 * result["steps"][-1]["half_flops"]
 
 
+@pytest.mark.parametrize(("path", "ranks"), [("regions", 1), ("blocks", 1), ("regions", 8)])
+def test_int8(path, ranks, trace, record_property):
+    settings = METHODS["lora"] | PATHS[path] | {"train.int8": True, "data.pack": True}
+    result = trace(
+        "llama-1b",
+        settings | {"parallel.backend": "fsdp" if ranks > 1 else "single"},
+        ranks=ranks,
+        ragged=True,
+        steps=3,
+    )
+    assert_planned(result, record_property)
+    assert "and int8" in result["setup"] and "passes by" not in result["log"]
+    assert result["steps"][-1]["int8_flops"] > result["steps"][-1]["half_flops"]
+
+
 def test_eight_gpus_that_are_nearly_full(trace, record_property):
     """So full that the allocator must empty its cache, which waits for the device."""
     result = trace("llama-8b", {"lora": None, "train.global_batch": 16} | PATHS["regions"], gib=24, ranks=8)

@@ -81,5 +81,5 @@ def test_equalising_evens_the_weights_out_and_changes_no_output(name, by_row):
 
     equalize(block, BlockCalibration(block, layers, model.config, ids.device)._groups(run), run, model.config, by_row)
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-3)
-    # Phi's four first layers share one norm, and its MLP has no gate to take a factor.
-    assert unevenness(block) < (0.95 if name == "phi" else 0.85) * before
+    # In Phi and Cohere, one norm must serve both attention and the MLP.
+    assert unevenness(block) < (0.95 if name in ("phi", "cohere") else 0.85) * before

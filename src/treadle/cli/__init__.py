@@ -87,6 +87,8 @@ def train(
         if is_first_rank():
             print(f"Training needs {'; and '.join(missing)}.")
         return
+    if is_first_rank():  # torch and transformers take seconds to import
+        print(printable(f"Starting {recipe.output}"), flush=True)
     raise typer.Exit(launch.train(recipe, restart=restart, nproc=nproc).exit_code)
 
 

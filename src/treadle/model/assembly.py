@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from treadle.hardware import DTYPES
-from treadle.model import self_check
+from treadle.model import int8, self_check
 from treadle.model.by_block import BlockLoader
 from treadle.model.config import Models, with_vocabulary
 from treadle.model.expert_parallel import keep_own_experts
@@ -57,23 +57,25 @@ def build_model(
     """On the meta device, this reads no weights and gives the shapes to plan with."""
     dtype, trust = DTYPES.get(recipe.train.precision, torch.float32), recipe.model.trust_remote_code
 
-    def load(path: str | None, config: Any, held: torch.dtype, size: int | None, in_4bit: bool) -> tuple[Any, Any]:
+    def load(path: str | None, config: Any, is_frozen: bool, size: int | None, in_4bit: bool) -> tuple[Any, Any]:
+        held = dtype if is_frozen else torch.float32
         if device == META or not path:
             model = build_empty(with_vocabulary(config, size), trust)
             return model, partial(initialize, model, recipe.seed)
         if in_4bit and not recipe.parallel.shards_weights:
             return load_in_four_bits(path, config, held, trust, size, device), None
-        return _pretrained((path, config, held, trust, size), recipe.parallel.shards_weights)
+        is_quantized = recipe.train.int8 and is_frozen  # block by block, so that its float weights are never whole
+        return _pretrained((path, config, held, trust, size), recipe.parallel.shards_weights or is_quantized)
 
     def wrap(model: Any, loader: Callable | None, is_packed: bool) -> ModelWithLoss:
         member = ModelWithLoss(model, is_packed, dtype)
         member.loaders, member.even_rows = [loader] if loader else [], not ragged
         return member
 
-    held, size = dtype if recipe.lora else torch.float32, models.grown_vocab_size
-    wrapped = wrap(*load(recipe.model.path, models.config, held, size, recipe.model.load_in_4bit), packed[0])
+    size, in_4bit = models.grown_vocab_size, recipe.model.load_in_4bit
+    wrapped = wrap(*load(recipe.model.path, models.config, bool(recipe.lora), size, in_4bit), packed[0])
     if recipe.distill:
-        teacher = wrap(*load(recipe.distill.teacher, models.teacher_config, dtype, None, False), packed[1])
+        teacher = wrap(*load(recipe.distill.teacher, models.teacher_config, True, None, False), packed[1])
         wrapped.companions["teacher"] = teacher.requires_grad_(False)
     if device == META and recipe.ternary:
         choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_parameters(wrapped.model)
@@ -83,7 +85,19 @@ def build_model(
             transform.apply(wrapped)
     if recipe.model.load_in_4bit and recipe.parallel.shards_weights and device != META:
         wrapped.loaders.append(sharded_quantizer(wrapped.model, str(recipe.model.path), dtype, device))
+    for member in held_in_int8(recipe, wrapped) if device != META else ():
+        member.loaders.append(int8_quantizer(member, trust, device))
     return wrapped, transforms
+
+
+def held_in_int8(recipe: Recipe, wrapped: ModelWithLoss) -> list[ModelWithLoss]:
+    has_float_base = recipe.lora and not recipe.model.load_in_4bit
+    return wrapped.members[0 if has_float_base else 1 :] if recipe.train.int8 else []
+
+
+def int8_quantizer(member: ModelWithLoss, trust_remote_code: bool, device: torch.device) -> Callable:
+    idle = self_check.idle_linears(member.model.config, trust_remote_code)
+    return int8.quantizer(member.model, idle, member.compute_dtype, device)
 
 
 def _pretrained(source: tuple, by_block: bool) -> tuple[Any, Callable | None]:

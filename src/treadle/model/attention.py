@@ -46,6 +46,7 @@ class Boundaries(NamedTuple):
     chunk: int = 0  # beside a cache, in place of `by_chunk`
     split: Split | None = None  # under context parallelism, where the examples are this rank's pieces
     keeps_keys: bool = True  # of other ranks, for the backward pass, which otherwise gathers them again
+    needed: Tensor | None = None  # the tokens that predict a target, where the last block may skip the others
 
 
 def has_sinks(model: nn.Module) -> bool:

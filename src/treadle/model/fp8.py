@@ -4,7 +4,6 @@ Its recipe `rowwise_with_gw_hp` scales activations and their gradients by token,
 weights' gradient, whose inner size is the number of tokens, stays in the run's precision.
 """
 
-import logging
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -14,12 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from treadle.errors import InputError, import_extra
-from treadle.model.experts import is_experts
-from treadle.model.matmul import compute_dtype, plain_linears
-from treadle.model.weights import find_blocks, is_mamba_mixer, kind_of
-
-log = logging.getLogger(__name__)
+from treadle.errors import import_extra
+from treadle.model.matmul import compute_dtype
+from treadle.model.narrow_layers import narrow_layers, warn_of_bypassed
 
 MULTIPLE = 16  # of which a GPU's kernel needs both of a matrix's sizes to be
 
@@ -29,24 +25,7 @@ def import_torchao() -> Any:
 
 
 def fp8_layers(model: nn.Module) -> tuple[list[nn.Module], Counter[str]]:
-    """Those that can take it, and by name and reason how many of the blocks' other matrices there are."""
-    layers, bypassed = [], Counter[str]()
-    for block in find_blocks(model):
-        plain = plain_linears(block)
-        unused = {each for mixer in filter(is_mamba_mixer, block.modules()) for each in mixer.modules()}
-        for name, module in block.named_modules():
-            name = kind_of(name).replace(".base_layer", "")
-            if module in plain and {"gate", "router"} & set(name.split(".")):  # rounding would change its choices
-                bypassed[f"{name} (a router)"] += 1
-            elif module in plain and module not in unused and not any(size % MULTIPLE for size in module.weight.shape):
-                layers.append(module)
-            elif module in plain and module not in unused:
-                bypassed[f"{name} (a size that {MULTIPLE} does not divide)"] += 1
-            elif "lora_" not in name and any(each.ndim > 1 for each in module.parameters(recurse=False)):
-                bypassed[f"{name} ({'stacked experts' if is_experts(module) else 'no plain linear layer'})"] += 1
-    if not layers:
-        raise InputError(f"train.fp8 can take no layer of this model: {', '.join(bypassed)}. Use train.fp8=false.")
-    return layers, bypassed
+    return narrow_layers(model, "train.fp8", MULTIPLE)
 
 
 def use_fp8(model: nn.Module, device: torch.device) -> None:
@@ -54,8 +33,7 @@ def use_fp8(model: nn.Module, device: torch.device) -> None:
     for layer in layers:
         layer.__class__ = _Fp8Conv1D if isinstance(layer, Conv1D) else _Fp8Linear
         layer.fp8_product = _product(is_emulated=device.type != "cuda")
-    if bypassed:
-        log.warning("train.fp8 passes by %s.", ", ".join(f"{count} of {name}" for name, count in bypassed.items()))
+    warn_of_bypassed("train.fp8", bypassed)
 
 
 @cache

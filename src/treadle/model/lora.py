@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
+from treadle.model import int8
 from treadle.model.adapter_files import adapter_loader
 from treadle.model.architecture import text_modules
 from treadle.model.cpu import kernels
@@ -121,7 +122,8 @@ def _trained_whole(model: nn.Module, wanted: list[str]) -> dict[str, nn.Module]:
 
 
 class _Adapted(torch.autograd.Function):
-    """x Wᵀ + scale (dropped Aᵀ) Bᵀ, with the low-rank terms added inside the matmuls. No `dropped` means x."""
+    """x Wᵀ + scale (dropped Aᵀ) Bᵀ, with the low-rank terms added inside the matmuls. No `dropped` means x. With
+    `int8_scales`, W is in int8."""
 
     @staticmethod
     def forward(
@@ -129,6 +131,7 @@ class _Adapted(torch.autograd.Function):
         x: Tensor,
         dropped: Tensor | None,
         weight: Tensor,
+        int8_scales: Tensor | None,
         bias: Tensor | None,
         a: Tensor,
         b: Tensor,
@@ -137,23 +140,26 @@ class _Adapted(torch.autograd.Function):
         ctx.scale, ctx.has_dropout = scale, dropped is not None
         dropped = x if dropped is None else dropped
         low = dropped @ a.T
-        ctx.save_for_backward(dropped, low, weight, a, b)
+        ctx.save_for_backward(dropped, low, weight, int8_scales, a, b)
         # torch 2.11's compiler gives zero gradients where a Function returns what it changed in place (issue 180642).
         add_product = Tensor.addmm if torch.compiler.is_compiling() else Tensor.addmm_
-        return add_product(product(x, weight, bias), low, b.T, alpha=scale)
+        if int8_scales is None:
+            return add_product(product(x, weight, bias), low, b.T, alpha=scale)
+        result = int8.product(x, weight, int8_scales)
+        return add_product(result if bias is None else result + bias, low, b.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dropped, low, weight, a, b = ctx.saved_tensors
+        dropped, low, weight, int8_scales, a, b = ctx.saved_tensors
         grad_low = (grad @ b).mul_(ctx.scale)
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
-            grad_x = product(grad, weight.T)
+            grad_x = product(grad, weight.T) if int8_scales is None else int8.product(grad, weight, int8_scales, True)
             if ctx.has_dropout:
                 grad_dropped = grad_low @ a
             else:
                 grad_x.addmm_(grad_low, a)
-        return grad_x, grad_dropped, None, None, grad_low.T @ dropped, (grad.T @ low).mul_(ctx.scale), None
+        return grad_x, grad_dropped, None, None, None, grad_low.T @ dropped, (grad.T @ low).mul_(ctx.scale), None
 
 
 class _AdaptedParameter(lora.ParamWrapper):
@@ -185,14 +191,16 @@ class _FusedLinear(lora.Linear):
             return base(x) + self.lora_B[ADAPTER](low * self.scaling[ADAPTER])
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
         a, b, scale = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
-        if not self.training and not torch.is_grad_enabled() and takes_few_rows_kernel(x, weight):  # as in sampling
+        int8_scales, is_sampling = getattr(base, "int8_scales", None), not self.training and not torch.is_grad_enabled()
+        if is_sampling and int8_scales is None and takes_few_rows_kernel(x, weight):
             return kernels.few_rows_product(x, weight, base.bias, (a, b, scale))
         dropout, dtype = self.lora_dropout[ADAPTER], compute_dtype(x)
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         result = _Adapted.apply(
             flat,
             dropout(flat) if self.training and isinstance(dropout, nn.Dropout) else None,
-            weight.to(dtype),
+            weight.to(dtype) if int8_scales is None else weight,
+            int8_scales,
             None if base.bias is None else base.bias.to(dtype),
             a.to(dtype),
             b.to(dtype),

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from transformers.pytorch_utils import Conv1D
 
 from treadle.hardware import onednn_product, prefers_onednn
@@ -29,6 +30,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
     if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype is weight.dtype is torch.float32):
+        return False
+    if isinstance(x, FakeTensor):  # as in a plan's trace
         return False
     suits = 0 < x.numel() <= FEW_ROWS * x.shape[-1] and weight.numel() >= SMALL_MATRIX and weight.is_contiguous()
     return suits and not torch.is_autocast_enabled("cpu") and kernels.library() is not None

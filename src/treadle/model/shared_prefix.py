@@ -30,6 +30,7 @@ class Sharing(NamedTuple):
     source: Tensor  # for each of all tokens, the computed one that stands for it
     offsets: Tensor  # [examples + 1], among the computed tokens
     repeats: Repeats | None  # if any targets are shared too
+    predicting: Tensor | None = None  # the computed tokens that have a target, each once
 
 
 def sharing_of(batch: Batch) -> Sharing | None:
@@ -57,4 +58,5 @@ def sharing_of(batch: Batch) -> Sharing | None:
         return to_device(torch.from_numpy(values), device)
 
     repeats = Repeats(moved(distinct), moved(places)) if len(distinct) < len(targets) else None
-    return Sharing(torch.from_numpy(shared), moved(kept), moved(source), moved(offsets), repeats)
+    predicting = moved(np.unique(source[host.target_index.numpy()]))
+    return Sharing(torch.from_numpy(shared), moved(kept), moved(source), moved(offsets), repeats, predicting)

@@ -18,6 +18,7 @@ from treadle.model.config import Models
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
 from treadle.model.fp8 import use_fp8
+from treadle.model.needless_work import skip_in_last_block
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import find_blocks
@@ -72,6 +73,8 @@ def transforms_for(
         transforms.append(Compile(whole_blocks=train.compile is True, ragged=ragged, shares_prefixes=shares))
     if train.tile_mlp is True:
         transforms.append(TiledMlp())
+    if ragged and train.compile is not True:  # compiled blocks share one graph
+        transforms.append(SkipNeedlessWork())
     if train.recompute is True:
         transforms.append(Recompute(offloads=train.offload_activations is True))
     return transforms
@@ -210,6 +213,14 @@ class Compile(Transform):
         config = wrapped.model.config.get_text_config()
         if getattr(config, "attn_logit_softcapping", None) or has_sinks(wrapped.model):
             wrapped.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})
+
+
+class SkipNeedlessWork(Transform):
+    def apply(self, wrapped: ModelWithLoss) -> None:
+        for member in wrapped.members:
+            if member.packed and not member.even_rows:
+                member.skips_needless_work = True
+                skip_in_last_block(member.model)
 
 
 class TiledMlp(Transform):

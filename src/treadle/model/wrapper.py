@@ -18,6 +18,7 @@ from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.head import ChunkedHead, Head
 from treadle.model.kv_cache import CacheStep
 from treadle.model.matmul import autocast
+from treadle.model.needless_work import LEAST_SAVING, without_tails
 from treadle.model.predictions import FromLogits, InChunks, Predictions
 from treadle.model.recurrent import chunks_of, pack_recurrent_layers
 from treadle.model.shared_prefix import Sharing, sharing_of
@@ -44,6 +45,7 @@ class ModelWithLoss(nn.Module):
         self.packed, self.compute_dtype = packed, dtype
         self.chunked_head = ChunkedHead.of(model.config.get_text_config())
         self.shares_prefix = True
+        self.skips_needless_work = False  # which makes the number of tokens vary
         self.context: Any = None  # under context parallelism, the process group that shares each batch
         self.recomputes = False  # whether blocks keep only their inputs
         self.even_rows = False  # whether the run's examples all have one length
@@ -129,10 +131,15 @@ class ModelWithLoss(nn.Module):
         return self._packed(batch) if self.packed else self._one_at_a_time(batch)
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
+        if self.skips_needless_work and not self._has_router:  # whose loss counts every token
+            batch = without_tails(batch)
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
         if sharing := sharing_of(batch) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
         options = self._options | self._layout(batch.lengths, ids.device, sharing)
+        needed: Any = sharing.predicting if sharing else targets
+        if self.skips_needless_work and 0 < len(needed) <= (1 - LEAST_SAVING) * len(ids):
+            options["treadle_boundaries"] = options["treadle_boundaries"]._replace(needed=needed)
         output = self._run_backbone(ids, positions, options)
         hidden = output.last_hidden_state[0]
         if sharing or len(targets) < len(hidden):

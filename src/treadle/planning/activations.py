@@ -1,4 +1,4 @@
-"""What a block keeps for its backward pass on a GPU, found by running a few blocks on tensors that hold no values.
+"""What a block keeps for its backward pass, found by running a few blocks on tensors that hold no values.
 
 No formula knows every architecture: attention wider than the model, norms on queries and keys, experts, adapters. The
 trace runs on any machine, in under a second, since a plan is often made far from the GPU.
@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 
 from treadle.model.architecture import backbone, language_model
+from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
 from treadle.model.long_rows import tile_mlps
@@ -27,7 +28,7 @@ from treadle.model.recurrent import Chunks, chunks_of, pack_recurrent_layers
 from treadle.model.weights import cast, find_blocks
 
 MOST_OPERATIONS = 20_000  # a recurrent layer that is written as a Python loop would take minutes
-ATTENTION = "treadle_sized"
+ATTENTION, CPU_ATTENTION = "treadle_sized", "treadle_sized_cpu"
 _IS_KERNEL = re.compile(r"mm|attention|convolution|sort|topk|histc|cumsum")  # operators that no compiler fuses
 
 
@@ -50,16 +51,20 @@ def trace_blocks(
     compile: bool,
     regions: bool,
     tiles: bool,
+    device: str = "cuda",
+    uses_kernels: bool = False,
 ) -> BlockMemory:
     """`model` is on the meta device, with its adapters, and is used up. `holds_dtype` says that the backend shows it
     all weights in the compute type, as FSDP and DeepSpeed do."""
     tracer = _Tracer()
     if packed:
-        language_model(model).set_attn_implementation(ATTENTION)
+        language_model(model).set_attn_implementation(ATTENTION if device == "cuda" else CPU_ATTENTION)
+    if uses_kernels and not compile:
+        fuse_layers(model)
     is_recurrent = packed and pack_recurrent_layers(model)
     autocast_experts(model)
     for module in model.modules():
-        if type(module).forward is nn.LayerNorm.forward:
+        if device == "cuda" and type(module).forward is nn.LayerNorm.forward:
             module.forward = partial(_layer_norm_in_fp32, module)
     if regions and not compile:
         compile_regions(model, tracer.fused)
@@ -189,14 +194,17 @@ def _give_fake_weights(model: nn.Module) -> None:
             )
 
 
-def _sized_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **unused: Any) -> Any:
-    """Keeps what the GPU's flash and flex kernels do: its operands, its output and each softmax's denominator."""
+def _sized_attention(
+    on_gpu: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **unused: Any
+) -> Any:
+    """Keeps what the real kernels do: its operands, its output and each softmax's denominator."""
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if value.dtype == torch.float32:  # the kernel that takes fp32 needs a key and a value for each head
+    if on_gpu and value.dtype == torch.float32:  # the kernel that takes fp32 needs a key and a value for each head
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     output = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0].transpose(1, 2)
     # They write it token by token, so the next layer reads it with no copy.
     return output.as_strided(output.shape, torch.empty(output.shape, device="meta").stride()), None
 
 
-AttentionInterface.register(ATTENTION, _sized_attention)
+AttentionInterface.register(ATTENTION, partial(_sized_attention, True))
+AttentionInterface.register(CPU_ATTENTION, partial(_sized_attention, False))

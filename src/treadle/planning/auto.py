@@ -16,9 +16,10 @@ from treadle import hardware
 from treadle.data.rows import Windows
 from treadle.errors import InputError, first_line
 from treadle.inference.reward_model import reward_model_parameters, reward_models
-from treadle.model.assembly import build_model, takes_packed
+from treadle.model.assembly import build_model, held_in_int8, takes_packed
 from treadle.model.config import Models
 from treadle.model.cpu import kernels
+from treadle.model.int8 import int8_layers
 from treadle.model.long_rows import TILE_TOKENS
 from treadle.model.lora_targets import matching, names_targets
 from treadle.model.self_check import idle_linears
@@ -26,10 +27,10 @@ from treadle.model.small_copy import keep_few_layers
 from treadle.model.weights import kind_of
 from treadle.planning.activations import BlockMemory, trace_blocks
 from treadle.planning.calibration import CalibrationMemory, calibration_memory
-from treadle.planning.gpu_memory import GpuMemoryModel
 from treadle.planning.job import Job
 from treadle.planning.layout import check_layout, check_model
 from treadle.planning.memory import Footprint, MemoryModel
+from treadle.planning.traced_memory import TracedMemoryModel
 from treadle.recipe import Recipe
 from treadle.types import IGNORE
 
@@ -39,6 +40,7 @@ CPU_ACTIVATION_BYTES = 1 << 30  # past this, larger micro-batches are no faster
 MOST_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 USABLE_MEMORY = 0.8  # of the device, for what `auto` chooses; the rest is for errors and fragmentation
 USABLE_GPU_MEMORY = 0.9  # where a trace leaves less room for error
+TRACED_FROM = 0.5  # of a CPU's memory; a run that formulas put below it spares itself the trace
 SAMPLED_ROWS = 32
 # About ten minutes on a small CPU, and five on a large GPU.
 FLOPS_THAT_REPAY_COMPILING = {"cpu": 6e13, "cuda": 5e16}
@@ -118,6 +120,7 @@ class Plan:
     recipe: Recipe  # with nothing left to `auto` but the micro-batch
     most_tokens: int | None = None  # in a micro-batch, once a larger one has run out of memory
     _traces: dict = field(default_factory=dict, repr=False, compare=False)  # shared with the variants that are tried
+    is_shown: bool = False  # by `treadle plan`, whose figures are always traced
 
     @property
     def takes_many(self) -> bool:
@@ -203,7 +206,7 @@ class Plan:
         backend = f"ZeRO-{parallel.zero_stage}" if parallel.zero_stage else parallel.backend
         place = train.device if backend == "single" else f"{self.machine.ranks} {train.device} ranks with {backend}"
         place += "".join(f", {key} {size}" for key in ("context", "experts") if (size := getattr(parallel, key)) > 1)
-        precision = f"{train.precision} and fp8" if train.fp8 else train.precision
+        precision = " and ".join([train.precision, *(kind for kind in ("fp8", "int8") if getattr(train, kind))])
         compile = "on" if train.compile else "by regions" if train.compile_regions else "off"
         return f"{place} in {precision}; {self.memory_settings()}; compile {compile}"
 
@@ -262,8 +265,11 @@ class Plan:
     @cached_property
     def _memory(self) -> MemoryModel:
         known = self.footprint, self.recipe, self.machine.ranks, self.dtype, not self.takes_many, self._uses_kernels
-        block = self._block_memory() if self.machine.device == "cuda" else None
-        return GpuMemoryModel(*known, block=block) if block else MemoryModel(*known)
+        rough, device, workload = MemoryModel(*known), self.machine.device, self.workload
+        most = max(self._most_tokens, (self.micro_rows or 1) * workload.longest_row)
+        is_near = device == "cpu" and (self.is_shown or rough.peak(most) > TRACED_FROM * self.machine.memory)
+        block = self._block_memory() if device == "cuda" or is_near else None
+        return TracedMemoryModel(*known, block=block) if block else rough
 
     def _block_memory(self) -> BlockMemory | None:
         train, holds_dtype = self.recipe.train, self.recipe.parallel.backend in ("fsdp", "deepspeed")
@@ -273,9 +279,11 @@ class Plan:
             config = copy.deepcopy(self.models.config)
             keep_few_layers(config.get_text_config())
             try:
-                alone = self.recipe.replace({"distill": None} | ({"lora.start_from": None} if self.recipe.lora else {}))
+                alone = self.recipe.replace(
+                    {"distill": None, "train.int8": False} | ({"lora.start_from": None} if self.recipe.lora else {})
+                )
                 model = build_model(alone, replace(self.models, config=config))[0].model
-                self._traces[key] = trace_blocks(model, *how, tiles)
+                self._traces[key] = trace_blocks(model, *how, tiles, self.machine.device, self._uses_kernels)
             except Exception as error:  # any architecture, so any failure
                 if None not in self._traces.values():
                     log.info("Memory is estimated roughly, as this model can't be traced: %s", first_line(error))
@@ -299,7 +307,8 @@ class Plan:
 
     @property
     def _usable_memory(self) -> float:
-        return self.machine.memory * (USABLE_GPU_MEMORY if isinstance(self._memory, GpuMemoryModel) else USABLE_MEMORY)
+        is_exact = self.machine.device == "cuda" and isinstance(self._memory, TracedMemoryModel)
+        return self.machine.memory * (USABLE_GPU_MEMORY if is_exact else USABLE_MEMORY)
 
     def _rows_on_a_rank(self) -> int:
         return math.ceil((self.workload.step_rows or 1 << 40) * self.recipe.parallel.context / self.machine.ranks)
@@ -407,17 +416,22 @@ def _surveyed(
     recipe: Recipe, models: Models, packed: tuple[bool, ...] | None, ranks: int
 ) -> tuple[Footprint, tuple[bool, ...]]:
     """The model's sizes, and whether it and any teacher take the fast path. What it can't do is refused."""
-    model, *teacher = (member.model for member in build_model(recipe, models)[0].members)
+    wrapped, trust = build_model(recipe, models)[0], recipe.model.trust_remote_code
+    model, *teacher = (member.model for member in wrapped.members)
+    footprints = {member.model: Footprint.of(member.model) for member in wrapped.members}
+    for each in (member.model for member in held_in_int8(recipe, wrapped)):
+        layers: list[Any] = int8_layers(each, idle_linears(each.config, trust))[0]
+        footprints[each] = replace(footprints[each], in_int8=sum(layer.weight.numel() for layer in layers))
     if recipe.lora and names_targets(recipe.lora.targets) and models.adapted_stacks is None:
-        _require_called(model, recipe.lora.targets, idle_linears(models.config, recipe.model.trust_remote_code))
+        _require_called(model, recipe.lora.targets, idle_linears(models.config, trust))
     judges = reward_models(recipe.rl.rewards if recipe.rl else ())
-    in_judges = sum(reward_model_parameters(path, recipe.model.trust_remote_code) for path in judges)
-    footprint = replace(Footprint.of(model, *map(Footprint.of, teacher)), in_reward_models=in_judges)
+    in_judges = sum(reward_model_parameters(path, trust) for path in judges)
+    footprint = replace(
+        footprints[model], teacher=footprints[teacher[0]] if teacher else None, in_reward_models=in_judges
+    )
     members = [(models.config, footprint.head_is_adapted), (models.teacher_config, False)]
     packed = packed or tuple(
-        takes_packed(config, models.seq_len, recipe.model.trust_remote_code, head_is_adapted)
-        for config, head_is_adapted in members
-        if config
+        takes_packed(config, models.seq_len, trust, head_is_adapted) for config, head_is_adapted in members if config
     )
     check_model(recipe, [model, *teacher], packed, ranks)
     return footprint, packed

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from treadle.data.corpus import Corpus, Rows
@@ -28,6 +30,10 @@ FEW_STEPS = 20
 LARGEST_DERIVED_BATCH = 16
 FEWEST_DERIVED_PROMPTS = 4  # with fewer, many steps of RL have no signal
 LONGEST_DERIVED_TERNARY_WARMUP = 1000
+USUAL_EVAL_BATCHES = 100
+MOST_VALIDATIONS = 5
+SCORED_SHARE = 0.25  # of the rows trained on; scoring one takes two fifths of the time, so that is a tenth of the run
+CHEAP_VALIDATION_TOKENS = 2048  # which even the shortest run scores
 
 
 @dataclass(frozen=True)
@@ -101,12 +107,29 @@ class Job:
             prints["rl.rewards"] = digest([base_fingerprint(path, cache) for path in models])
         return prints
 
-    def scored(self, split: str) -> dict[str, tuple[Epochs, int]]:
-        """Each held-out source, and how many of its first rows `eval.batches` lets be scored."""
+    def scored(self, split: str, total_rows: int | None = None) -> dict[str, tuple[Epochs, int]]:
+        """Each held-out source, and how many of its first rows are scored. `total_rows` stands for the run's own."""
         sources = self.corpus.held_out(split, self.packs)
-        rows = sum(map(len, sources.values()))
-        share = Fraction(min(rows, (self.recipe.eval.batches or rows) * self.global_batch), rows or 1)
+        rows, batches = sum(map(len, sources.values())), self.recipe.eval.batches
+        most = (USUAL_EVAL_BATCHES if batches == "auto" else batches or rows) * self.global_batch
+        if batches == "auto" and split == "valid":
+            cheap = math.ceil(CHEAP_VALIDATION_TOKENS / _mean_tokens(sources.values()))
+            most = min(most, max(cheap, math.ceil(SCORED_SHARE * (total_rows or self.total_rows))))
+        share = Fraction(min(rows, most), rows or 1)
         return {name: (source, math.ceil(len(source) * share)) for name, source in sources.items()}
+
+    @cached_property
+    def validation_interval(self) -> int | None:
+        """In steps."""
+        if (settings := self.recipe.eval).every != "auto":
+            return settings.every
+        scored = self.scored("valid").values()
+        rows, count = sum(count for _, count in scored), MOST_VALIDATIONS
+        # Patience counts validations, and RL's validation costs more than its rows say.
+        is_plain = not (settings.patience or self.recipe.rollouts)
+        if is_plain and (rows - 1) * _mean_tokens(source for source, _ in scored) > CHEAP_VALIDATION_TOKENS / 2:
+            count = min(count, max(1, int(SCORED_SHARE * self.total_rows / rows)))
+        return math.ceil(self.steps / count)
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -152,6 +175,11 @@ class Job:
             log.warning("log.project has no effect unless log.to has wandb or mlflow.")
         if self.steps < FEW_STEPS:
             log.warning("Only %d steps: the model will change little. Raise train.epochs or train.steps.", self.steps)
+
+
+def _mean_tokens(sources: Iterable[Epochs]) -> float:
+    lengths = [len(source.row(number).input_ids) for source in sources for number in range(min(len(source), 16))]
+    return fmean(lengths or [1])
 
 
 def prompter_of(recipe: Recipe, tokenizer: Any, vocab_size: int, is_chat: bool) -> Prompter:

@@ -54,6 +54,7 @@ class Footprint:
     key_width: int = 0  # of a token's keys in one layer, over all heads
     has_dense_mlps: bool = False
     widest_input: int = 0  # of the blocks' linear layers
+    in_int8: int = 0
 
     @classmethod
     def of(cls, model: Any, teacher: "Footprint | None" = None) -> "Footprint":
@@ -120,7 +121,7 @@ class Footprint:
 class MemoryModel:
     """One rank's peak use of its device, for a recipe whose device, precision and backend are resolved.
 
-    From formulas. On CUDA, `GpuMemoryModel` replaces all but the weights, gradients and optimizer.
+    From formulas. `TracedMemoryModel` replaces all but the weights, gradients and optimizer.
     """
 
     footprint: Footprint
@@ -144,9 +145,9 @@ class MemoryModel:
 
     def _state(self) -> dict[str, float]:
         model, recipe, size = self.footprint, self.recipe, self.dtype.itemsize
-        parallel, on_cpu = recipe.parallel, recipe.train.device == "cpu"
+        parallel, on_cpu, teacher = recipe.parallel, recipe.train.device == "cpu", model.teacher
         weights, gradients, optimizer = map(self._share, (3, 2, 1))
-        frozen = (model.parameters - model.trainable) * size
+        frozen = (model.parameters - model.trainable) * size - model.in_int8 * (size - 1)
         if recipe.model.load_in_4bit:
             frozen -= int(model.in_linears * (size - FOUR_BIT_BYTES))
         scales = recipe.model.load_in_4bit * model.in_linears * FOUR_BIT_SCALE_BYTES
@@ -156,7 +157,7 @@ class MemoryModel:
         return {
             "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
             "weights": (frozen + model.trainable * trained_size) * weights + scales,
-            "teacher": model.teacher.parameters * size * weights if model.teacher else 0,
+            "teacher": (teacher.parameters * size - teacher.in_int8 * (size - 1)) * weights if teacher else 0,
             "reward models": model.in_reward_models * size,
             "reference": 4 * model.trainable * optimizer * bool(on_cpu and recipe.rl and recipe.rl.kl),  # on the host
             "gradients": 4 * model.trainable * gradients,
@@ -170,7 +171,7 @@ class MemoryModel:
         for each, held in ((model, size if self.recipe.lora else 4), (model.teacher, size)):
             if each:
                 largest_part = max(each.parameters - each.in_blocks, each.in_blocks / each.layers)
-                loading += held * (largest_part if by_part else each.parameters)
+                loading += held * (largest_part if by_part or each.in_int8 else each.parameters)
         return int(HOST_RUNTIME_BYTES + self._offloaded_state() + max(loading, self._offloaded_activations(tokens)))
 
     def _offloaded_state(self) -> float:
@@ -207,7 +208,7 @@ class MemoryModel:
         size, is_student = self.dtype.itemsize, model is self.footprint
         saved = model.in_linears * (size - FOUR_BIT_BYTES) * (is_student and self.recipe.model.load_in_4bit)
         elsewhere = model.parameters - model.gathered(self.recipe.parallel.experts)
-        return ((model.in_blocks - elsewhere) * size - saved) / model.layers
+        return ((model.in_blocks - elsewhere) * size - saved - model.in_int8 * (size - 1)) / model.layers
 
     def _trained_in_a_block(self) -> float:
         model = self.footprint
@@ -238,6 +239,11 @@ class MemoryModel:
     def _heap_has_holes(self) -> bool:
         return self.recipe.train.device == "cpu" and not self.recipe.parallel.shards_weights
 
+    @property
+    def _is_in_place(self) -> bool:
+        """Whether the logits' gradient takes their place."""
+        return self.uses_kernels and not self.footprint.caps_logits
+
     def _share(self, stage: int) -> float:
         """A rank's share of the kind of state that this ZeRO stage shards."""
         parallel = self.recipe.parallel
@@ -265,9 +271,8 @@ class MemoryModel:
         model, size = self.footprint, self.dtype.itemsize
         chunk = chunk_rows(self.recipe.train.device, model.vocabulary, model.hidden, model.head_trains)
         logits = (tokens if self.whole_logits else min(tokens, chunk)) * model.vocabulary
-        is_in_place = self.uses_kernels and not model.caps_logits
         of_head = size if self.recipe.parallel.shards_weights else 4 + size  # or the rest is a working copy
-        for_logits = logits * (size if is_in_place else size + 8) * (2 if model.teacher else 1)
+        for_logits = logits * (size if self._is_in_place else size + 8) * (2 if model.teacher else 1)
         return for_logits + model.head * model.head_trains * of_head
 
 

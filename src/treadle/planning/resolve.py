@@ -11,6 +11,7 @@ from treadle.planning.base_model import as_stored, with_trained_tokens
 from treadle.planning.calibration import with_calibration
 from treadle.planning.inputs import models_of, open_inputs, with_absolute_paths, with_on_policy_weight
 from treadle.planning.job import Job, with_global_batch
+from treadle.planning.lora_rate import with_lora_rate
 from treadle.recipe import Recipe
 
 
@@ -51,4 +52,5 @@ def _reconciled(recipe: Recipe, ranks: int, checkpoint: Checkpoint | None, with_
     recipe = with_on_policy_weight(with_absolute_paths(recipe, with_weights))
     recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, ranks, resuming=bool(checkpoint))
     recipe = with_global_batch(recipe, ranks, resuming=bool(checkpoint))
+    recipe = with_lora_rate(recipe, bool(checkpoint))
     return resume.reconcile(recipe, checkpoint) if checkpoint else recipe

@@ -36,7 +36,7 @@ NOT_INHERITED = (
 DERIVED = (
     *("data.seq_len", "data.pack", "train.global_batch", "train.precision"),
     *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps", "ternary.calibration_tokens"),
-    *("lora.train_tokens", "optim.embedding_lr_scale"),
+    *("lora.train_tokens", "lora.lr_by_width", "optim.embedding_lr_scale"),
 )
 
 
@@ -142,7 +142,7 @@ def reconcile(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         raise _refusal(refused, checkpoint)
     for text in differences.values():
         log.warning("%s.", text)
-    for key in ("train.precision", "train.fp8"):
+    for key in ("train.precision", "train.fp8", "train.int8"):
         if before[key] != now[key]:
             log.warning("%s changes from %s to %s.", key, before[key], now[key])
     return recipe

@@ -63,7 +63,7 @@ def plan(
     check_layout(recipe, nproc)
     with restoring_process(), logs.console():
         machine = _with_hosts(_machine(recipe.train.device, nproc, memory), memory is None, nodes, host_memory)
-        plan = resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False)
+        plan = replace(resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False), is_shown=True)
         if plan.job:
             plan.job.corpus.report()
         warn_of_idle_ranks(plan.recipe, nproc, plan.workload.step_rows)

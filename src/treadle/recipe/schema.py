@@ -165,6 +165,8 @@ class Lora(Section):
     """DoRA: also train the length of each output's weights. It runs through PEFT's own layer, which is slower."""
     rslora: bool = False
     """rsLoRA: scale by alpha / √r, which suits high ranks."""
+    lr_by_width: bool = False
+    """Take `optim.lr` as the rate for a width of 4,096, and raise it for a narrower model, as `finetune` does."""
     train_also: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = []
     """Modules to train in full and save with the adapter, such as lm_head: PEFT's `modules_to_save`."""
     train_tokens: Auto | Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = "auto"
@@ -340,6 +342,8 @@ class Train(Section):
     """Run each MLP on 4,096 tokens at a time, and again in the backward pass. `auto` does where a row needs it."""
     fp8: bool = False
     """Multiply in float8 in the blocks, through torchao. It needs an Ada or Hopper GPU or later; a CPU emulates it."""
+    int8: bool = False
+    """Hold and multiply the blocks' frozen weights in int8: LoRA's base, a teacher and a reference."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], AnyCase] = "auto"
     """`auto` takes the first of cuda, mps and cpu."""
     resume: Location | None = None
@@ -414,9 +418,9 @@ class Parallel(Section):
 
 class Eval(Section):
     every: NonNegativeInt | Auto | None = "auto"
-    """Steps between validations; the last step always has one. `auto` makes about five; 0 or null, no others."""
-    batches: PositiveInt | None = 100
-    """The most global batches to score; null scores all."""
+    """Steps between validations; the last step always has one. `auto` makes up to five; 0 or null, no others."""
+    batches: PositiveInt | Auto | None = 100
+    """The most global batches to score; null scores all. `auto` is 100, and for validation in a short run fewer."""
     at_start: bool = False
     """Also validate before the first step, as step 0."""
     micro_batch: PositiveInt | None = None
@@ -579,6 +583,11 @@ class Recipe(Section):
             raise ValueError("ternary, 4-bit and DoRA layers have products of their own; use train.fp8=false")
         if self.train.fp8 and (self.preference or self.rollouts):
             raise ValueError("float8's noise would part the model from its reference or samples; use train.fp8=false")
+        has_float_base = self.lora and not self.model.load_in_4bit
+        if self.train.int8 and not (has_float_base or self.distill or (self.preference and self.preference.reference)):
+            raise ValueError("this run has no float base under LoRA, teacher or other reference; use train.int8=false")
+        if self.train.int8 and has_float_base and self.lora and (self.train.fp8 or self.lora.dora):
+            raise ValueError("train.fp8 and DoRA read the base's float weights; use train.int8=false")
         if self.lora and self.ternary:
             raise ValueError("a float adapter can't be merged into ternary weights; add lora=null to train in full")
         if self.distill and self.objective:

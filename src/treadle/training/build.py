@@ -19,7 +19,7 @@ from treadle.errors import InputError, TreadleError, import_extra
 from treadle.export.formats import report_exports
 from treadle.inference.served import Served
 from treadle.metrics.trackers import require_trackers
-from treadle.model import device_check
+from treadle.model import device_check, int8
 from treadle.model.assembly import build_model, make_trainee
 from treadle.model.four_bit import preload_bitsandbytes
 from treadle.model.fp8 import import_torchao
@@ -37,6 +37,8 @@ from treadle.training.calibrated_start import Start
 from treadle.types import Backend
 
 log = logging.getLogger(__name__)
+
+MOST_INT8_ERROR = 0.05  # three times what rounding gives
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machi
             raise InputError("train.fp8 needs an Ada or Hopper GPU, or a later one. Use train.fp8=false.")
         if device.type == "cpu":
             log.warning("A CPU emulates train.fp8, which is slower than without it.")
+    if recipe.train.int8:
+        _check_int8(device)
     if recipe.parallel.implied_backend == "deepspeed":
         import_deepspeed(device)
     if recipe.model.load_in_4bit:
@@ -85,6 +89,17 @@ def checked_machine(recipe: Recipe, ranks: Ranks, device: torch.device) -> Machi
     has_bf16, can_compile, has_kernels = map(all, zip(*ranks.gather(Machine.abilities(device)), strict=True))
     nodes, host = ranks.world_size // ranks.max(ranks.local_size), min(ranks.gather(hardware.total_host_memory()))
     return Machine(device.type, memory, ranks.world_size, has_bf16, can_compile, has_kernels, nodes, host)
+
+
+def _check_int8(device: torch.device) -> None:
+    if device.type != "cpu" and not int8.is_fast(device):
+        raise InputError("train.int8 needs a CPU, or an NVIDIA GPU of Ampere or later. Use train.int8=false.")
+    if not int8.is_fast(device):
+        log.warning("This CPU has no fast int8 matmul, so train.int8 saves memory and costs time.")
+    if not (error := int8.product_error(device)) < MOST_INT8_ERROR:
+        raise TreadleError(
+            f"In the self-check on {device.type}, int8 products are {error:.0%} off. Use train.int8=false."
+        )
 
 
 def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:

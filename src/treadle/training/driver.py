@@ -121,7 +121,8 @@ class Training:
         state = resume.checkpoint_state(job, recipe, resumed)
         run = Run(self.learner, job.tokenizer, self.plan.flops_per_token, ranks, stopper, state.get("hooks", {}))
         save_best = partial(export, folder.best)
-        validate = Validate(scorers, self.tasks, lambda: self.sampler, recipe.eval, folder, save_best, job.steps)
+        when = job.steps, job.validation_interval
+        validate = Validate(scorers, self.tasks, lambda: self.sampler, recipe.eval, folder, save_best, *when)
         gives_up = partial(is_out_of_patience, progress, recipe.eval)
         writer = CheckpointWriter(folder.checkpoints, recipe.checkpoint.keep, ranks, describe)
         checkpoints = SaveCheckpoints(writer, backend, ranks, recipe.checkpoint, state)

@@ -20,6 +20,7 @@ from treadle.metrics import logs
 from treadle.metrics.records import Line, badness, read_lines
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, merged, parse_overrides
+from treadle.recipe.schema import Eval
 from treadle.report import write_report
 from treadle.training.launch import train
 
@@ -72,6 +73,10 @@ def sweep(
         raise InputError(f"{both[0]} is both swept and set. Keep one.")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     first = Recipe.load(recipe, merged(common, points[0]))
+    if first.eval.batches == "auto" and any(key.startswith(("train", "data")) for key in axes):
+        common |= (
+            {} if "eval.batches" in axes else {"eval.batches": Eval().batches}
+        )  # lengths differ, and rows must not
     folder = Path(first.output if "output" in first.stated_keys() else f"{first.output}-sweep").absolute()
     if RunFolder(folder).is_run:
         raise InputError(f"{folder} is one run's folder, and a sweep makes several within its output. Set another.")

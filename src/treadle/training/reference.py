@@ -23,6 +23,7 @@ from treadle.files import digest, replacing, writing
 from treadle.inference.generation import Generator
 from treadle.inference.saved import Saved
 from treadle.metrics.display import Tally
+from treadle.model.assembly import int8_quantizer
 from treadle.objectives.preference import reply_logprobs
 from treadle.planning.auto import Plan
 from treadle.planning.job import Job
@@ -64,6 +65,9 @@ class Reference:
                 Saved.find(path, settings), settings, seq_len=self._job.models.seq_len, ranks=self._ranks
             )
             served = self._ranks.together(lambda: opened.served)
+            if recipe.train.int8:
+                model = served.wrapped.requires_grad_(False)
+                int8_quantizer(model, recipe.model.trust_remote_code, served.device)(list(model.modules()))
             self.compute(served.wrapped, served.device, batcher)
 
     def compute(self, model: nn.Module, device: torch.device, batcher: Batcher) -> None:

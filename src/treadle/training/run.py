@@ -78,7 +78,8 @@ def run_rank(request: Request) -> Outcome:
         folder.protect_inputs(_inputs(plan.recipe, {}), restart)  # again, now that an adapter's base is known
         _require_same_inputs(job, ranks)
         before = Recipe.from_dict(checkpoint.state["recipe"]).eval if checkpoint else asked.eval
-        if (changed := changed_measure(before, asked.eval)) and progress.step < job.steps:
+        changed = changed_measure(before, asked.eval) or (checkpoint and _changed_rows(job, checkpoint.state["rows"]))
+        if changed and progress.step < job.steps:
             log.info("%s has changed, so best/ is chosen among the validations from here on.", changed)
             progress.best_loss, progress.stale_validations = None, 0
         if (
@@ -132,6 +133,12 @@ def run_rank(request: Request) -> Outcome:
         if not pause:
             ranks.on_main(partial(compare_with_best, folder, outcome.metrics, asked))
         return outcome
+
+
+def _changed_rows(job: Job, total_rows: int) -> str | None:
+    """With `eval.batches=auto`, a run that is extended from `total_rows` may score more."""
+    before, now = ([count for _, count in job.scored("valid", rows).values()] for rows in (total_rows, None))
+    return None if before == now else "eval.batches"
 
 
 def _inputs(recipe: Recipe, sources: Sources) -> list[str | Path]:

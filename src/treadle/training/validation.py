@@ -117,10 +117,11 @@ class Validate:
     folder: RunFolder
     save_best: Callable[[int], None]
     last_step: int
+    every: int | None
 
     def __call__(self, progress: Progress) -> Line | None:
-        every = math.ceil(self.last_step / 5) if self.settings.every == "auto" else self.settings.every
-        if not (progress.owes_validation or progress.step == self.last_step or (every and progress.step % every == 0)):
+        is_due = progress.step == self.last_step or (self.every and progress.step % self.every == 0)
+        if not (is_due or progress.owes_validation):
             return None
         progress.owes_validation = True
         line = self.competing(progress)

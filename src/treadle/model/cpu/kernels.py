@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from treadle.errors import TreadleError, first_line
 from treadle.files import build_once, default_cache, digest, sha256
@@ -75,6 +76,11 @@ _Quantizing = _structure(
 )
 _Lookup = _structure(
     (_Rows, "x out"), (ctypes.c_void_p, "codes by_row"), (ctypes.c_int64, "rows inputs outputs transposed")
+)
+_Int8 = _structure(
+    (_Rows, "x out weight"),
+    (ctypes.c_void_p, "by_row before after"),
+    (ctypes.c_int64, "rows inputs outputs transposed"),
 )
 
 
@@ -289,6 +295,28 @@ def look_up(x: Tensor, codes: Tensor, factors: Tensor) -> Tensor:
     return out
 
 
+def has_int8_product() -> bool:
+    return hasattr(library(), "int8_product")
+
+
+def int8_product(x: Tensor, weight: Tensor, scales: Tensor, backward: bool) -> Tensor:
+    """As `int8.product`."""
+    inputs, outputs = weight.shape if backward else weight.T.shape
+    assert x.shape[1] == inputs and scales.shape == (2, len(weight)), "the kernel would read out of bounds"
+    assert not inputs % 64 and not outputs % 64 and scales.is_contiguous() and scales.dtype is torch.float32
+    levels, level_size = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    lengths, steps, out = scales[0].data_ptr(), scales[1].data_ptr(), x.new_empty(len(x), outputs)
+    sizes, by_row = (len(x), inputs, outputs, backward), level_size.data_ptr()
+    _call("to_rotated_levels", _Int8, [x, levels, None], by_row, *((lengths, steps) if backward else (0, 0)), *sizes)
+    settings = by_row, *((0, 0) if backward else (steps, lengths)), *sizes
+    if len(x) and has_int8_product():
+        _call("int8_product", _Int8, [levels, out, weight], *settings)
+    elif len(x):
+        sums = torch._int_mm(levels, weight if backward else weight.T)
+        _call("from_rotated_sums", _Int8, [sums, out, None], *settings)
+    return out
+
+
 def _layer(name: str, tensors: list[Any], eps: float = 0) -> None:
     _call(name, _Layer, [*tensors, None, None, None][:6], *tensors[0].shape, ROWS_IN_A_BLOCK, eps)
 
@@ -314,6 +342,8 @@ def _attend(
 
 
 def _call(name: str, structure: Any, tensors: list[Tensor | None], *settings: float) -> None:
+    if isinstance(tensors[0], FakeTensor):  # as in a plan's trace, which needs only the results' sizes
+        return
     held = [each if each is None or each.stride(-1) == 1 else each.contiguous() for each in tensors]
     rows = [
         _Rows() if each is None else _Rows(each.data_ptr(), *each.stride()[:2], KINDS.index(each.dtype))

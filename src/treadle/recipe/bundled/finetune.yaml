@@ -6,6 +6,7 @@ data:
 lora:
   r: 16
   alpha: 32
+  lr_by_width: true
 optim:
   lr: 2e-4
   warmup_ratio: 0.03
@@ -14,3 +15,4 @@ train:
   epochs: 3
 eval:
   at_start: true
+  batches: auto

@@ -1,4 +1,4 @@
-"""One rank's peak memory on a GPU: the largest of the few moments in a step at which it can peak."""
+"""One rank's peak memory, from a trace of its blocks: the largest of the few moments in a step at which it can peak."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ from treadle.planning.activations import BlockMemory
 from treadle.planning.memory import MemoryModel
 
 ALLOCATOR_SLACK = 0.03  # what is reserved and can't be used, as a share of what is allocated
+HEAP_HOLES = 0.0  # on a CPU, as a share of what comes and goes in a step
 MUON_COPIES = 5  # of a matrix, in the compute type, while it is orthogonalised
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuMemoryModel(MemoryModel):
+class TracedMemoryModel(MemoryModel):
     block: BlockMemory
 
     def by_part(self, tokens: int, is_whole_step: bool = False) -> dict[str, int]:
@@ -29,9 +30,18 @@ class GpuMemoryModel(MemoryModel):
             {"gradients": gradients} | self._in_the_update(),
             {"gradients": between_steps} | self._validating(tokens),
         ]
-        parts = state | max(moments, key=lambda moment: sum(moment.values()))
-        parts["runtime"] += ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
+        parts = max(
+            (state | moment | {"runtime": state["runtime"] + self._slack(state | moment)} for moment in moments),
+            key=lambda each: sum(each.values()),
+        )
         return {name: int(value) for name, value in parts.items() if value}
+
+    def _slack(self, parts: dict[str, float]) -> float:
+        """What the allocator holds and can't use."""
+        if self.recipe.train.device == "cuda":
+            return ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
+        passing = sum(parts.get(name, 0) for name in ("activations", "loss", "validation"))
+        return HEAP_HOLES * passing * self._heap_has_holes
 
     def _gathering_the_ends(self) -> dict[str, float]:
         """FSDP gathers what lies outside the blocks into a buffer, and then copies it out."""
@@ -43,6 +53,7 @@ class GpuMemoryModel(MemoryModel):
         model, size = self.footprint, self.dtype.itemsize
         # Compiled, a chunk's logits and their gradient; else its scores and log-probabilities too, in fp32.
         per_logit = 2 * size + 8 * (not self._is_fused or self.whole_logits) + size * bool(model.teacher)
+        per_logit = size * (1 + bool(model.teacher)) if self._is_in_place else per_logit
         head = model.head * model.head_trains * (4 + size * self._casts_weights)
         loss = self._logits(tokens) * per_logit + head + tokens * model.hidden * (4 + 2 * size)
         return {"working copies": self._copies(), "activations": self._kept(tokens), "loss": loss}
@@ -77,7 +88,8 @@ class GpuMemoryModel(MemoryModel):
     def _validating(self, tokens: int) -> dict[str, float]:
         """Memory in validation, where no activations are kept and nothing is compiled."""
         model, size = self.footprint, self.dtype.itemsize
-        loss = self._logits(tokens, False) * (size + 8 + 4 * model.caps_logits) + tokens * model.hidden * (4 + size)
+        per_logit = size if self._is_in_place else size + 8 + 4 * model.caps_logits
+        loss = self._logits(tokens, False) * per_logit + tokens * model.hidden * (4 + size)
         loss += model.head * model.head_trains * size * self._casts_weights
         in_a_block = tokens * (3 * self.block.widest + 4 * 4 * model.hidden)
         return {"working copies": self._gathered(), "validation": max(loss, in_a_block)}
@@ -120,7 +132,8 @@ class GpuMemoryModel(MemoryModel):
     def _logits(self, tokens: int, training: bool = True) -> int:
         model = self.footprint
         if not self.whole_logits and tokens:
-            chunks = -(-tokens // chunk_rows("cuda", model.vocabulary, model.hidden, model.head_trains, training))
+            sizes = model.vocabulary, model.hidden, model.head_trains
+            chunks = -(-tokens // chunk_rows(self.recipe.train.device, *sizes, training))
             tokens = -(-tokens // chunks)
         return tokens * model.vocabulary
 

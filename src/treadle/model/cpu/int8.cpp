@@ -1,0 +1,184 @@
+// The steps of int8.py. Only AVX2 gets the product itself, as torch has one for CPUs with VNNI.
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+#include <numeric>
+
+#include "vectors.h"
+
+constexpr int BLOCK = 64, VECTORS = BLOCK / LANES;
+
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+struct Int8 {
+  Rows x, out, weight;
+  float *by_row, *before, *after;  // the last two scale each value around the rotation, and may be null
+  int64_t rows, inputs, outputs, transposed;
+};
+
+// One block of Hadamard's transform, without its factor of 1/8.
+static inline void rotate(const Int8* a, int64_t first, Floats (&values)[VECTORS]) {
+  Words lane;
+  for (int i = 0; i < LANES; i++) lane[i] = i;
+#pragma GCC unroll 16
+  for (int v = 0; v < VECTORS; v++) {
+    if (a->before) values[v] *= at(a->before + first + v * LANES);
+#pragma GCC unroll 4
+    for (uint32_t step = 1; step < LANES; step *= 2)
+      values[v] = shuffle(values[v], values[v], lane ^ step) + values[v] * ((lane & step) ? Floats{} - 1 : Floats{} + 1);
+  }
+#pragma GCC unroll 4
+  for (int step = 1; step < VECTORS; step *= 2)
+#pragma GCC unroll 16
+    for (int v = 0; v < VECTORS; v++)
+      if (!(v & step)) {
+        Floats sum = values[v] + values[v + step];
+        values[v + step] = values[v] - values[v + step], values[v] = sum;
+      }
+#pragma GCC unroll 16
+  for (int v = 0; v < VECTORS; v++)
+    if (a->after) values[v] *= at(a->after + first + v * LANES);
+}
+
+// `by_row` gets the size of a level.
+extern "C" void to_rotated_levels(const Int8* a, int threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    const int64_t size = a->inputs;
+    Buffer buffer(size);
+    float* x = buffer.data();
+#pragma omp for
+    for (int64_t row = 0; row < a->rows; row++) {
+      float* from = a->x.kind == FP32 ? static_cast<float*>(a->x.data) + row * a->x.row_stride : x;
+      if (from == x) read(a->x, row, 0, size, 1, x);
+      Floats most{}, spoiled{};
+      for (int64_t first = 0; first < size; first += BLOCK) {
+        Floats values[VECTORS], largest{};
+#pragma GCC unroll 16
+        for (int v = 0; v < VECTORS; v++) values[v] = at(from + first + v * LANES);
+        rotate(a, first, values);
+#pragma GCC unroll 16
+        for (int v = 0; v < VECTORS; v++)
+          at(x + first + v * LANES) = values[v], largest = larger(largest, larger(values[v], -values[v]));
+        most = larger(most, largest), spoiled += 0 * values[0];
+      }
+      float range = std::max(largest_of(most), 1e-30f);
+      write(a->out, row, 0, size, 127 / range, x);
+      a->by_row[row] = range / (127 * 8) + total_of(spoiled);  // int8 can't carry a NaN on, so this does
+    }
+  }
+}
+
+static inline void restore(const Int8* a, int64_t row, int64_t first, const int32_t* sums) {
+  Floats values[VECTORS];
+  const float factor = a->by_row[row] / 8;
+#pragma GCC unroll 16
+  for (int v = 0; v < VECTORS; v++)
+    values[v] = __builtin_convertvector(*reinterpret_cast<const Integers*>(sums + v * LANES), Floats) * factor;
+  rotate(a, first, values);
+  if (a->out.kind != FP32) return write(a->out, row, first, BLOCK, 1, reinterpret_cast<float*>(values));
+#pragma GCC unroll 16
+  for (int v = 0; v < VECTORS; v++)
+    at(static_cast<float*>(a->out.data) + row * a->out.row_stride + first + v * LANES) = values[v];
+}
+
+// `x` is the sums of a product.
+extern "C" void from_rotated_sums(const Int8* a, int threads) {
+#pragma omp parallel for num_threads(threads)
+  for (int64_t row = 0; row < a->rows; row++)
+    for (int64_t first = 0; first < a->outputs; first += BLOCK)
+      restore(a, row, first, static_cast<int32_t*>(a->x.data) + row * a->x.row_stride + first);
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr int ROWS = 4, COLUMNS = 2;  // tokens and vectors, whose sums are held in registers
+constexpr int TASK_ROWS = 240;
+constexpr int OFFSET = 64;  // makes the weights unsigned, as the instruction needs
+
+// A block of outputs as [BLOCK / 16, inputs / 4, 16, 4], for the instruction that takes four inputs to a lane.
+static void pack(const Int8* a, int64_t first, __m256i* panel) {
+  const int8_t* weight = static_cast<int8_t*>(a->weight.data);
+  const int64_t stride = a->weight.row_stride, quads = a->inputs / 4;
+  auto load = [&](int64_t row, int64_t column) {
+    auto* from = reinterpret_cast<const __m256i*>(weight + row * stride + column);
+    return _mm256_add_epi8(_mm256_loadu_si256(from), _mm256_set1_epi8(OFFSET));
+  };
+  auto place = [&](int64_t quad, int vector) -> __m256i& {
+    return panel[(vector / COLUMNS * quads + quad) * COLUMNS + vector % COLUMNS];
+  };
+  for (int64_t quad = 0; a->transposed && quad < quads; quad++)
+    for (int half = 0; half < 2; half++) {
+      __m256i in[4], pairs[4], fours[4];
+      for (int i = 0; i < 4; i++) in[i] = load(4 * quad + i, first + 32 * half);
+      for (int i = 0; i < 4; i += 2)
+        pairs[i] = _mm256_unpacklo_epi8(in[i], in[i + 1]), pairs[i + 1] = _mm256_unpackhi_epi8(in[i], in[i + 1]);
+      for (int i = 0; i < 2; i++) {
+        fours[2 * i] = _mm256_unpacklo_epi16(pairs[i], pairs[i + 2]);
+        fours[2 * i + 1] = _mm256_unpackhi_epi16(pairs[i], pairs[i + 2]);
+        place(quad, 4 * half + i) = _mm256_permute2x128_si256(fours[2 * i], fours[2 * i + 1], 0x20);
+        place(quad, 4 * half + i + 2) = _mm256_permute2x128_si256(fours[2 * i], fours[2 * i + 1], 0x31);
+      }
+    }
+  for (int vector = 0; !a->transposed && vector < VECTORS; vector++)
+    for (int64_t quad = 0; quad < quads; quad += LANES) {
+      Floats square[LANES], turned[LANES];
+      for (int i = 0; i < LANES; i++) square[i] = (Floats)load(first + vector * LANES + i, 4 * quad);
+      transpose(reinterpret_cast<float*>(square), LANES, LANES, reinterpret_cast<float*>(turned));
+      for (int i = 0; i < LANES; i++) place(quad + i, vector) = (__m256i)turned[i];
+    }
+}
+
+static inline void tile(const int8_t* const* x, const __m256i* panel, int64_t inputs, const int32_t* starts,
+                        int32_t* sums) {
+  __m256i totals[ROWS][COLUMNS];
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; r++) totals[r][0] = totals[r][1] = _mm256_set1_epi32(starts[r]);
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < inputs; k += 4, panel += COLUMNS)
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++) {
+      __m256i four = _mm256_broadcastd_epi32(_mm_loadu_si32(x[r] + k));
+#pragma GCC unroll 8
+      for (int c = 0; c < COLUMNS; c++) {
+        __m256i pairs = _mm256_maddubs_epi16(panel[c], four);
+        totals[r][c] = _mm256_add_epi32(totals[r][c], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+        asm("" : "+x"(totals[r][c]));  // or GCC regroups the sums, and runs out of registers
+      }
+    }
+#pragma GCC unroll 8
+  for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+    for (int c = 0; c < COLUMNS; c++) _mm256_storeu_si256(reinterpret_cast<__m256i*>(sums + r * BLOCK) + c, totals[r][c]);
+}
+
+// `x` in int8 times 7-bit weights [outputs, inputs], or the reverse if `transposed`. Each block of weights is packed as
+// it is needed, so one copy of them serves both passes.
+extern "C" void int8_product(const Int8* a, int threads) {
+  const int64_t inputs = a->inputs, parts = (a->rows + TASK_ROWS - 1) / TASK_ROWS, blocks = a->outputs / BLOCK;
+  const int64_t part_rows = padded((a->rows + parts - 1) / parts, ROWS);
+  const int8_t* x = static_cast<int8_t*>(a->x.data);
+  std::vector<int32_t> starts(a->rows + ROWS);  // which take the offset out again
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (int64_t row = 0; row < a->rows; row++)
+      starts[row] = -OFFSET * std::accumulate(x + row * inputs, x + (row + 1) * inputs, 0);
+    Buffer buffer(inputs * BLOCK / 4);
+    __m256i* panel = reinterpret_cast<__m256i*>(buffer.data());
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < parts * blocks; task++) {
+      const int64_t first = task % blocks * BLOCK, start = task / blocks * part_rows;
+      const int64_t stop = std::min(a->rows, start + part_rows);
+      pack(a, first, panel);
+      for (int64_t row = start; row < stop; row += ROWS) {
+        const int8_t* own[ROWS];
+        for (int r = 0; r < ROWS; r++) own[r] = x + std::min(row + r, stop - 1) * inputs;
+        int32_t sums[ROWS * BLOCK];
+        for (int v = 0; v < VECTORS; v += COLUMNS)
+          tile(own, panel + v * inputs / 4, inputs, &starts[row], sums + v * LANES);
+        for (int r = 0; r < ROWS && row + r < stop; r++) restore(a, row + r, first, sums + r * BLOCK);
+      }
+    }
+  }
+}
+#endif

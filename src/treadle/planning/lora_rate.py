@@ -1,0 +1,29 @@
+"""LoRA's learning rate, by the model's width. docs/benchmarks.md has the sweep and the published fit."""
+
+import logging
+
+from treadle.planning.inputs import models_of
+from treadle.recipe import Recipe
+from treadle.recipe.schema import Lora
+
+log = logging.getLogger(__name__)
+
+NARROWEST, WIDEST = 512, 4096  # nothing covers narrower models, and the usual rate suits wider ones
+EXPONENT = 0.78
+
+
+def with_lora_rate(recipe: Recipe, is_resumed: bool) -> Recipe:
+    """With `lora.lr_by_width` worked into `optim.lr`. Unless that key is stated, it gives way to a stated rate, and to
+    the settings that change what a rate means."""
+    if not (lora := recipe.lora) or not lora.lr_by_width:
+        return recipe
+    width, rate = getattr(models_of(recipe).config.get_text_config(), "hidden_size", 0), recipe.optim.lr
+    is_stated = "lora.lr_by_width" in recipe.stated_keys()
+    is_as_swept = lora.alpha == Lora().alpha and recipe.optim.name == "adamw" and not (lora.rslora or lora.train_also)
+    is_wanted = is_stated or (is_as_swept and not is_resumed and not recipe.sets("optim.lr"))
+    if is_wanted and NARROWEST <= width < WIDEST:
+        rate = float(f"{rate * (WIDEST / width) ** EXPONENT:.2g}")
+        log.info("optim.lr is %g, for a model of width %d.", rate, width)
+    elif is_stated:
+        log.info("lora.lr_by_width leaves the rate as it is for a model of width %d.", width)
+    return recipe.replace({"optim.lr": rate, "lora.lr_by_width": False})
