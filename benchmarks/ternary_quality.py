@@ -20,15 +20,14 @@ COMMON = {
     "data.train": DATA / "wikitext2-valid.txt",
     "data.split": [97, 3, 0],
     "data.seq_len": 256,
+    "train.steps": 64,
+    "train.global_batch": 3,
     "eval.every": 0,
     "train.compile": False,
     "log.to": [],
     "log.samples": 0,
 }
-MODELS = {
-    "pythia": {"model.path": "EleutherAI/pythia-70m", "train.steps": 64, "train.global_batch": 3},
-    "smollm2": {"model.path": "HuggingFaceTB/SmolLM2-135M", "train.steps": 96, "train.global_batch": 8},
-}
+MODELS = {"pythia": "EleutherAI/pythia-70m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 UNTRAINED = {"distill": None, "optim.lr": 0, "train.steps": 1}
 UNCALIBRATED, ROWS = {"ternary.calibration_tokens": 0}, {"ternary.scale": "row"}
 METHODS = {  # a run that trains comes first, so that its time includes the calibration that the next one finds cached
@@ -71,7 +70,7 @@ def measure(args, scratch):
     texts = [scratch / "wikitext2-valid.txt", scratch / "tinyshakespeare.txt"]
     for text in texts:
         text.write_text((DATA / text.name).read_text()[-CHARACTERS:])
-    common = COMMON | MODELS[args.model] | {"data.cache": scratch / "cache"}
+    common = COMMON | {"model.path": MODELS[args.model], "data.cache": scratch / "cache"}
     rows, outputs = [], {}
     for name in args.only or METHODS:
         values = common | METHODS[name] | {"output": scratch / name} | parse_overrides(args.overrides)

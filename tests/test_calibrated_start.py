@@ -53,10 +53,19 @@ def test_the_optimizer_follows_the_start_unless_it_is_stated(ternarizing, tmp_pa
         recipe = treadle.Recipe.load(run / "recipe.yaml")
         return recipe.optim.name, recipe.optim.lr, recipe.optim.embedding_lr_scale, recipe.ternary.warmup_steps
 
-    assert settled({}) == ("adamw", 3e-4, 0.1, 0)
+    assert settled({}) == ("adamw", 5e-4, 0.1, 0)
     assert settled({"optim.name": "muon", "optim.lr": 1e-4, "optim.embedding_lr_scale": 1}) == ("muon", 1e-4, 1, 0)
     assert settled({"ternary.calibration_tokens": 0}) == ("muon", 1e-3, None, 1)
     assert settled({"ternary.warmup_steps": 2}) == ("muon", 1e-3, None, 2)
+    assert settled({"ternary.schedule": "linear"}) == ("muon", 1e-3, None, 1)
+
+
+def test_a_calibrated_model_trains_on_as_gently(ternarize, ternarizing, tmp_path):
+    del ternarizing["optim.lr"]
+    first = ternarize({"ternary.calibration_tokens": 256, "train.steps": 1}).output
+    changes = {"model.path": first, "distill.teacher": ternarizing["model.path"], "output": tmp_path / "second"}
+    second = ternarize(changes | {"train.steps": 1}).output
+    assert column(second, "lr") == column(first, "lr") and column(second, "step", "valid") == [0, 1]
 
 
 def train_until_second_block(recipe):

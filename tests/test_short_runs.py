@@ -30,7 +30,12 @@ def test_loras_rate_follows_the_width_where_that_is_known(rate):
 
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
-    [({}, {}, 9.2e-4), ({"optim.lr": 2e-4}, {}, 2e-4), (*[{"optim.lr": 1e-4, "lora.lr_by_width": True}] * 2, 4.6e-4)],
+    [
+        ({}, {}, 9.2e-4),
+        (*[{"lora.lr_by_width": True}] * 2, 9.2e-4),
+        ({"optim.lr": 2e-4}, {}, 2e-4),
+        (*[{"optim.lr": 1e-4, "lora.lr_by_width": True}] * 2, 4.6e-4),
+    ],
 )
 def test_a_resumed_run_keeps_its_rate(first, second, expected, rate):
     rate(576, first | {"train.steps": 2, "train.stop_at": 1})
@@ -44,7 +49,7 @@ def test_validation_is_in_proportion_to_the_run(finetuning, tmp_path, capsys):
 
     def scored(changes):
         output = treadle.train(helpers.recipe("finetune", finetuning, changes)).output
-        return column(output, "step", "valid"), column(output, "tokens", "valid")[-1]
+        return column(output, "step", "valid"), column(output, "target_tokens", "valid")[-1]
 
     steps, few = scored({"train.steps": 2})
     assert steps == [0, 2] and "eval.batches=null scores all" in capsys.readouterr().out
@@ -52,3 +57,10 @@ def test_validation_is_in_proportion_to_the_run(finetuning, tmp_path, capsys):
     assert steps == [0, 2, 50, 100] and "best/ is chosen among the validations from here on" in capsys.readouterr().out
     assert 0.2 < few / whole < 0.35
     assert scored({"train.steps": 2, "eval.batches": 100, "output": tmp_path / "stated"})[1] == whole
+
+
+def test_a_sweep_over_alpha_holds_the_rate(rate, finetuning, tmp_path):
+    expected = rate(576)
+    common = finetuning | {"model.path": tmp_path / "576", "train.steps": 1, "output": tmp_path / "grid"}
+    trials = treadle.sweep("finetune", {"lora.alpha": [16, 32]}, common).trials
+    assert [column(trial.output, "lr") for trial in trials] == [[expected]] * 2

@@ -45,12 +45,12 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def has_int8(device: torch.device) -> bool:
-    """Whether int8 matmuls beat the float ones."""
+    """Whether torch's int8 matmul beats the float ones."""
     return _CPU_HAS_VNNI if device.type == "cpu" else device.type == "cuda" and _cuda_has_int8(device.index or 0)
 
 
 def prefers_lookups(device: torch.device) -> bool:
-    """Whether tables of sums are the fastest way to multiply by ternary weights in fp32. AVX2 has no int8 matmul."""
+    """Whether tables of sums are the fastest way to multiply by ternary weights in fp32. On AVX2 they beat int8."""
     return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 

@@ -31,7 +31,7 @@ from treadle.backends.ddp import Ddp
 from treadle.distributed import joining
 from treadle.distributed.ranks import Ranks
 from treadle.inference.sampler import Sampler
-from treadle.model import assembly, cache_check, device_check, expert_parallel, four_bit
+from treadle.model import assembly, cache_check, device_check, expert_parallel, four_bit, int8
 from treadle.model.by_block import BlockLoader
 from treadle.model.weights import build_empty
 from treadle.planning.calibration import calibration_flops
@@ -180,6 +180,7 @@ def trace(
     patch.setattr(torch, "cholesky_inverse", lambda factor: factor.clone())
     patch.setattr(torch, "cholesky_solve", lambda sides, factor: (factor.clone(), sides.clone())[1])
     patch.setattr(run, "build", planned)
+    patch.setattr(int8, "product_error", lambda device, error=int8.product_error: 0 * error(device))
     patch.setattr(Sampler, "_pass", counted_pass)
     patch.setattr(samples, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
     patch.setattr(joining, "joined", lambda device, needs_group, *group_sizes: twins(ranks, group_sizes))

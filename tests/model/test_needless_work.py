@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import helpers
 from treadle.data.batches import collate
 from treadle.model.needless_work import without_tails
+from treadle.model.self_check import can_skip_in_last_block, unsupported_reason
 from treadle.model.transforms import Recompute, SkipNeedlessWork
 from treadle.model.weights import find_blocks
 from treadle.model.wrapper import ModelWithLoss
@@ -57,3 +58,8 @@ def test_the_last_block_runs_on_targets_alone_with_transformers_gradients(name, 
     torch.testing.assert_close(loss, expected)
     gradients = ([each.grad for each in model.parameters()] for model in (ours.model, theirs))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_loops_over_its_blocks_does_all_its_work():
+    assert unsupported_reason(config := AutoConfig.for_model("hrm_text"), 64, False) is None
+    assert not can_skip_in_last_block(config, False)

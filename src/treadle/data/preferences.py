@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from treadle.data.fields import by_name, field_name, nested, unpacked
-from treadle.data.readers import Record, records
+from treadle.data.readers import Record
 from treadle.data.shapes import KNOWN, Chat, Items, holds_turns
 from treadle.data.sources import Located
 from treadle.data.turns import Turn, is_turn
@@ -39,10 +38,8 @@ class Preferences(Items):
         self.labels = bytearray()  # of the chats so far: whether each is one to prefer
 
     def __iter__(self) -> Iterator[Chat]:
-        for record in chain.from_iterable(records(file, self._recognises) for file in self._source.files):
-            if all(value in (None, "") for value in record.fields.values()):  # a blank row
-                continue
-            self.fields, row = record.fields, self._with_own_names(record)
+        for record in self._records():
+            row = self._with_own_names(record)
             is_pair = set(SIDES) <= {*row, *map(field_name, record.fields)} or (
                 self.shape == PAIRS and row.keys() & SIDES
             )

@@ -98,10 +98,7 @@ class Items:
 
     def __iter__(self) -> Iterator[Document | Chat | Tokens]:
         kind = None
-        for record in chain.from_iterable(records(file, self._recognises) for file in self._source.files):
-            if all(value in (None, "") for value in record.fields.values()):  # a blank row
-                continue
-            self.fields = record.fields
+        for record in self._records():
             shape, item = self._interpret(record)
             kind, self.shape = kind or type(item), self.shape or shape
             if type(item) is not kind:
@@ -111,6 +108,13 @@ class Items:
             raise InputError(f"{self._source} is empty. Point to a file with rows in it.")
         if self._unseen_columns:
             raise InputError(f"No row of {self._source} has {min(self._unseen_columns)}. Check its `columns`.")
+
+    def _records(self) -> Iterator[Record]:
+        """Without blank rows."""
+        for record in chain.from_iterable(records(file, self._recognises) for file in self._source.files):
+            if not all(value in (None, "") for value in record.fields.values()):
+                self.fields = record.fields
+                yield record
 
     def _recognises(self, names: Collection[str]) -> float:
         tops = set(map(field_name, names))

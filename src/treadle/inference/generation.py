@@ -1,7 +1,6 @@
 """`treadle.load`: a saved model that answers prompts."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from treadle.data.shapes import Chat
 from treadle.data.tokenizer import stop_ids
 from treadle.data.turns import Turn, read_turns
 from treadle.data.unread import Unread
+from treadle.distributed import joining
 from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
@@ -60,7 +60,7 @@ class Generator:
         self.prompter = Prompter(
             saved.tokenizer, saved.vocab_size, self.is_chat, system, saved.date, *fields_and_tokens
         )
-        local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks else 0
+        local_rank = joining.local_rank() if ranks else 0
         train = settings.train
         self.micro_batch = settings.eval.micro_batch or (None if train.micro_batch == "auto" else train.micro_batch)
         self.device, self.dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.model.kv_cache import Span
+from treadle.model.shared_prefix import SHORTEST
 
 FIRST_ROOM = 256  # tokens of reply for which slots are set aside; a longer one moves, to twice the room each time
-SHORTEST_SHARED = 4  # tokens
 SLACK = 1.15  # the cache may be this much larger than its ranges, for the gaps between them
 
 
@@ -143,7 +143,7 @@ class Scheduler:
         return end if not self._places or end + size <= max(self.slots, may_grow_to) else None
 
     def _best_donor(self, tokens: np.ndarray) -> tuple[Place | None, int]:
-        donor, most = None, SHORTEST_SHARED - 1
+        donor, most = None, SHORTEST - 1
         for place in self._places:
             length = min(len(tokens), len(place.first_tokens) - self._is_recurrent)
             differs = tokens[:length] != place.first_tokens[:length]

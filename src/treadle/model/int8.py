@@ -42,8 +42,12 @@ def quantizer(model: nn.Module, idle: Collection[str], dtype: torch.dtype, devic
     """What quantises the model's frozen layers as they arrive."""
     layers, bypassed = int8_layers(model, idle)
     warn_of_bypassed("train.int8", bypassed)
-    chosen = set(layers)
-    return lambda modules: [_quantize(module, dtype, device) for module in modules if module in chosen]
+
+    def quantize(modules: list[nn.Module]) -> None:
+        for layer in filter(set(layers).__contains__, modules):
+            _quantize(layer, dtype, device)
+
+    return quantize
 
 
 def is_fast(device: torch.device) -> bool:

@@ -14,6 +14,8 @@ from torch import nn
 from treadle.errors import InputError, first_line
 from treadle.model.architecture import text_modules
 from treadle.model.attention import UnsupportedError
+from treadle.model.needless_work import skip_in_last_block
+from treadle.model.predictions import Predictions
 from treadle.model.shared_prefix import SHORTEST
 from treadle.model.small_copy import VOCABULARY, random_model, shrunken
 from treadle.model.ternary.layout import linear_layers
@@ -75,6 +77,25 @@ def idle_linears(config: Any, trust_remote_code: bool) -> set[str]:
     return set(kinds.values()) - called
 
 
+def can_skip_in_last_block(config: Any, trust_remote_code: bool) -> bool:
+    """Not where that block's output is mixed across tokens again, as in a model that loops over its blocks."""
+    ids, targets = torch.arange(1, 13), torch.tensor([5, 11])
+    batch = Batch(ids, ids - 1, targets, targets, (len(ids),), (len(targets),))
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            wrapped = ModelWithLoss(random_model(shrunken(config), trust_remote_code), True, torch.float32)
+            skip_in_last_block(wrapped.model)
+            expected, wrapped.skips_needless_work = wrapped(batch, _logprobs)["all"], True
+            return torch.allclose(wrapped(batch, _logprobs)["all"], expected, rtol=TOLERANCE, atol=TOLERANCE)
+    except Exception:  # any architecture, so any failure; all the work is then done
+        return False
+
+
+def _logprobs(predictions: Predictions) -> dict[str, torch.Tensor]:
+    return {"all": predictions.logprobs()}
+
+
 def _kinds_of_module(model: Any) -> set[str]:
     """Of those with weights."""
     return {
@@ -89,7 +110,7 @@ def _sees_ahead(model: Any) -> bool:
     with torch.no_grad():
         batches = (Batch(each, torch.arange(12), first, first, (12,), (6,)) for each in ids)
         wrapped = ModelWithLoss(model, False, torch.float32)
-        one, other = (wrapped(batch, lambda predictions: {"all": predictions.logprobs()})["all"] for batch in batches)
+        one, other = (wrapped(batch, _logprobs)["all"] for batch in batches)
     return not torch.allclose(one, other, rtol=1e-3, atol=1e-3)
 
 

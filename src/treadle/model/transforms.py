@@ -19,6 +19,7 @@ from treadle.model.cuda.regions import compile_regions
 from treadle.model.experts import autocast_experts
 from treadle.model.fp8 import use_fp8
 from treadle.model.needless_work import skip_in_last_block
+from treadle.model.self_check import can_skip_in_last_block
 from treadle.model.ternary.layers import Quantizer
 from treadle.model.ternary.layout import TernaryLayout
 from treadle.model.weights import find_blocks
@@ -74,7 +75,7 @@ def transforms_for(
     if train.tile_mlp is True:
         transforms.append(TiledMlp())
     if ragged and train.compile is not True:  # compiled blocks share one graph
-        transforms.append(SkipNeedlessWork())
+        transforms.append(SkipNeedlessWork(recipe.model.trust_remote_code))
     if train.recompute is True:
         transforms.append(Recompute(offloads=train.offload_activations is True))
     return transforms
@@ -215,12 +216,16 @@ class Compile(Transform):
             wrapped.flex_windows = tuple({0, getattr(config, "sliding_window", None) or 0})
 
 
+@dataclass(frozen=True)
 class SkipNeedlessWork(Transform):
+    trust_remote_code: bool = False
+
     def apply(self, wrapped: ModelWithLoss) -> None:
         for member in wrapped.members:
             if member.packed and not member.even_rows:
                 member.skips_needless_work = True
-                skip_in_last_block(member.model)
+                if can_skip_in_last_block(member.model.config, self.trust_remote_code):
+                    skip_in_last_block(member.model)
 
 
 class TiledMlp(Transform):

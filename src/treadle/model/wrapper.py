@@ -136,7 +136,7 @@ class ModelWithLoss(nn.Module):
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
         if sharing := sharing_of(batch) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
-        options = self._options | self._layout(batch.lengths, ids.device, sharing)
+        options: dict[str, Any] = self._options | self._layout(batch.lengths, ids.device, sharing)
         needed: Any = sharing.predicting if sharing else targets
         if self.skips_needless_work and 0 < len(needed) <= (1 - LEAST_SAVING) * len(ids):
             options["treadle_boundaries"] = options["treadle_boundaries"]._replace(needed=needed)

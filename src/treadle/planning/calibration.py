@@ -14,15 +14,18 @@ log = logging.getLogger(__name__)
 
 USUAL_TOKENS = 16_384
 TOKENS_FOR_A_CHANNEL = 16  # of the hidden size, where that gives more
-FORWARD_PASSES = 14  # or work of their size
-RATE, EMBEDDING_LR_SCALE = 3e-4, 0.1  # with AdamW. The rates that a start from rounding needs would undo calibration
+FORWARD_PASSES = 20  # or work of their size, as timed on SmolLM2-135M
+# With AdamW. The rate that a start from rounding needs would undo calibration, and sooner the more blocks it disturbs.
+RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 2e-3, 5e-4, 0.1
 
 
 def with_calibration(recipe: Recipe, config: Any, is_resumed: bool) -> Recipe:
     """With `ternary.calibration_tokens` as a number, and the keys that follow from it."""
     if not (settings := recipe.ternary):
         return recipe
-    tokens, warms_up = settings.calibration_tokens, bool(settings.warmup_steps and settings.schedule == "linear")
+    tokens, warms_up = settings.calibration_tokens, settings.schedule == "linear"
+    if not settings.warmup_steps:  # `linear` is the default, and so counts only if it is stated
+        warms_up &= settings.warmup_steps is None and "ternary.schedule" in recipe.stated_keys() and tokens == "auto"
     if tokens and (reason := _unsupported_reason(recipe, config, warms_up)):
         if tokens != "auto":
             raise InputError(f"This run can't calibrate, as {reason}. Set ternary.calibration_tokens=0.")
@@ -32,20 +35,24 @@ def with_calibration(recipe: Recipe, config: Any, is_resumed: bool) -> Recipe:
         width = getattr(config.get_text_config(), "hidden_size", 0)
         tokens = max(USUAL_TOKENS, TOKENS_FOR_A_CHANNEL * width)
     changes: dict[str, Any] = {"ternary.calibration_tokens": tokens}
-    if tokens or has_trained_scales(config):  # its latent weights are no float model to blend with
-        changes["ternary.warmup_steps"] = settings.warmup_steps or 0
-    if tokens and "eval.at_start" not in recipe.stated_keys():
+    if not (tokens or has_trained_scales(config)):
+        return recipe.replace(changes)
+    changes["ternary.warmup_steps"] = settings.warmup_steps or 0  # its latent weights are no float model to blend with
+    if "eval.at_start" not in recipe.stated_keys():
         changes["eval.at_start"] = True
-    if tokens and not is_resumed:
-        changes |= _optimizer_defaults(recipe)
+    if not is_resumed:
+        changes |= _optimizer_defaults(recipe, getattr(config.get_text_config(), "num_hidden_layers", 1))
     return recipe.replace(changes)
 
 
-def _optimizer_defaults(recipe: Recipe) -> dict[str, Any]:
+def _optimizer_defaults(recipe: Recipe, blocks: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"optim.embedding_lr_scale": EMBEDDING_LR_SCALE}
     if recipe.optim.name == "adamw" or not recipe.sets("optim.name"):
-        defaults |= {"optim.name": "adamw", "optim.lr": RATE}
-    return {key: value for key, value in defaults.items() if not recipe.sets(key)}
+        rate = min(HIGHEST_RATE, float(f"{RATE_TIMES_BLOCKS / blocks:.2g}"))
+        defaults |= {"optim.name": "adamw", "optim.lr": max(rate, recipe.optim.min_lr)}
+    if defaults := {key: value for key, value in defaults.items() if not recipe.sets(key)}:
+        log.info("For calibrated weights: %s", " ".join(f"{key}={value}" for key, value in defaults.items()))
+    return defaults
 
 
 class CalibrationMemory(NamedTuple):
@@ -82,6 +89,6 @@ def _unsupported_reason(recipe: Recipe, config: Any, warms_up: bool) -> str | No
     if TernaryLayout.of(config):
         return "the model is ternary already"
     if warms_up:
-        return "ternary.warmup_steps asks for a start from the float weights"
+        return "ternary.warmup_steps or ternary.schedule asks for a start from the float weights"
     reason = block_calls.unsupported_reason(config, recipe.model.trust_remote_code)
     return reason and f"in a {config.model_type} model, {reason}"

@@ -20,7 +20,10 @@ def with_lora_rate(recipe: Recipe, is_resumed: bool) -> Recipe:
     width, rate = getattr(models_of(recipe).config.get_text_config(), "hidden_size", 0), recipe.optim.lr
     is_stated = "lora.lr_by_width" in recipe.stated_keys()
     is_as_swept = lora.alpha == Lora().alpha and recipe.optim.name == "adamw" and not (lora.rslora or lora.train_also)
-    is_wanted = is_stated or (is_as_swept and not is_resumed and not recipe.sets("optim.lr"))
+    if is_resumed:  # a rate that is not stated again is the checkpoint's, and has been scaled
+        is_wanted = is_stated = is_stated and "optim.lr" in recipe.stated_keys()
+    else:
+        is_wanted = is_stated or (is_as_swept and not recipe.sets("optim.lr"))
     if is_wanted and NARROWEST <= width < WIDEST:
         rate = float(f"{rate * (WIDEST / width) ** EXPONENT:.2g}")
         log.info("optim.lr is %g, for a model of width %d.", rate, width)

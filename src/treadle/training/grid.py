@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -73,10 +73,7 @@ def sweep(
         raise InputError(f"{both[0]} is both swept and set. Keep one.")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     first = Recipe.load(recipe, merged(common, points[0]))
-    if first.eval.batches == "auto" and any(key.startswith(("train", "data")) for key in axes):
-        common |= (
-            {} if "eval.batches" in axes else {"eval.batches": Eval().batches}
-        )  # lengths differ, and rows must not
+    common |= _held_equal(first, axes)
     folder = Path(first.output if "output" in first.stated_keys() else f"{first.output}-sweep").absolute()
     if RunFolder(folder).is_run:
         raise InputError(f"{folder} is one run's folder, and a sweep makes several within its output. Set another.")
@@ -150,6 +147,17 @@ def _name(point: dict[str, Any]) -> str:
     exact = "_".join(f"{key}-{_text(value).strip(chr(34))}" for key, value in sorted(point.items()))
     plain = re.sub(r"[^a-z0-9._-]+", "-", exact.lower())[:LONGEST_NAME].rstrip("-.")
     return plain if plain == exact else f"{plain}_{digest(point)[:8]}"
+
+
+def _held_equal(first: Recipe, axes: Collection[str]) -> dict[str, Any]:
+    """What the swept keys would otherwise change unseen: the rows that are scored, and LoRA's rate."""
+    held: dict[str, Any] = {}
+    if first.eval.batches == "auto" and any(key.startswith(("train", "data")) for key in axes):
+        held["eval.batches"] = Eval().batches
+    has_derived_rate = first.lora and first.lora.lr_by_width and not first.sets("optim.lr") and "lora" not in axes
+    if has_derived_rate and {"lora.alpha", "lora.rslora", "lora.train_also", "optim.name"}.intersection(axes):
+        held["lora.lr_by_width"] = True
+    return {key: value for key, value in held.items() if key not in axes}
 
 
 def _places(recipe: Recipe, trial: Trial) -> dict[str, Any]:

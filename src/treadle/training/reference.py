@@ -48,6 +48,7 @@ class Reference:
         self._settings = plan.recipe.preference
         settings = [attrgetter(key)(plan.recipe) for key in DECIDING_KEYS]
         settings += ["from the fork"] if self._settings.common_start_cancels else []
+        settings += ["int8"] if plan.recipe.train.int8 else []
         key = digest(job.fingerprints, job.corpus.are_pairs, settings)
         self._facts = {"format_version": str(FORMAT_VERSION), "key": key}
         self.values = ranks.on_main(self._stored)  # by example number; NaN where it is not known
@@ -66,6 +67,10 @@ class Reference:
             )
             served = self._ranks.together(lambda: opened.served)
             if recipe.train.int8:
+                if not recipe.lora or recipe.lora.start_from or recipe.model.load_in_4bit:
+                    log.warning(
+                        "train.int8 rounds the reference otherwise than the model, so margins start with noise."
+                    )
                 model = served.wrapped.requires_grad_(False)
                 int8_quantizer(model, recipe.model.trust_remote_code, served.device)(list(model.modules()))
             self.compute(served.wrapped, served.device, batcher)

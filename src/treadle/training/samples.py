@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle.data.tokenizer import stop_ids
 from treadle.files import seed_for
+from treadle.inference.chat import USUAL_TOP_K
 from treadle.inference.draws import Sampling
 from treadle.inference.sampler import Reply, Request, Sampler
 from treadle.inference.served import Served
@@ -16,7 +17,6 @@ from treadle.types import IGNORE
 
 PROMPT_TOKENS = 12
 TEMPERATURE = 0.7
-TOP_K = 50
 
 
 def live_sampler(job: Job, served: Served) -> Sampler:
@@ -42,7 +42,7 @@ def make_samples(job: Job, sampler: Sampler) -> list[dict[str, str]]:
     else:
         prompts = _prompts(job, settings.samples)
     requests = [Request(ids, seed_for(job.recipe.seed, number)) for number, ids in enumerate(prompts)]
-    replies = sampler.sample(requests, Sampling(settings.sample_tokens, TEMPERATURE, top_k=TOP_K))
+    replies = sampler.sample(requests, Sampling(settings.sample_tokens, TEMPERATURE, top_k=USUAL_TOP_K))
     return [
         {"prompt": job.tokenizer.decode(ids), "text": each.text} for each, ids in zip(replies, prompts, strict=True)
     ]

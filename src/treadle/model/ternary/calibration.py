@@ -70,7 +70,7 @@ class BlockCalibration:
                 for layer, rounded in zip(group, round_together(list(weights), hessian, by_row), strict=True):
                     _set_weights(layer, *as_parameters(rounded, 1))
                 del hessian, weights
-            del exact, twins, twin
+            exact.to("meta")  # fused layers refer to themselves, so only the garbage collector would free them
         self._reconstruct(samples, seed)
         return self._stored(), silent
 
