@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from measure import DATA, print_table, read_metrics
 
 import treadle
@@ -44,7 +45,7 @@ CHARACTERS = 30_000  # from the end of each text; for WikiText-2 that is within 
 
 
 def llama_cpp_row(name, file, texts):
-    options = "--no-escape", "-c", "256", "--device", "none", "--no-op-offload"
+    options = "--no-escape", "-c", "256", "-t", str(torch.get_num_threads()), "--device", "none", "--no-op-offload"
     scores = []
     for text in texts:
         printed = subprocess.check_output(

@@ -223,7 +223,8 @@ def _general_attention(
         q = q.index_select(0, bounds.sharing.source)
     outputs = []
     for length, (query, key, value) in _runs(bounds.lengths, q, k, v):
-        if softcap or sinks is not None or 0 < window < length:
+        holds_scores = q.is_cpu and length > TILE  # as SDPA would there, for all that the fused kernel can't take
+        if softcap or sinks is not None or 0 < window < length or holds_scores:
             outputs.append(_tiled_attention(query, key, value, scale, window, dropout, softcap, sinks))
             continue
         # Of SDPA's kernels only flash takes grouped heads, and without it SDPA would hold every score.

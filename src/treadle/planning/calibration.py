@@ -16,7 +16,7 @@ USUAL_TOKENS = 16_384
 TOKENS_FOR_A_CHANNEL = 16  # of the hidden size, where that gives more
 FORWARD_PASSES = 20  # or work of their size, as timed on SmolLM2-135M
 # With AdamW. The rate that a start from rounding needs would undo calibration, and sooner the more blocks it disturbs.
-RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 2e-3, 5e-4, 0.1
+RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 2e-3, 3e-4, 0.1
 
 
 def with_calibration(recipe: Recipe, config: Any, is_resumed: bool) -> Recipe:

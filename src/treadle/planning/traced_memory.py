@@ -7,7 +7,8 @@ from treadle.planning.activations import BlockMemory
 from treadle.planning.memory import MemoryModel
 
 ALLOCATOR_SLACK = 0.03  # what is reserved and can't be used, as a share of what is allocated
-HEAP_HOLES = 0.0  # on a CPU, as a share of what comes and goes in a step
+# What glibc leaves between a CPU's activations, as a share of them. Gradients that outlive a micro-batch pin more.
+HEAP_HOLES, PINNED_HEAP_HOLES = 0.3, 0.8
 MUON_COPIES = 5  # of a matrix, in the compute type, while it is orthogonalised
 
 
@@ -40,8 +41,8 @@ class TracedMemoryModel(MemoryModel):
         """What the allocator holds and can't use."""
         if self.recipe.train.device == "cuda":
             return ALLOCATOR_SLACK * (sum(parts.values()) - parts["runtime"])
-        passing = sum(parts.get(name, 0) for name in ("activations", "loss", "validation"))
-        return HEAP_HOLES * passing * self._heap_has_holes
+        holes = PINNED_HEAP_HOLES if parts["gradients"] or self.recipe.lora else HEAP_HOLES
+        return holes * parts.get("activations", 0) * self._heap_has_holes
 
     def _gathering_the_ends(self) -> dict[str, float]:
         """FSDP gathers what lies outside the blocks into a buffer, and then copies it out."""
