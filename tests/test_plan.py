@@ -41,6 +41,14 @@ def test_a_plan_counts_what_the_run_then_does(name, plan, cli, finetuning, pretr
     assert planned["peak_memory_bytes"] == sum(planned["memory_bytes_by_part"].values())
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_a_cpu_plan_in_fp32_comes_from_a_trace(family, cli, finetuning, tmp_path):
+    helpers.save_tiny_model(family, tmp_path / family)
+    values = finetuning | {"model.path": tmp_path / family, "train.precision": "fp32", "lora": None}
+    code, out, err = cli("plan", "finetune", *arguments(values))
+    assert code == 0 and "activations" in out and "roughly" not in out + err
+
+
 def test_gpt_300m_has_its_size_whatever_the_corpus(plan, text):
     assert 280e6 < plan("gpt-300m", "--data", text, "data.seq_len=32")["parameters"] < 320e6
 

@@ -4,6 +4,7 @@ No formula knows every architecture: attention wider than the model, norms on qu
 trace runs on any machine, in under a second, since a plan is often made far from the GPU.
 """
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,6 +57,7 @@ def trace_blocks(
 ) -> BlockMemory:
     """`model` is on the meta device, with its adapters, and is used up. `holds_dtype` says that the backend shows it
     all weights in the compute type, as FSDP and DeepSpeed do."""
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)  # it prints each error that it raises
     tracer = _Tracer()
     if packed:
         language_model(model).set_attn_implementation(ATTENTION if device == "cuda" else CPU_ATTENTION)
@@ -139,7 +141,11 @@ class _Tracer(TorchDispatchMode):
         self._operations += 1
         if self._operations > MOST_OPERATIONS:
             raise RuntimeError(f"a few blocks take over {MOST_OPERATIONS:,} operations")
-        result = operator(*arguments, **options or {})
+        if operator is torch.ops.aten._grouped_mm.default:  # with no values, torch takes bf16 alone
+            left, right, *rest = arguments
+            result = operator(left.bfloat16(), right.bfloat16(), *rest, **options or {}).to(left.dtype)
+        else:
+            result = operator(*arguments, **options or {})
         inputs, outputs = self._names((arguments, options)), self._names(result)
         if inputs & self.by_token:
             self.by_token |= outputs
