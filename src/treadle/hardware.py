@@ -49,6 +49,15 @@ def has_int8(device: torch.device) -> bool:
     return _CPU_HAS_VNNI if device.type == "cpu" else device.type == "cuda" and _cuda_has_int8(device.index or 0)
 
 
+def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """int8 matrices' product, in int32. Without VNNI torch's is a hundred times slower than fp32, which is as exact
+    for sums below 16 million."""
+    if _CPU_HAS_VNNI or not left.is_cpu:
+        return torch._int_mm(left, right)
+    with torch.autocast("cpu", enabled=False):
+        return (left.float() @ right.float()).int()
+
+
 def prefers_lookups(device: torch.device) -> bool:
     """Whether tables of sums are the fastest way to multiply by ternary weights in fp32. On AVX2 they beat int8."""
     return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"

@@ -99,6 +99,18 @@ def test_a_rank_with_none_of_a_rows_targets(compare, finetuning, pairs, tmp_path
     compare("finetune", finetuning, changes | {"data.seq_len": 200}, "context 3, fsdp")
 
 
+def count_process_groups():
+    return len(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def test_runs_in_one_job_leave_no_process_groups_behind(finetuning, mixture, jobs, tmp_path):
+    counts, changes = [], {"model.path": mixture, "parallel.experts": 2, "parallel.context": 2, "train.steps": 1}
+    for run in "first", "second":
+        jobs[2].train(helpers.recipe("finetune", finetuning, changes | {"output": tmp_path / run}))
+        counts.append(jobs[2].call(count_process_groups))
+    assert counts[0] == counts[1]
+
+
 def test_one_run_moves_through_every_layout(finetune, finetuning, mixture, jobs, tmp_path):
     changes = TWENTY_STEPS | {"lora": None, "model.path": mixture, "optim.name": "muon", "train.steps": 14}
     for number, (size, layout) in enumerate([(1, {}), *(LAYOUTS[name] for name in LAYOUTS if "ddp" not in name)], 1):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import treadle
 from tests import helpers
 from tests.helpers import column
+from treadle import hardware
 from treadle.model import int8
 from treadle.model.cpu import kernels
 
@@ -51,6 +52,14 @@ def test_both_passes_are_the_formula(path, tokens, in_blocks, out_blocks, seed):
         forward, backward = int8.product(x, weight, scales), int8.product(grad, weight, scales, True)
     assert error(forward, (in_levels(x.double() @ before) @ weight.double().T * steps) @ after * lengths) < 2e-3
     assert error(backward, in_levels((grad * lengths) @ after * steps) @ weight.double() @ before) < 2e-3
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_integer_products_are_exact(has_vnni, monkeypatch):
+    monkeypatch.setattr(hardware, "_CPU_HAS_VNNI", has_vnni)
+    left, right = torch.randint(-127, 128, (5, 16_384)), torch.randint(-63, 64, (16_384, 8))
+    with torch.autocast("cpu"):
+        assert torch.equal(hardware.integer_product(left.char(), right.char()), (left @ right).int())
 
 
 def test_the_largest_values_do_not_overflow():

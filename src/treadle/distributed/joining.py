@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from treadle import hardware
+from treadle.distributed.mesh import device_mesh
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 
@@ -73,6 +74,8 @@ def _process_groups(rank: int, size: int, device: torch.device) -> Iterator[Rank
             dist.destroy_process_group()
         raise
     ranks.gather(None)  # nobody leaves while another still needs an answer
+    if ours:
+        device_mesh.cache_clear()
     for group in [None] if ours else [quick, patient]:
         dist.destroy_process_group(group)
 

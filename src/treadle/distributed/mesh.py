@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, group
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Axes = tuple[str, ...]
@@ -54,4 +55,10 @@ class Mesh:
 
     def _grid(self, device: torch.device, **sizes: int) -> DeviceMesh:
         sizes = ({"replicate": replicas} if (replicas := self.sizes["replicate"]) > 1 else {}) | sizes
-        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return device_mesh(group.WORLD, device.type, tuple(sizes.values()), tuple(sizes))
+
+
+@cache
+def device_mesh(world: ProcessGroup, device_type: str, shape: tuple[int, ...], axes: Axes) -> DeviceMesh:
+    """Shared by the runs of one `world`, as torch frees a mesh's threads and communicators only with the world."""
+    return init_device_mesh(device_type, shape, mesh_dim_names=axes)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.hardware import has_int8
+from treadle.hardware import has_int8, integer_product
 from treadle.model.cpu import kernels
 from treadle.model.matmul import compute_dtype
 from treadle.model.narrow_layers import narrow_layers, warn_of_bypassed
@@ -83,7 +83,7 @@ def product(x: Tensor, stored: Tensor, scales: Tensor, backward: bool = False) -
         if x.is_cuda and len(x) < FEWEST_CUDA_ROWS:
             levels = nn.functional.pad(levels, (0, 0, 0, FEWEST_CUDA_ROWS - len(x)))
         # cuBLAS has its fast int8 kernels only for a second matrix that is laid out by columns.
-        sums = torch._int_mm(levels, (weight.T.contiguous() if backward else weight).T)[: len(x)] * level_size
+        sums = integer_product(levels, (weight.T.contiguous() if backward else weight).T)[: len(x)] * level_size
         return (_rotated(sums) if backward else _rotated(sums * steps) * lengths).to(x.dtype)
 
 

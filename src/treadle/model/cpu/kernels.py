@@ -19,6 +19,7 @@ from torch._subclasses import FakeTensor
 
 from treadle.errors import TreadleError, first_line
 from treadle.files import build_once, default_cache, digest, sha256
+from treadle.hardware import integer_product
 
 log = logging.getLogger(__name__)
 
@@ -312,7 +313,7 @@ def int8_product(x: Tensor, weight: Tensor, scales: Tensor, backward: bool) -> T
     if len(x) and has_int8_product():
         _call("int8_product", _Int8, [levels, out, weight], *settings)
     elif len(x):
-        sums = torch._int_mm(levels, weight if backward else weight.T)
+        sums = integer_product(levels, weight if backward else weight.T)
         _call("from_rotated_sums", _Int8, [sums, out, None], *settings)
     return out
 
