@@ -168,7 +168,8 @@ def test_on_policy_distillation_learns_and_is_the_same_anywhere(
     command, layout, ternarizing, tiny_model, jobs, tmp_path
 ):
     settings = {"distill.on_policy": True, "distill.max_tokens": 6, "train.global_batch": 8, "eval.at_start": True}
-    settings |= {"distill.teacher": tiny_model("qwen2")} if command == "finetune" else {}
+    # A calibrated student starts too near its teacher to gain in six steps.
+    settings |= {"distill.teacher": tiny_model("qwen2")} if command == "finetune" else {"ternary.calibration_tokens": 0}
 
     def recipe(changes):
         return helpers.recipe(command, ternarizing, settings | changes)
