@@ -72,7 +72,9 @@ def precision_for(name: str, device_type: str, with_bf16: bool, config: Any) -> 
     if name != "auto":
         return name
     # Pythia's queries and keys need fp16's finer steps: in bf16, the 70M model's perplexity is six times as high.
-    if with_bf16 and (config.model_type, config.dtype) != ("gpt_neox", torch.float16):
+    # It is published in fp16, and a run may have saved it in fp32.
+    is_pythia = config.model_type == "gpt_neox" and config.dtype in (torch.float16, torch.float32)
+    if with_bf16 and not is_pythia:
         return "bf16"
     return "fp16" if device_type == "cuda" else "fp32"
 

@@ -136,7 +136,15 @@ def test_a_preset_starts_as_transformers_would_start_it(pretrain):
     assert not ours.transformer.h[0].mlp.c_fc.weight.equal(ours.transformer.h[1].mlp.c_fc.weight)
 
 
-def test_auto_keeps_pythia_out_of_bf16():
-    pythia, llama = (AutoConfig.for_model(name, dtype="float16") for name in ("gpt_neox", "llama"))
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_auto_keeps_pythia_out_of_bf16(stored):
+    pythia, llama = (AutoConfig.for_model(name, dtype=stored) for name in ("gpt_neox", "llama"))
     assert [precision_for("auto", device, True, pythia) for device in ("cpu", "cuda")] == ["fp32", "fp16"]
     assert precision_for("auto", "cpu", True, llama) == precision_for("bf16", "cpu", True, pythia) == "bf16"
+
+
+def test_building_a_model_leaves_the_stored_precision_in_its_config():
+    config = helpers.tiny_config("gpt_neox")
+    config.dtype = torch.float16
+    build_empty(config)
+    assert config.dtype == torch.float16

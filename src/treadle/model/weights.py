@@ -172,6 +172,7 @@ def embedding_parameters(model: Any) -> list[nn.Parameter]:
 def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
     """The architecture on the meta device."""
     layout = TernaryLayout.of(config)
+    config = copy.deepcopy(config)  # `from_config` overwrites its dtype, from which `auto` chooses the precision
     try:
         with torch.device("meta"):
             model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)

@@ -7,7 +7,7 @@ optim:
   lr: 5e-3
   warmup_ratio: 0.03
   schedule: wsd
-  weight_decay: 0.25
+  weight_decay: 0.5  # for a few megabytes of text and a short run; lower it for a long one
 train:
-  steps: 700
+  steps: 1100
   global_batch: 16
