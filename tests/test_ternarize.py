@@ -141,10 +141,11 @@ def test_every_saved_form_has_the_loss_that_was_measured(ternarize, tiny_model, 
         base = helpers.save_tiny_model(name, tmp_path / f"base{number}", vocab_size=320)
         run = ternarize(changes | {"model.path": base, "data.valid": valid, "output": tmp_path / f"run{number}"}).output
         packed = treadle.export_model(run, "hf", tmp_path / f"packed{number}")
-        measured = column(run, split="valid")[-1]
+        measured, lowest = column(run, split="valid")[-1], min(column(run, split="valid"))
         for form in (run, run / "best", run / "checkpoints/step-00000006", packed):
             loss = treadle.evaluate(form, valid, ["train.precision=fp32"]).loss
-            assert loss == pytest.approx(measured, rel=5e-3 if name == "qwen3" else 2e-4), form
+            wanted = lowest if form.name == "best" else measured  # the best may be the calibrated start
+            assert loss == pytest.approx(wanted, rel=5e-3 if name == "qwen3" else 2e-4), form
         assert len({treadle.generate(form, "the", temperature=0, max_tokens=4) for form in (run, packed)}) == 1
         folders += [packed, run / "final"]
         expected += [measured] * 2
