@@ -40,7 +40,8 @@ def test_examples_end_at_their_last_target(masks):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_neox", "gemma2", "phi3"])
 def test_the_last_block_runs_on_targets_alone_with_transformers_gradients(name, recompute):
     torch.manual_seed(0)
-    theirs = AutoModelForCausalLM.from_config(helpers.tiny_config(name)).eval()
+    # Eager, as transformers 5.17 defaults to SDPA, which drops Gemma 2's soft cap.
+    theirs = AutoModelForCausalLM.from_config(helpers.tiny_config(name), attn_implementation="eager").eval()
     SkipNeedlessWork().apply(ours := ModelWithLoss(copy.deepcopy(theirs), True, torch.float32).eval())
     if recompute:
         Recompute().apply(ours)
