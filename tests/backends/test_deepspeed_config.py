@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import torch
 
 import treadle
 from tests import helpers
 from treadle import InputError, Recipe
+from treadle.backends.deepspeed import import_deepspeed
 from treadle.backends.deepspeed_config import DeepSpeedFile
 
 AS_TRAINER_USERS_WRITE_IT = {
@@ -32,6 +34,19 @@ def applied(tmp_path, content, *overrides):
     (tmp_path / "ds.yaml").write_text(content)
     recipe = Recipe.load("finetune", [f"parallel.deepspeed_config={tmp_path / 'ds.yaml'}", *overrides])
     return DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, world_size=4, resuming=False)
+
+
+def as_deepspeed_reads_it(config):
+    parsed = import_deepspeed(torch.device("cpu")).DeepSpeedConfig(config)
+    return parsed.bfloat16_config.enabled, parsed.float16_config.enabled, bool(parsed.float16_config.loss_scale)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_deepspeed_accepts_each_precision_with_a_static_scale(precision, jobs):
+    """On any CPU, where training in fp16 needs one that has it."""
+    recipe = Recipe.load("finetune", [f"train.precision={precision}", "parallel.zero_stage=3"])
+    read = jobs[1].call(as_deepspeed_reads_it, DeepSpeedFile().config(recipe, hidden_size=64))
+    assert read == [(precision == "bf16", precision == "fp16", True)]
 
 
 def test_a_users_file_trains_and_resumes_on_more_ranks(jobs, finetune, finetuning, tmp_path):

@@ -172,19 +172,38 @@ def test_other_architectures_with_recompute(model, lora, layout, compare, finetu
     assert_same_model(*compare("finetune", finetuning, changes, layout, 2))
 
 
+def skip_where_deepspeed_has_no_fp16():
+    if not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+        pytest.skip("DeepSpeed has no fp16 on this CPU")
+
+
 @pytest.mark.parametrize(
     ("layout", "precision", "lora"),
     matrix(["ddp", "fsdp", "zero1", "zero2", "zero2-offload", "zero3"], ["bf16", "fp16"], [False, True]),
 )
 def test_half_precision_trains_and_resumes(layout, precision, lora, jobs, compare, finetuning, tmp_path):
-    if "zero" in layout and precision == "fp16" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
-        pytest.skip("DeepSpeed has no fp16 on this CPU")
+    if "zero" in layout and precision == "fp16":
+        skip_where_deepspeed_has_no_fp16()
     changes = {"train.precision": precision, "train.steps": 4, "optim.lr": 1e-3} | ({"lora.alpha": 4} if lora else FULL)
     for leg in ({"output": tmp_path / "whole"}, {"train.stop_at": 2}):
         jobs[2].train(helpers.recipe("finetune", finetuning, changes | LAYOUTS[layout] | leg))
     output, _ = compare("finetune", finetuning, changes, layout, 2, tolerance=0.05)
     helpers.assert_identical_runs(output, tmp_path / "whole")
     helpers.assert_identical_checkpoints(output, tmp_path / "whole")
+
+
+@pytest.mark.parametrize("layout", matrix(["zero3", "zero1", "zero2", "zero2-offload"]))
+def test_deepspeed_skips_the_steps_that_overflow_under_ddp(layout, jobs, finetuning, tmp_path):
+    skip_where_deepspeed_has_no_fp16()
+    model = helpers.save_tiny_model("llama", tmp_path / "steep", initializer_range=1.0)
+    changes = {"model.path": model, "train.precision": "fp16", "train.steps": 12}
+    recipes = (
+        helpers.recipe("finetune", finetuning, changes | LAYOUTS[name] | {"output": tmp_path / name})
+        for name in (layout, "ddp")
+    )
+    actual, expected = (column(jobs[2].train(recipe).output, "grad_norm") for recipe in recipes)
+    assert expected[0] is None and expected[-1] is not None
+    assert [norm is None for norm in actual] == [norm is None for norm in expected]
 
 
 def train_where_deepspeed_has_no_fp16(recipe):

@@ -69,7 +69,8 @@ class DeepSpeed:
             deepspeed.DeepSpeedConfig(config)
         except (ValueError, AssertionError) as error:
             problem = " ".join(str(error).split()).partition(" [type=")[0]
-            raise InputError(f"DeepSpeed refuses {recipe.parallel.deepspeed_config}: {problem}") from None
+            source = recipe.parallel.deepspeed_config or "this recipe"
+            raise InputError(f"DeepSpeed refuses {source}: {problem}") from None
 
         self._shapes = {name: tuple(parameter.shape) for name, parameter in trainee.named_parameters().items()}
         dtype = DTYPES[recipe.train.precision]

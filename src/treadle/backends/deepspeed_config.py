@@ -116,7 +116,8 @@ class DeepSpeedFile:
             "managed_gradient_accumulation": False,
             "gradient_clipping": recipe.optim.clip or 0.0,  # left out, it would be 1
             "bf16": {"enabled": precision == "bf16"},
-            "fp16": {"enabled": precision == "fp16", "min_loss_scale": 0},
+            # A static scale, which the backend sets for each step. ZeRO-3 would change a dynamic one before unscaling.
+            "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
             "communication_data_type": "fp32",
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_allow_untested_optimizer": True,
