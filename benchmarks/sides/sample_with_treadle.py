@@ -6,8 +6,7 @@ from pathlib import Path
 from turns import SETTINGS, finish_step, wait_for_start
 
 import treadle
-from treadle.inference.draws import Sampling
-from treadle.inference.sampler import Request
+from treadle.inference.sampler import Request, Sampling
 
 wait_for_start()
 sampler = treadle.load(SETTINGS["model"], [f"train.device={SETTINGS['device']}"]).sampler

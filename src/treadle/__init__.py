@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from treadle.export.command import export_model as export_model
     from treadle.inference.chat import Chat as Chat
     from treadle.inference.chat import generate as generate
+    from treadle.inference.engine import Engine as Engine
+    from treadle.inference.engine.requests import TokenRequest as TokenRequest
     from treadle.inference.generation import load as load
     from treadle.inference.prediction import predict as predict
     from treadle.planning.commands.inspection import inspect as inspect
@@ -38,6 +40,8 @@ _PUBLIC_NAMES = {  # by the module that defines them
     "evaluation.harness": ("evaluate_tasks",),
     "evaluation.held_out": ("Score",),
     "inference.chat": ("generate", "Chat"),
+    "inference.engine": ("Engine",),
+    "inference.engine.requests": ("TokenRequest",),
     "inference.generation": ("load",),
     "inference.prediction": ("predict",),
     "export.command": ("export_model",),

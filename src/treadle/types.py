@@ -201,6 +201,12 @@ class Backend(Protocol):
     def gathered(self) -> AbstractContextManager[object]:
         """Return the context for a forward pass that calls the transformers model directly, bypassing `model`."""
 
+    def unsharded(self, fits: Callable[[int], bool]) -> AbstractContextManager[bool]:
+        """Return a context that gathers all sharded weights at once, if the backend can and their size `fits`.
+
+        It yields whether it has. The model then runs on each rank alone, without gradients.
+        """
+
     def shards(self) -> dict[str, Shard]:
         """Return this rank's part of the trainable weights and optimizer state."""
 

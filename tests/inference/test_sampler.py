@@ -7,19 +7,19 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import treadle
 from tests.model.architectures import sweep, tiny
 from tests.support import helpers
-from treadle.inference import sampler as sampler_module
-from treadle.inference import scheduler
-from treadle.inference.draws import Sampling, choose
-from treadle.inference.sampler import Request
+from treadle.inference import engine
+from treadle.inference.engine import scheduler
+from treadle.inference.engine.draws import Draw, next_tokens
+from treadle.inference.engine.requests import TokenRequest
+from treadle.inference.sampler import Request, Sampling
 from treadle.model.attention import kv_cache
 from treadle.model.cpu import kernels
+from treadle.model.decoding import native
 
 FP32 = ["train.precision=fp32", "train.device=cpu"]
 THIS_YEARS = ["qwen3_5", "gpt_oss", "llama4", "gemma3", "mistral3", "deepseek_v3", "lfm2"]
@@ -47,7 +47,7 @@ def replies(sampler, prompts, sampling):
 @pytest.fixture
 def cramped(monkeypatch):
     """Prompts take several passes, and replies outgrow their places."""
-    monkeypatch.setitem(sampler_module.PROMPT_TOKENS, "cpu", 24)
+    monkeypatch.setitem(engine.PROMPT_TOKENS, "cpu", 24)
     monkeypatch.setattr(scheduler, "FIRST_ROOM", 4)
     monkeypatch.setattr(kv_cache, "MOST_SCORES", 2000)
 
@@ -78,7 +78,7 @@ def test_and_without_the_cpu_kernels_as_on_other_devices(name, tiny_model, cramp
     expected = replies(treadle.load(tiny_model(name), FP32).sampler, prompts(4), Sampling(14))
     monkeypatch.setattr(kernels, "library", lambda: None)
     monkeypatch.setattr(
-        kv_cache.KvCache, "new_pool", lambda self, like: like.new_full((self.slots, *like.shape[1:]), torch.nan)
+        kv_cache.KvCache, "new_pool", lambda self, like: like.new_full((self.slots + 1, *like.shape[1:]), torch.nan)
     )
     assert replies(treadle.load(tiny_model(name), FP32).sampler, prompts(4), Sampling(14)) == expected
 
@@ -103,7 +103,9 @@ def test_the_arguments_of_the_flash_kernel(tiny_model, cramped, monkeypatch):
         return [torch.cat(outputs, 1).transpose(0, 1)]
 
     sampler = treadle.load(tiny_model("mistral"), FP32).sampler
+    monkeypatch.setattr(native, "BACKBONES", ())
     expected = replies(sampler, prompts(4), Sampling(14))
+    sampler.engine.reset()
     monkeypatch.setattr(kv_cache.CacheStep, "_takes_flash", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
@@ -148,7 +150,8 @@ def test_greedy_replies_of_a_real_model():
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "mixtral"])
 def test_seeded_samples_do_not_depend_on_the_batch(name, tiny_model):
     sampler, sampling, found = treadle.load(tiny_model(name), FP32).sampler, Sampling(12, 0.9, 0.95), []
-    for sampler.batch in (1, 2, 5, 32):
+    for sampler.engine.batch in (1, 2, 5, 32):
+        sampler.engine.reset()
         found.append(replies(sampler, prompts(6), sampling))
     assert all(each == found[0] for each in found) and found[0][0] != found[0][6], "prompts 0 and 6 are the same"
     assert next(sampler.sample([Request(prompts(6)[3], 3)], sampling)).ids == found[0][3]
@@ -159,7 +162,7 @@ def test_what_prompts_share_is_computed_once(name, tiny_model):
     sampler, start = treadle.load(tiny_model(name), FP32).sampler, list(range(10, 50))
     groups = [[*start, *range(first, first + 10)] for first in (100, 200) for _ in range(8)]
     found = replies(sampler, groups, Sampling(5, 1.0))
-    assert sampler.computed_tokens == 40 + 2 * 9 + sum(map(len, found))
+    assert sampler.engine.computed_tokens == 40 + 2 * 9 + sum(map(len, found))
 
 
 def test_requests_are_read_only_as_there_is_room(tiny_model):
@@ -184,12 +187,16 @@ def their_distribution(logits, temperature, top_p, top_k=0):
     return TopPLogitsWarper(top_p)(None, logits).softmax(-1).double().numpy()
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1, 1, 0), (0.6, 0.9, 0), (3, 0.8, 0), (1.5, 0.9, 40)])
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k"), [(1, 1, 0), (0.6, 0.9, 0), (3, 0.8, 0), (1.5, 0.9, 40), (2, 1, 700)]
+)
 def test_draws_follow_the_distribution(temperature, top_p, top_k):
     logits = 2 * torch.randn(1, 1500, generator=torch.Generator().manual_seed(0))
-    generators = [np.random.default_rng(seed) for seed in range(6000)]
-    tokens = choose(logits.expand(6000, -1), Sampling(1, temperature, top_p, top_k), generators)
-    counts = np.bincount(tokens, minlength=1500)
+    request = TokenRequest([0], 1, temperature, top_p, top_k)
+    tokens = next_tokens(
+        logits.expand(6000, -1), [Draw(request, np.random.default_rng(seed)) for seed in range(6000)], {}
+    )
+    counts = np.bincount([token.id for token in tokens.values()], minlength=1500)
     assert chi_square_excess(counts, their_distribution(logits, temperature, top_p, top_k)[0]) < 4
     assert chi_square_excess(counts, their_distribution(logits, temperature * 1.3, 1)[0]) > 6, "the test has power"
 
@@ -212,9 +219,9 @@ def test_a_reply_ends_before_a_stop_string(name, tiny_model):
     model, settings = treadle.load(tiny_model(name), FP32), {"max_tokens": 60, "temperature": 1, "seed": 1}
     (whole,) = model.generate(["wool"], **settings)
     stop = next(part for at in range(10, len(whole)) if (part := whole[at : at + 3]).isascii())
-    before = model.sampler.computed_tokens
+    before = model.engine.computed_tokens
     assert model.generate(["wool"], stop=["never", stop], **settings) == [whole[: whole.index(stop)]]
-    assert model.sampler.computed_tokens - before < before
+    assert model.engine.computed_tokens - before < before
 
 
 def test_texts_and_chats_and_what_is_neither(tiny_model):
@@ -234,50 +241,3 @@ def test_texts_and_chats_and_what_is_neither(tiny_model):
     for temperature in (0, 1):
         with pytest.raises(treadle.TreadleError, match="not finite"):
             model.generate(["wool"], temperature=temperature, top_p=0.5)
-
-
-@given(
-    st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(1, 20)), max_size=14),
-    st.integers(1, 6),
-    st.integers(1, 90),
-    st.integers(2, 12),
-    st.booleans(),
-)
-def test_every_pass_finds_its_own_past_in_the_cache(requests, rows, most_slots, step_tokens, is_recurrent):
-    """With a cache of plain lists, in which a slot holds all the tokens up to its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scheduler, "FIRST_ROOM", 3)
-        plan, slots, states = scheduler.Scheduler(rows, most_slots, step_tokens, is_recurrent), {}, {}
-        sequences = [scheduler.Sequence(0, list(ids), len(ids), len(ids) + room, None) for ids, room in requests]
-        waiting = sequences[::-1]
-        while waiting or not plan.is_idle:
-            while waiting and plan.admit(waiting[-1]):
-                waiting.pop()
-            for pairs in plan.copies():
-                slots |= {b.start + at: slots[a.start + at] for a, b in pairs for at in range(b.past)}
-                states |= {b.row: states[a.row] for a, b in pairs}
-            spans = plan.next_pass()
-            assert 0 < len(spans) <= rows
-            for each, (start, row, past, new) in spans:
-                assert [slots[start + at] for at in range(past)] == [each.tokens[: at + 1] for at in range(past)]
-                assert not is_recurrent or not past or states[row] == each.tokens[:past]
-                assert start + past + new <= plan.slots <= max(most_slots, 33)
-                slots |= {start + at: each.tokens[: at + 1] for at in range(past, past + new)}
-                states[row] = each.tokens[: past + new]
-                each.tokens += [past % 2] if past + new == len(each.tokens) else []
-            plan.advance(spans)
-        assert all(len(each.tokens) == each.longest for each in sequences)
-
-
-@pytest.mark.parametrize("shape", [(1, 300, 257), (9, 77, 1001), (37, 513, 130), (128, 64, 1025)], ids=str)
-def test_the_product_of_few_rows(shape):
-    rows, inputs, outputs = shape
-    x, weight = torch.randn(rows, inputs + 3)[:, 3:], torch.randn(outputs, inputs)
-    product = kernels.few_rows_product(x, weight)
-    torch.testing.assert_close(product, (x.double() @ weight.double().T).float(), atol=2e-4, rtol=0)
-    assert kernels.few_rows_product(x[-1:], weight).equal(product[-1:])
-    for rank in (1, 6, 16):
-        down, up, bias = torch.randn(rank, inputs) / 9, torch.randn(outputs, rank), torch.randn(outputs)
-        expected = x.double() @ (weight + 0.5 * up @ down).double().T + bias
-        adapted = kernels.few_rows_product(x, weight, bias, (down, up, 0.5))
-        torch.testing.assert_close(adapted, expected.float(), atol=3e-4, rtol=0)

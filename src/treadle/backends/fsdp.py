@@ -5,7 +5,7 @@ It also provides hybrid sharding (HSDP), CPU offload and expert parallelism.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 
@@ -35,6 +35,16 @@ def _gather_raw_bytes() -> None:
     collectives._get_all_gather_input_metadatas = lambda inputs: (*describe(inputs)[:2], torch.uint8)
 
 
+@contextmanager
+def _suspended(hooks: dict[int, Callable], number: int) -> Iterator[None]:
+    """Make one of a module's hooks do nothing during the `with` block. It keeps its place among the others."""
+    hook, hooks[number] = hooks[number], lambda *_: None
+    try:
+        yield
+    finally:
+        hooks[number] = hook
+
+
 class Fsdp(Single):
     model: Any
 
@@ -53,6 +63,24 @@ class Fsdp(Single):
             yield
         finally:
             self.model.reshard()
+
+    @contextmanager
+    def unsharded(self, fits: Callable[[int], bool]) -> Iterator[bool]:
+        size = DTYPES[self.recipe.train.precision].itemsize * sum(each.numel() for each in self.model.parameters())
+        if self._spread or not fits(size):  # Experts that are spread need every rank in every pass.
+            yield False
+            return
+        self.model._get_fsdp_state()._lazy_init()
+        units: list[Any] = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        with ExitStack() as stack:
+            for unit in units:
+                unit.unshard()
+                stack.callback(unit.reshard)
+                # FSDP's hooks would shard the unit again after each pass, and use streams that a graph can't record.
+                state = unit._get_fsdp_state()
+                stack.enter_context(_suspended(unit._forward_pre_hooks, state._pre_forward_hook_handle.id))
+                stack.enter_context(_suspended(unit._forward_hooks, state._post_forward_hook_handle.id))
+            yield True
 
     def rewrite(self, change: Callable[[dict[str, Shard]], None]) -> None:
         self.model.reshard()  # a forward pass with no backward pass leaves the weights outside the blocks gathered

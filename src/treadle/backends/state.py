@@ -50,6 +50,9 @@ class BaseBackend(ABC):
     def gathered(self) -> AbstractContextManager[object]:
         return nullcontext()  # Whole weights need no gathering, and ZeRO-3 gathers a module's when it is called.
 
+    def unsharded(self, fits: Callable[[int], bool]) -> AbstractContextManager[bool]:
+        return nullcontext(False)
+
     def counters(self) -> dict[str, float]:
         return asdict(self._counters)
 

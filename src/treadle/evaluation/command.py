@@ -25,9 +25,8 @@ from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.held_out import MICRO_BATCH_TOKENS, Score, score
 from treadle.evaluation.task_metrics import Answered, MetricScorer, MetricScores, find_metrics
-from treadle.inference.draws import Sampling, stop_strings
 from treadle.inference.generation import Generator
-from treadle.inference.sampler import Reply
+from treadle.inference.sampler import Reply, Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.metrics import logs
 from treadle.metrics.display import RowProgress

@@ -12,9 +12,8 @@ from treadle.data.chat.messages import as_message
 from treadle.data.chat.replies import ParsedReply
 from treadle.data.formats.turns import Turn
 from treadle.errors import InputError
-from treadle.inference.draws import Sampling
 from treadle.inference.generation import Generator, fresh_seed
-from treadle.inference.sampler import Request
+from treadle.inference.sampler import Request, Sampling
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.metrics import logs
 from treadle.recipe.parsing import Overrides
@@ -118,7 +117,7 @@ class Chat:
         while not ended and (room := sampling.max_tokens - len(ids)):
             request = Request(window, 0 if sampling.is_greedy else fresh_seed(self._seeds))
             (reply,) = sampler.sample([request], replace(sampling, max_tokens=room), watch)
-            window, ended = (prompt + ids)[-((sampler.context or 2) // 2) :], reply.ended
+            window, ended = (prompt + ids)[-((sampler.engine.context or 2) // 2) :], reply.ended
         advance((parsed := chat_format.parse(prompt, ids, is_chat)).text)
         if not ended:
             log.info("\nStopped at --max-tokens %d.", sampling.max_tokens)

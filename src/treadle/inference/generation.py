@@ -18,14 +18,14 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.files import seed_for
-from treadle.inference.draws import Sampling, stop_strings
-from treadle.inference.sampler import Request, Sampler
+from treadle.inference.engine import Engine
+from treadle.inference.sampler import Request, Sampler, Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.inference.served import Served
 from treadle.metrics import logs
 from treadle.model import device_check
 from treadle.model.assembly import takes_packed, with_loss
-from treadle.model.cache_check import takes_cache
+from treadle.model.decoding.cache_check import takes_cache
 from treadle.model.loading.config import context_length
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides
@@ -69,6 +69,9 @@ class Generator:
         train = settings.train
         self.micro_batch = settings.eval.micro_batch or (None if train.micro_batch == "auto" else train.micro_batch)
         self.device, self.dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
+        self.in_int8 = train.int8
+        if train.cuda_graphs is True and self.device.type != "cuda":
+            raise InputError("train.cuda_graphs needs a CUDA GPU. Leave it out.")
 
     def generate(
         self,
@@ -135,22 +138,29 @@ class Generator:
         """The model on its device, ready for forward passes. The first access loads the weights."""
         saved, device = self.saved, self.device
         with restoring_process():  # Loading draws random numbers, so the caller's random state is restored.
-            model = saved.load(device, self.dtype)
+            model = saved.load(device, self.dtype, self.in_int8)
             head_is_adapted = hasattr(model.get_output_embeddings(), "lora_A")
             is_packed = takes_packed(saved.config, self.seq_len, saved.trust_remote_code, head_is_adapted)
             precision = next(name for name, each in hardware.DTYPES.items() if each == self.dtype)
-            resolved = self._settings.replace({"train.precision": precision, "model.load_in_4bit": False, "lora": None})
+            in_float = {"model.load_in_4bit": False, "train.int8": False, "lora": None}
+            resolved = self._settings.replace({"train.precision": precision} | in_float)
             if is_packed and (reason := device_check.unsupported_reason(saved.config, resolved, device, True, True)):
                 log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
                 is_packed = False
             wrapped = with_loss(model, is_packed, device, self.dtype)
-        return Served(wrapped.eval(), device, self._ranks)
+        records_graphs = device.type == "cuda" and self._settings.train.cuda_graphs is not False
+        return Served(wrapped.eval(), device, self._ranks, records_graphs=records_graphs)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The engine that takes requests as token ids. The first access loads the weights."""
+        saved, wrapped = self.saved, self.served.wrapped
+        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
+        return Engine(self.served, cached, self.micro_batch)
 
     @cached_property
     def sampler(self) -> Sampler:
-        saved, wrapped = self.saved, self.served.wrapped
-        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
-        return Sampler(self.served, self.prompter, cached, self.micro_batch)
+        return Sampler(self.engine, self.prompter)
 
 
 def fresh_seed(source: torch.Generator | None = None) -> int:

@@ -19,9 +19,9 @@ from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
 from treadle.files import digest, seed_for
-from treadle.inference.draws import Sampling, stop_strings
 from treadle.inference.generation import SAMPLING_KEYS, Generator
 from treadle.inference.predictions_file import FIELDS, PredictionsFile
+from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import Location, Saved, command_settings
 from treadle.metrics import logs
 from treadle.metrics.display import RowProgress
@@ -97,9 +97,8 @@ def _predict_on_rank(
 
         def key_of(sampling: Sampling) -> str:
             settings_used = asdict(sampling), None if sampling.is_greedy else seed, settings.model.config
-            return digest(
-                *inputs, *settings_used, generator.dtype, prompts_digest, *["4-bit"] * generator.saved.in_4bit
-            )
+            formats = ["4-bit"] * generator.saved.in_4bit + ["int8"] * generator.in_int8
+            return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats)
 
         file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files))))
         # A file that was begun with the default of 256 tokens is resumed with that limit.

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -24,7 +25,11 @@ from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
 from treadle.model.architecture import config_for_tensors
+from treadle.model.cpu import kernels
+from treadle.model.decoding.cache_check import takes_narrow_weights
+from treadle.model.decoding.compact_weights import make_int8_for_inference, make_ternary_for_inference, narrow
 from treadle.model.loading.adapter_files import (
+    adapted_stacks,
     adapter_base,
     adapter_names,
     adapter_tensors,
@@ -50,7 +55,6 @@ from treadle.model.loading.weights import (
     variant_of,
 )
 from treadle.model.quantization.four_bit import load_in_four_bits, preload_bitsandbytes
-from treadle.model.quantization.ternary.layers import Quantizer
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.recipe.schema import known_keys
@@ -61,7 +65,7 @@ LOADING_KEYS = (
     *("model.path", "model.config", "model.revisions", "model.trust_remote_code"),
     *("tokenizer.path", "tokenizer.chat_template", "tokenizer.template_args", "data.system"),
 )
-RUNNING_KEYS = ("train.device", "train.precision", "model.load_in_4bit")
+RUNNING_KEYS = ("train.device", "train.precision", "train.int8", "train.cuda_graphs", "model.load_in_4bit")
 
 Location = str | os.PathLike[str]
 
@@ -75,8 +79,9 @@ def command_settings(overrides: Overrides | None, command: str, *more_keys: str)
     keys = (*LOADING_KEYS, *more_keys)
     if unused := [key for key in changes if key in known_keys() and not key.startswith(keys)]:
         raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
-    # A recipe accepts 4-bit weights only together with LoRA, and here the saved adapter plays that part.
-    return Recipe.from_dict(overridden({"lora": {}} if changes.get("model.load_in_4bit") else {}, changes))
+    # A recipe accepts 4-bit and int8 weights only together with LoRA, as they can't be trained.
+    is_quantised = changes.get("model.load_in_4bit") or changes.get("train.int8")
+    return Recipe.from_dict(overridden({"lora": {}} if is_quantised else {}, changes))
 
 
 @dataclass(frozen=True)
@@ -146,25 +151,50 @@ class Saved:
             )
         return base_fingerprint(self.path, cache, variant_of(self.path, self.config))
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
+    def load(self, device: torch.device, dtype: torch.dtype, in_int8: bool = False) -> Any:
         """Return a transformers model that is ready for inference, and computes as it did in training.
 
-        An adapter stays unmerged below fp32 and on a 4-bit base, because rounding the merged weights would turn most of
-        them back into those of the base model.
+        An adapter stays unmerged below fp32 and on a quantised base, because rounding the merged weights would turn
+        most of them back into those of the base model. It also stays so where its base can then be held in 16 bits.
         """
-        stays_unmerged = self.base is not None and (dtype != torch.float32 or self.in_4bit)
+        if in_int8 and (self.in_4bit or TernaryLayout.of(self.config) or (self.base and not self._is_plain_lora)):
+            raise InputError("train.int8 takes a float model, with no adapter or with plain LoRA. Leave it out.")
+        narrows = self._takes_narrow_weights(device, dtype)
+        is_apart = dtype != torch.float32 or self.in_4bit or in_int8
+        stays_unmerged = self.base is not None and (is_apart or (narrows and self._is_plain_lora))
 
         def put_on_device(modules: list[nn.Module]) -> None:
             cast([module.requires_grad_(False) for module in modules], dtype)
             for parameter in (each for module in modules for each in module.parameters(recurse=False)):
                 parameter.data = parameter.data.to(device)
+            if narrows and self.base is None:
+                narrow(modules)
 
         model = self._with_unmerged_adapter(device, dtype) if stays_unmerged else self.weights(put_away=put_on_device)
-        if layout := TernaryLayout.of(model.config):
-            Quantizer(model, layout, dtype, sharded=False)
-        cast(list(model.modules()), dtype)
+        if not narrows:
+            cast(list(model.modules()), dtype)
         # transformers' own `to` refuses 4-bit weights, even if they are on that device already.
-        return nn.Module.to(model, device)
+        nn.Module.to(model, device)
+        if layout := TernaryLayout.of(model.config):
+            make_ternary_for_inference(model, layout, device, dtype)
+        if in_int8:
+            make_int8_for_inference(model, device, dtype, self.trust_remote_code)
+        if narrows:
+            narrow(module for name, module in model.named_modules() if "lora_" not in name)
+        return model
+
+    @property
+    def _is_plain_lora(self) -> bool:
+        """Whether the adapter's low-rank terms are all on the blocks' linear layers, and need no other work."""
+        names = self.checkpoint.tensors if self.checkpoint else adapter_names(self.path)
+        is_unusual = re.compile(r"lora_(magnitude|embedding)|lora_B.*bias|(lm_head|embed_out)\.lora_").search
+        return not adapted_stacks(self.path) and not any(map(is_unusual, names))
+
+    def _takes_narrow_weights(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Return whether to hold in 16 bits the matrices that are stored so, although the arithmetic is fp32."""
+        may_gain = (device.type, dtype) == ("cpu", torch.float32) and not self.in_4bit and bool(kernels.library())
+        is_narrow = getattr(self.config, "dtype", None) in (torch.bfloat16, torch.float16)
+        return may_gain and is_narrow and takes_narrow_weights(self.config, self.trust_remote_code)
 
     def weights(
         self,

@@ -1,17 +1,20 @@
-"""The model that the sampler runs, which is either a saved model or the one that is being trained."""
+"""The model that the engine runs, which is either a saved model or the one that is being trained."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from treadle import hardware
 from treadle.distributed.ranks import Ranks
 from treadle.model.cpu.matmul import autocast
 from treadle.model.wrapper import ModelWithLoss
+
+GATHERED_SHARE = 0.5  # the share of free memory that gathered weights may take
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,26 @@ class Served:
     ranks: Ranks = field(default_factory=Ranks)
     sharded: nn.Module | None = None  # the backend's module if the weights are sharded; all ranks must then call it
     gathered: Callable[[], AbstractContextManager[object]] = nullcontext  # the backend's `gathered` method
+    records_graphs: bool = False  # whether decoding is replayed from CUDA graphs
+    is_training: bool = False  # whether the weights change between rounds of sampling
+    resident_bytes: int = 0  # the memory that the engine may keep between those rounds
+    # The backend's `unsharded` method, which is given a test of whether a number of bytes fits on every rank.
+    unsharded: Callable[[Callable[[int], bool]], AbstractContextManager[bool]] = lambda fits: nullcontext(False)
+
+    @contextmanager
+    def for_a_round(self) -> Iterator["Served"]:
+        """Yield the model in eval mode. Sharded weights are gathered once if they fit, and it then runs on its own."""
+        was_training = self.wrapped.training
+        self.wrapped.eval()
+        try:
+            with self.unsharded(self._fits) as is_whole:
+                yield replace(self, sharded=None, gathered=nullcontext) if is_whole else self
+        finally:
+            self.wrapped.train(was_training)
+
+    def _fits(self, size: int) -> bool:
+        sharing = self.ranks.local_size if self.device.type == "cpu" else 1
+        return not self.ranks.any(size > GATHERED_SHARE * hardware.available_memory(self.device) / sharing)
 
     def any_busy(self, is_busy: bool) -> bool:
         """Return whether this rank must run another forward pass, for itself or for ranks that share its weights."""
@@ -44,7 +67,7 @@ class Served:
             stack.enter_context(self.wrapped.unpacked())
             stack.enter_context(model.register_forward_pre_hook(before))
             stack.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
-            if self.sharded is not None:  # a rank whose reply has ended must go on gathering for the others
-                model.generate = partial(model.generate, synced_gpus=True)
-                stack.callback(delattr, model, "generate")
+            # A rank whose reply has ended must go on gathering for the others, but only if the weights are sharded now.
+            model.generate = partial(model.generate, synced_gpus=self.sharded is not None)
+            stack.callback(delattr, model, "generate")
             yield model

@@ -56,6 +56,7 @@ class ModelWithLoss(nn.Module):
         self.even_rows = False  # whether the run's examples all have one length
         self.flex_windows: tuple[int, ...] = ()  # the sliding windows that train with FlexAttention; 0 is no window
         self.graphs: BackboneGraphs | None = None
+        self.revision = 0  # This rises whenever a user's hook may have changed what the model computes.
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters

@@ -174,5 +174,14 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
         inner, dtype = backbone(wrapped.model), wrapped.compute_dtype
         wrapped.graphs = graphs.BackboneGraphs(inner, dtype, plan.graph_tokens, graphs.Recorder())
     hardware.tune_allocator(device, frugal=parallel.shards_weights)
-    served = Served(wrapped, device, ranks, backend.model if parallel.shards_weights else None, backend.gathered)
+    served = Served(
+        wrapped,
+        device,
+        ranks,
+        sharded=backend.model if parallel.shards_weights else None,
+        gathered=backend.gathered,
+        unsharded=backend.unsharded,
+        records_graphs=device.type == "cuda" and plan.asked.train.cuda_graphs is not False,
+        is_training=True,
+    )
     return Learner(backend, wrapped, transforms, served)

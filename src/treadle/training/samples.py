@@ -6,8 +6,7 @@ import numpy as np
 
 from treadle.files import seed_for
 from treadle.inference.chat import USUAL_TOP_K
-from treadle.inference.draws import Sampling
-from treadle.inference.sampler import Request
+from treadle.inference.sampler import Request, Sampling
 from treadle.methods.context.job import Job
 from treadle.methods.context.run_context import RunContext
 from treadle.types import IGNORE

@@ -177,17 +177,17 @@ def test_on_policy_distillation(model, temperature, second_step, finetune, tiny_
 
 
 def test_a_ternary_student_samples_at_the_strength_that_it_trains_at(ternarizing, monkeypatch):
-    from treadle.inference.sampler import Sampler
+    from treadle.inference.engine import Engine
 
     strengths = []
 
-    def take(sampler, *arguments, take=Sampler._pass):
-        tokens = take(sampler, *arguments)
-        strength = sampler.served.wrapped.model.model.layers[0].mlp.up_proj.quantizer.strength
+    def take(engine, *arguments, take=Engine._pass):
+        tokens = take(engine, *arguments)
+        strength = engine.served.wrapped.model.model.layers[0].mlp.up_proj.quantizer.strength
         strengths.append(1.0 if strength is None else float(strength))
         return tokens
 
-    monkeypatch.setattr(Sampler, "_pass", take)
+    monkeypatch.setattr(Engine, "_pass", take)
     changes = {"distill.on_policy": True, "distill.max_tokens": 2, "ternary.warmup_steps": 4, "eval.every": 2}
     treadle.train(helpers.recipe("ternarize", ternarizing, changes | {"train.steps": 4}))
     assert [now for before, now in zip([0, *strengths], strengths, strict=False) if now != before] == [

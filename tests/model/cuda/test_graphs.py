@@ -43,6 +43,9 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
+    def renew(self):
+        pass
+
     def rehearse(self, work):
         work()
 

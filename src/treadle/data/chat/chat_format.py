@@ -105,6 +105,15 @@ class ChatFormat:
         before, after = decode(lead_in), decode(lead_in + ids)
         return after[len(before) :] if after.startswith(before) else decode(ids)
 
+    def has_reached(self, stop: Collection[str], prompt: list[int], ids: list[int], is_chat: bool) -> bool:
+        """Return whether the last of a reply's `ids` has completed one of the `stop` strings."""
+        if not stop:
+            return False
+        reach = 4 * max(map(len, stop)) + 1  # A character has at most 4 bytes, and a token at least one.
+        written = self.decode_reply(prompt[-LEAD_IN:] + ids[-reach - LEAD_IN : -reach], ids[-reach:])
+        visible = self.reader(is_chat).hidden.sub("", written)
+        return any(each in visible or each in written for each in stop)
+
     def parse(
         self,
         prompt: list[int],

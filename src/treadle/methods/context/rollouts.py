@@ -10,12 +10,12 @@ from treadle.data.store.prompt_store import prompt_of
 from treadle.data.store.prompts import Prompt
 from treadle.evaluation.task_metrics import Answered
 from treadle.files import seed_for
-from treadle.inference.draws import Sampling
-from treadle.inference.sampler import Reply, Request, Sampler
+from treadle.inference.engine import Engine
+from treadle.inference.sampler import Reply, Request, Sampler, Sampling
 from treadle.inference.served import Served
 from treadle.methods.context.job import Job
 from treadle.methods.context.learner import Learner
-from treadle.model.cache_check import takes_cache
+from treadle.model.decoding.cache_check import takes_cache
 from treadle.types import IGNORE, Row
 
 Group = list[Answered]
@@ -70,7 +70,7 @@ def live_sampler(job: Job, served: Served) -> Sampler:
     cached = all(
         served.ranks.gather(wrapped.packed and takes_cache(config, trust, served.device, wrapped.compute_dtype))
     )
-    return Sampler(served, job.prompter, cached, recipe.eval.micro_batch)
+    return Sampler(Engine(served, cached, recipe.eval.micro_batch), job.prompter)
 
 
 def shared_replies(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:

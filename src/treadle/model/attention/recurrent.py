@@ -32,6 +32,9 @@ class Chunks(NamedTuple):
 
 
 def chunks_of(lengths: tuple[int, ...], device: torch.device, cache: CacheStep | None = None) -> Chunks:
+    if cache and max(lengths) == 1:  # This copies nothing from the host, which a CUDA graph could not record.
+        numbers = cache.offsets[:-1]
+        return Chunks(numbers, numbers, np.array([len(lengths)]), 1, cache, numbers)
     sizes, size = np.array(lengths), min(CHUNK, max(lengths)) if cache else CHUNK
     example = np.repeat(np.arange(len(sizes)), sizes)
     step, offset = np.divmod(np.arange(len(example)) - (sizes.cumsum() - sizes)[example], size)
@@ -157,8 +160,9 @@ def _delta_rule(
     between = (since_start - since_start.mT).masked_fill(is_later, -torch.inf).exp()
     # What each token writes depends on what the earlier ones of its chunk wrote, which is a triangular system.
     sides = rate * torch.cat([v, k * since_start.exp()], -1)
-    solved = torch.linalg.solve_triangular((rate * k) @ k.mT * between, sides, upper=False, unitriangular=True)
-    written, erased = solved.split([v.shape[-1], k.shape[-1]], -1)
+    if q.shape[2] > 1:
+        sides = torch.linalg.solve_triangular((rate * k) @ k.mT * between, sides, upper=False, unitriangular=True)
+    written, erased = sides.split([v.shape[-1], k.shape[-1]], -1)
     whole = since_start[..., -1:, :]
     parts = (
         written,

@@ -1,4 +1,4 @@
-"""The Python bindings of treadle's C++ CPU kernels, and the only code that hands them pointers.
+"""The Python bindings of treadle's C++ CPU kernels. Only this module and `few_rows` hand them pointers.
 
 The kernels are built for this CPU on first use and kept in the cache. They need no torch headers, so that takes
 seconds.
@@ -8,7 +8,6 @@ import ctypes
 import logging
 import os
 import platform
-import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -60,8 +59,8 @@ _Attention = _structure(
 )
 _Decoding = _structure(
     (_Rows, "q k v out"),
-    (ctypes.c_void_p, "firsts lasts sinks"),
-    (ctypes.c_int64, "sequences heads shared_heads key_size value_size"),
+    (ctypes.c_void_p, "starts firsts lasts sinks"),
+    (ctypes.c_int64, "queries heads shared_heads key_size value_size"),
     (ctypes.c_float, "scale softcap"),
 )
 _Loss = _structure(
@@ -95,7 +94,11 @@ def library() -> ctypes.CDLL | None:
     abilities = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
     sources = sorted(FOLDER.glob("*.cpp"))
     key = digest(
-        list(map(sha256, [FOLDER / "vectors.h", *sources])), COMMAND, platform.machine(), platform.libc_ver(), abilities
+        list(map(sha256, [*sorted(FOLDER.glob("*.h")), *sources])),
+        COMMAND,
+        platform.machine(),
+        platform.libc_ver(),
+        abilities,
     )
 
     def build(folder: Path) -> None:
@@ -164,38 +167,18 @@ def attention_backward(
 
 
 def cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, firsts: Tensor, lasts: Tensor, sinks: Tensor | None, scale: float, softcap: float
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, sinks: Tensor | None, scale: float, softcap: float
 ) -> Tensor:
-    """Compute attention for decoding. Each sequence's one query, in q [sequences, heads, size], attends to the rows of
-    k and v from its entry in `firsts` to its entry in `lasts`, inclusive."""
-    assert q.shape[2] == k.shape[2] and len(q) == len(firsts) == len(lasts), "the kernel would read out of bounds"
+    """Compute the attention of the queries q [queries, heads, size] to the KV cache's k and v.
+
+    `slots` is [3, queries]. It gives the first slot of each query's sequence, and the first and last that it sees.
+    """
+    assert q.shape[2] == k.shape[2] and slots.shape == (3, len(q)), "the kernel would read out of bounds"
     out, sinks = v.new_empty(*q.shape[:2], v.shape[2]), None if sinks is None else sinks.float().contiguous()
-    pointers = firsts.data_ptr(), lasts.data_ptr(), 0 if sinks is None else sinks.data_ptr()
+    pointers = *(row.data_ptr() for row in slots), 0 if sinks is None else sinks.data_ptr()
     sizes = *q.shape[:2], k.shape[1], k.shape[2], v.shape[2]
     _call("cached_attention", _Decoding, [q, k, v, out], *pointers, *sizes, scale, softcap)
     return out
-
-
-def few_rows_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: tuple[Tensor, Tensor, float] | None = None
-) -> Tensor:
-    """Multiply x [..., k] by the transpose of weight [n, k] in fp32, and add the LoRA term if `lora` gives A, B and a
-    scale.
-
-    Generation calls this hundreds of times for each token, so it avoids the overhead of `_call`.
-    """
-    x, (outputs, inputs) = x.contiguous(), weight.shape
-    assert x.shape[-1] == inputs and weight.is_contiguous() and x.dtype is weight.dtype is torch.float32
-    out = x.new_empty((*x.shape[:-1], outputs))
-    adapter: tuple = 0, 0, 0, 0
-    if lora:
-        down, up, rank = lora[0].contiguous(), lora[1].contiguous(), lora[0].shape[0]
-        assert down.shape[1] == inputs and up.shape == (outputs, rank) and down.dtype is up.dtype is torch.float32
-        adapter = down.data_ptr(), up.data_ptr(), rank, lora[2]
-    sizes = x.numel() // inputs, inputs, outputs
-    arguments = struct.pack("9qf", x.data_ptr(), weight.data_ptr(), out.data_ptr(), *sizes, *adapter)
-    library().few_rows_product(arguments, torch.get_num_threads())  # type: ignore[union-attr]
-    return out if bias is None else out.add_(bias)
 
 
 def cross_entropy(

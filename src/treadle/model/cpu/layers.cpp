@@ -19,9 +19,8 @@ extern "C" void rms_norm(const Layer* a, int threads) {
       std::fill(grad_gain.begin(), grad_gain.end(), 0.f);
       for (int64_t row = first; row < std::min(a->rows, first + a->block); row++) {
         read(a->x, row, 0, size, 1, x.data());
-        Floats squares{}, overlap{};
-        for (int64_t i = 0; i < size; i += LANES) squares += at(&x[i]) * at(&x[i]);
-        float scale = 1 / std::sqrt(total_of(squares) / size + a->eps);
+        Floats overlap{};
+        const float scale = inverse_rms(x.data(), size, a->eps);
         if (!a->grad_out.data) {
           for (int64_t i = 0; i < size; i += LANES) at(&x[i]) *= at(&gain[i]);
           write(a->out, row, 0, size, scale, x.data());
@@ -53,8 +52,7 @@ extern "C" void swiglu(const Layer* a, int threads) {
       read(a->other, row, 0, size, 1, up.data());
       if (a->grad_out.data) read(a->grad_out, row, 0, size, 1, grad.data());
       for (int64_t i = 0; i < size; i += LANES) {
-        Floats x = at(&gate[i]), small = exponential(-larger(x, -x));
-        Floats sigmoid = (x < 0 ? small : Floats{} + 1) / (1 + small), silu = x * sigmoid;
+        Floats sigmoid = sigmoid_of(at(&gate[i])), silu = at(&gate[i]) * sigmoid;
         if (a->grad_out.data) at(&gate[i]) = at(&grad[i]) * at(&up[i]) * (sigmoid + silu * (1 - sigmoid));
         at(&up[i]) = silu * at(a->grad_out.data ? &grad[i] : &up[i]);
       }

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.hardware import onednn_product, prefers_onednn
 from treadle.model.cpu import kernels
+from treadle.model.cpu.few_rows import FLOAT_DTYPES, Matrix
 
 ONEDNN = prefers_onednn(torch.device("cpu"))
 FEW_ROWS = 128 if ONEDNN else 384  # treadle's kernel beats MKL up to about 512 rows, and oneDNN up to fewer
@@ -23,9 +24,10 @@ def uses_onednn(x: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply x [m, k] by the transpose of weight [n, k] with the fastest library. This is for use outside
-    autograd."""
+    autograd. The weight may be held in a narrower type than `x`."""
     if takes_few_rows_kernel(x, weight):
-        return kernels.few_rows_product(x, weight, bias)
+        return Matrix(weight, bias).product(x)
+    weight = weight.to(x.dtype)
     if not uses_onednn(x):
         return nn.functional.linear(x, weight, bias)
     if torch.compiler.is_compiling():
@@ -36,7 +38,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def takes_few_rows_kernel(x: Tensor, weight: Tensor) -> bool:
     """Return whether this product suits treadle's fp32 CPU kernel for few rows and a large matrix, as in decoding."""
-    if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype is weight.dtype is torch.float32):
+    if torch.compiler.is_compiling() or not (x.is_cpu and x.dtype is torch.float32 and weight.dtype in FLOAT_DTYPES):
         return False
     if isinstance(x, FakeTensor):  # as in a plan's trace
         return False
@@ -86,8 +88,11 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def plain_linears(root: nn.Module) -> set[Any]:
     """Return the ordinary linear layers under `root`, without subclasses that compute something else and without LoRA's
     own A and B."""
-    kinds = nn.Linear, Conv1D, _FastestLinear, _FastestConv1D
-    return {module for name, module in root.named_modules() if type(module) in kinds and "lora_" not in name}
+    return {module for name, module in root.named_modules() if is_plain_linear(module) and "lora_" not in name}
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D, _FastestLinear, _FastestConv1D)
 
 
 def use_fastest_linears(model: nn.Module) -> None:
@@ -118,11 +123,16 @@ class _Product(torch.autograd.Function):
         )
 
 
+def widened(weight: Tensor, x: Tensor) -> Tensor:
+    """Return a weight that is held in 16 bits in fp32, if that is the type in which `x` is multiplied."""
+    return weight.float() if compute_dtype(x) is torch.float32 else weight
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and not ONEDNN:
-        return nn.functional.linear(x, weight, bias)
+        return nn.functional.linear(x, widened(weight, x), bias)
     if not torch.is_grad_enabled() and takes_few_rows_kernel(x, weight):
-        return kernels.few_rows_product(x, weight, bias)
+        return Matrix(weight, bias).product(x)
     multiply = _Product.apply if torch.is_grad_enabled() else product
     return multiply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
 

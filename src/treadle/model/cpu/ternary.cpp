@@ -24,12 +24,7 @@ static void each_row(const Quantizing* a, int threads, Work work) {
 // `by_row` gets the size of a level. `scale` is the smallest range.
 extern "C" void to_levels(const Quantizing* a, int threads) {
   each_row(a, threads, [a](int64_t row, Buffer& x) {
-    Floats most{}, spoiled{};
-    for (int64_t i = 0; i < a->size; i += LANES)
-      most = larger(most, larger(at(&x[i]), -at(&x[i]))), spoiled += 0 * at(&x[i]);
-    float levels_per_unit = 1 / std::max(largest_of(most), a->scale) * 127;
-    write(a->out, row, 0, a->size, levels_per_unit, x.data());
-    a->by_row[row] = 1 / levels_per_unit + total_of(spoiled);  // int8 can't carry a NaN on, so this does
+    a->by_row[row] = to_level_row(x.data(), a->size, a->scale, static_cast<int8_t*>(a->out.data) + row * a->out.row_stride);
   });
 }
 

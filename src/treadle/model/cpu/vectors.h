@@ -28,7 +28,7 @@ struct Aligned {  // or most vectors would straddle two cache lines
 };
 using Buffer = std::vector<float, Aligned<float>>;
 
-enum Kind : int64_t { FP32, BF16, INT8, INT32 };
+enum Kind : int64_t { FP32, BF16, INT8, INT32, FP16, TERNARY };  // the last two are only for weights
 struct Rows {  // a tensor of [rows, heads, values], whose values are neighbours
   void* data;
   int64_t row_stride, head_stride;
@@ -36,6 +36,7 @@ struct Rows {  // a tensor of [rows, heads, values], whose values are neighbours
 };
 
 static inline Floats& at(float* values) { return *reinterpret_cast<Floats*>(values); }
+static inline Floats at(const float* values) { return *reinterpret_cast<const Floats*>(values); }
 static inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 static inline float total_of(Floats values) {
   float total = 0;
@@ -91,6 +92,27 @@ static inline Floats exponential(Floats x) {  // for x up to about 0, to the las
   Floats p = ((((r * 1.9875691e-4f + 1.3981999e-3f) * r + 8.3334519e-3f) * r + 4.1665796e-2f) * r + 0.16666665f) * r;
   Floats result = ((p + 0.5f) * r * r + r + 1.f) * (Floats)(((Words)shifted + 127) << 23);
   return x < -60.f ? Floats{} : result;  // well clear of denormals, which are slow
+}
+
+static inline Floats sigmoid_of(Floats x) {
+  Floats small = exponential(-larger(x, -x));
+  return (x < 0 ? small : Floats{} + 1) / (1 + small);
+}
+
+// The factor by which RMSNorm scales a row, which must be padded with zeros to whole vectors.
+static inline float inverse_rms(const float* x, int64_t size, float eps) {
+  Floats squares{};
+  for (int64_t i = 0; i < size; i += LANES) squares += at(x + i) * at(x + i);
+  return 1 / std::sqrt(total_of(squares) / size + eps);
+}
+
+// Quantises a padded row to int8 by its largest magnitude, into `out`, and returns the size of a level.
+static inline float to_level_row(const float* x, int64_t size, float smallest_range, int8_t* out) {
+  Floats most{}, spoiled{};
+  for (int64_t i = 0; i < size; i += LANES) most = larger(most, larger(at(x + i), -at(x + i))), spoiled += 0 * at(x + i);
+  const float levels_per_unit = 1 / std::max(largest_of(most), smallest_range) * 127;
+  for (int64_t i = 0; i < size; i++) out[i] = int(std::rint(levels_per_unit * x[i]));
+  return 1 / levels_per_unit + total_of(spoiled);  // int8 can't carry a NaN on, so this does
 }
 
 static inline void read(Rows rows, int64_t row, int64_t head, int64_t size, float scale, float* to) {

@@ -30,7 +30,7 @@ SHORTEST_BOUND = 512  # the least `max_seqlen`. Attention starts threads up to t
 MOST_GRAPHS = 48
 TOLERANCE = 0.03  # The same kernels run, but attention's backward pass sums in any order.
 
-Work = Callable[[], None]
+Work = Callable[[], object]
 
 
 def padded_tokens(tokens: int) -> int:
@@ -51,11 +51,20 @@ def padded(batch: Batch) -> tuple[int, Tensor]:
     return tokens, torch.from_numpy(values)
 
 
+def agrees(replayed: Tensor, eager: Tensor) -> bool:
+    """Return whether a replay's result is that of an eager run, as far as the order of sums allows."""
+    return float((replayed - eager).norm()) <= TOLERANCE * float(eager.norm())
+
+
 class Recorder:
     """A recorder of CUDA graphs. Its graphs share one memory pool, so replaying one overwrites another's results."""
 
     def __init__(self) -> None:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def renew(self) -> None:
+        """Begin a new memory pool. torch can't record into a pool whose graphs have all been dropped."""
+        self._pool = torch.cuda.graph_pool_handle()
 
     def rehearse(self, work: Work) -> None:
         """Run the work once, so that everything is compiled and allocated, and then again, raising if it synchronises
@@ -186,9 +195,7 @@ class BackboneGraphs:
             inputs.copy_(values)
             self._flat_gradients.zero_()
             run(*replays)
-            if all(
-                (ours - exact).norm() <= TOLERANCE * exact.norm() for ours, exact in zip(results, expected, strict=True)
-            ):
+            if all(map(agrees, results, expected)):
                 self._graphs[tokens, longest, len(values)] = inputs, *replays
                 return True
             log.warning("CUDA graphs are turned off: in the self-check, a replay gives other values.")

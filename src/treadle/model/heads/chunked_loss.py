@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model.cpu import kernels
-from treadle.model.cpu.matmul import accumulate_product, compute_dtype, product
+from treadle.model.cpu.matmul import accumulate_product, compute_dtype, product, widened
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28, "mps": 1 << 25}
 MIN_CHUNK_ROWS = 128  # with fewer, reading the head's weights costs more than multiplying by them
@@ -29,7 +29,10 @@ class Head(nn.Linear):
 
     def forward(self, input: Tensor, loss: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
         rows: Any = getattr(self, "token_adapter", None)  # the trained rows of `lora.train_tokens`
-        return (loss or nn.functional.linear)(input, rows(self.weight) if rows else self.weight, self.bias)
+        weight = rows(self.weight) if rows else self.weight
+        return (
+            loss(input, weight, self.bias) if loss else nn.functional.linear(input, widened(weight, input), self.bias)
+        )
 
 
 class ChunkLoss(NamedTuple):
@@ -129,7 +132,7 @@ class ChunkedHead:
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
         dtype = compute_dtype(hidden)
-        raw = product(hidden[rows].to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        raw = product(hidden[rows].to(dtype), weight, None if bias is None else bias.to(dtype))
         return raw if self.scale == 1 and not self.softcap else final_logits(raw, self.scale, self.softcap)
 
     def by_chunks(

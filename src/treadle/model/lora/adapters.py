@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
 from treadle.model.architecture import text_modules
-from treadle.model.cpu import kernels
+from treadle.model.cpu.few_rows import LowRank, Matrix
 from treadle.model.cpu.matmul import compute_dtype, product, takes_few_rows_kernel
 from treadle.model.loading.adapter_files import adapter_loader
 from treadle.model.loading.config import Models
@@ -230,6 +230,10 @@ class _AdaptedParameter(lora.ParamWrapper):
 class _FusedLinear(lora.Linear):
     """A PEFT linear layer whose forward pass uses `_Adapted` where it can."""
 
+    @property
+    def low_rank(self) -> LowRank:
+        return self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
+
     def forward(self, x: Tensor) -> Tensor:
         base = self.base_layer
         if base.weight.requires_grad:  # a head with new tokens; the fused pass gives its weight no gradient
@@ -238,10 +242,10 @@ class _FusedLinear(lora.Linear):
             low = self.lora_A[ADAPTER](self.lora_dropout[ADAPTER](x))
             return base(x) + self.lora_B[ADAPTER](low * self.scaling[ADAPTER])
         weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-        a, b, scale = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight, self.scaling[ADAPTER]
+        a, b, scale = self.low_rank
         int8_scales, is_sampling = getattr(base, "int8_scales", None), not self.training and not torch.is_grad_enabled()
         if is_sampling and int8_scales is None and takes_few_rows_kernel(x, weight):
-            return kernels.few_rows_product(x, weight, base.bias, (a, b, scale))
+            return Matrix(weight, base.bias, (a, b, scale)).product(x)
         dropout, dtype = self.lora_dropout[ADAPTER], compute_dtype(x)
         flat = x.reshape(-1, x.shape[-1]).to(dtype)
         result = _Adapted.apply(

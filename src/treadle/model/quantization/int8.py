@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from treadle.hardware import has_int8, integer_product
 from treadle.model.cpu import kernels
+from treadle.model.cpu.few_rows import LowRank, Matrix
 from treadle.model.cpu.matmul import compute_dtype
 from treadle.model.cpu.matmul import product as float_product
 from treadle.model.loading.ternary_layout import matrix_of
@@ -30,6 +32,7 @@ SMALLEST_RANGE = 1e-30
 FEWEST_CUDA_ROWS = 17
 MOST_ERROR = 0.05  # the relative error allowed in a product, which is three times what rounding gives
 TIMINGS = 5
+FEW_ROWS = 32  # On a CPU, no more tokens than this do not repay packing the weights.
 
 
 def int8_layers(model: nn.Module, idle: Collection[str]) -> tuple[list[nn.Module], Counter[str]]:
@@ -120,7 +123,15 @@ def _has_kernels() -> bool:
 
 
 def _by_kernels(x: Tensor, stored: Tensor, scales: Tensor, backward: bool) -> Tensor:
+    if len(x) <= FEW_ROWS and not backward and not isinstance(x, FakeTensor):
+        return as_matrix(stored, scales).product(x).to(x.dtype)
     return kernels.int8_product(x, stored.view(torch.int8), scales, backward)
+
+
+def as_matrix(stored: Tensor, scales: Tensor, bias: Tensor | None = None, lora: LowRank | None = None) -> Matrix:
+    """Return a quantised matrix in the form that the CPU's kernels for generation take."""
+    lengths, steps = scales
+    return Matrix(stored.view(torch.int8), bias, lora, scales=(steps, lengths))
 
 
 _opaque_kernels = torch.library.custom_op("treadle::int8_product", _by_kernels, mutates_args=())

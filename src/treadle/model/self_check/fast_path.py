@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
 from treadle.model.architecture import text_modules
@@ -96,10 +97,10 @@ def _logprobs(predictions: Predictions) -> dict[str, torch.Tensor]:
 
 
 def _kinds_of_module(model: Any) -> set[str]:
-    """Return the class names of the language model's modules that have weights."""
-    return {
-        type(module).__name__ for module in text_modules(model).values() if next(module.parameters(), None) is not None
-    }
+    """Return the class names of the language model's modules that have weights, except ternary layers' own norms."""
+    modules = set(text_modules(model).values())
+    modules -= {getattr(layer, "rms_norm", None) for layer in modules if type(layer) in (nn.Linear, Conv1D)}
+    return {type(module).__name__ for module in modules if next(module.parameters(), None) is not None}
 
 
 def _sees_ahead(model: Any) -> bool:

@@ -37,6 +37,7 @@ class Run:
         """
         if graphs := self._run.learner.wrapped.graphs:
             graphs.turn_off()  # They would not see a change that the hook makes to the model.
+        self._run.learner.wrapped.revision += 1
         if not self._lent:
             self._lent = ExitStack()
             self._lent.enter_context(self._run.learner.served.transformers_model())

@@ -14,8 +14,7 @@ from treadle.data.store.prompts import Prompt
 from treadle.errors import DivergedError, InputError
 from treadle.evaluation.held_out import Score, Units, as_units
 from treadle.evaluation.task_metrics import Metric, MetricScorer, MetricScores
-from treadle.inference.draws import Sampling
-from treadle.inference.sampler import Reply, Request
+from treadle.inference.sampler import Reply, Request, Sampling
 from treadle.methods import Method
 from treadle.methods.context.job import Job
 from treadle.methods.context.rollouts import shared_replies

@@ -33,10 +33,11 @@ from treadle.backends.ddp import Ddp
 from treadle.backends.fsdp import Fsdp
 from treadle.distributed import joining, supervisor
 from treadle.distributed.ranks import Ranks
-from treadle.inference.sampler import Sampler
+from treadle.inference.engine import Engine
 from treadle.methods.context import rollouts
-from treadle.model import assembly, cache_check, device_check
+from treadle.model import assembly, device_check
 from treadle.model.attention import packed as attention
+from treadle.model.decoding import cache_check
 from treadle.model.loading.by_block import BlockLoader
 from treadle.model.loading.weights import build_empty
 from treadle.model.parallel import expert_parallel
@@ -146,9 +147,11 @@ def trace(
         before = COUNTS[0]
         rewrite(backend, lambda shards: (found["syncs_before_rewriting"].append(COUNTS[0] - before), change(shards)))
 
-    def counted_pass(sampler, cache, spans, sampling, take=Sampler._pass):
-        before = list(COUNTS)
-        tokens = take(sampler, cache, spans, replace(sampling, **drawing or {}))
+    def counted_pass(engine, spans, take=Engine._pass):
+        before, cache = list(COUNTS), engine._cache
+        for sequence, _ in spans:
+            sequence.request = replace(sequence.request, **drawing or {})
+        tokens = take(engine, spans)
         found["passes"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
         found["passes"][-1] |= {
             "sequences": len(spans),
@@ -201,7 +204,7 @@ def trace(
     patch.setattr(torch, "cholesky_solve", lambda sides, factor: (factor.clone(), sides.clone())[1])
     patch.setattr(starting_model, "build", planned)
     patch.setattr(int8, "product_error", lambda device, error=int8.product_error: 0 * error(device))
-    patch.setattr(Sampler, "_pass", counted_pass)
+    patch.setattr(Engine, "_pass", counted_pass)
     patch.setattr(rollouts, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
     patch.setattr(Fsdp, "rewrite", noted_rewrite)
     if not is_launched:

@@ -1,0 +1,295 @@
+"""The generation engine, behind chat, prediction, task metrics, RL's rollouts and the server.
+
+It takes requests at any time, and each step adds a token to all of them that are running. A reply depends only on its
+own request. The KV cache outlives a request, so a later turn of a chat pays only for its new tokens.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle import hardware
+from treadle.errors import InputError, TreadleError
+from treadle.inference.engine import uncached
+from treadle.inference.engine.draws import NO_TOKEN, Draw, next_tokens
+from treadle.inference.engine.passes import Passes, is_due
+from treadle.inference.engine.requests import Delta, Finish, Token, TokenRequest
+from treadle.inference.engine.scheduler import KEPT_STATES, Scheduler, Sequence
+from treadle.inference.served import Served
+from treadle.model.attention.kv_cache import KvCache, Span
+from treadle.model.decoding.cast_weights import CastWeights
+from treadle.model.loading.config import context_length
+from treadle.model.self_check.fast_path import longest_packed
+
+BATCH = {"cpu": 96, "mps": 96, "cuda": 256}  # the default number of sequences that are generated at once
+PROMPT_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}  # the most prompt tokens in one forward pass
+CACHE_SHARE = 0.5  # the share of free memory that the KV cache may take
+NOT_FINITE = "The model's logits are not finite. If its weights are sound, try train.precision=fp32."
+
+
+class Engine:
+    """Continues many prompts at once, with continuous batching and a KV cache. It knows only token ids.
+
+    One thread at a time may use it. If the weights are sharded, every rank must call `step` equally often.
+    """
+
+    def __init__(
+        self,
+        served: Served,
+        cached: bool,
+        batch: int | None = None,
+        adapters: Mapping[str, Served] | None = None,
+        spare_bytes: int = 0,
+    ) -> None:
+        """Prepare to run up to `batch` sequences at once, or the device's default number if that is None.
+
+        Without `cached`, treadle's KV cache is not used, and prompts go one at a time through transformers' `generate`.
+        `adapters` are variants of the same model, by name. Finished sequences stay in the cache while they are in
+        nobody's way, and it grows by up to `spare_bytes` to keep more of them.
+        """
+        self._base, config = served, served.wrapped.model.config
+        self.batch, self.spare_bytes = batch or BATCH[served.device.type], spare_bytes
+        self.context = context_length(config)
+        self.computed_tokens = 0  # the number of tokens that have gone through the model
+        self.version = 0
+        self._longest_cached = longest_packed(config) if cached else 0
+        self._cache, self._cast = (
+            KvCache(served.device),
+            CastWeights(served.wrapped.model, served.wrapped.compute_dtype),
+        )
+        self._passes: dict[str | None, Passes] = {None: Passes(served, self._cache)}
+        self._passes.update({name: Passes(each, self._cache) for name, each in (adapters or {}).items()})
+        self._numbers, self._sequences = count(), dict[int, Sequence]()
+        self._waiting, self._uncached = deque[Sequence](), deque[Sequence]()
+        self._scheduler: Scheduler | None = None
+        self._stepwise: uncached.Stepwise | None = None
+        self._deltas: list[Delta] = []
+
+    @property
+    def served(self) -> Served:
+        """The model as it runs now. During a round, weights that are sharded may have been gathered."""
+        return self._passes[None].served
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every request has ended or been cancelled, and `step` has nothing more to return."""
+        return not self._sequences and not self._deltas
+
+    @property
+    def waiting(self) -> int:
+        """The number of requests that have not been started yet."""
+        return len(self._waiting) + len(self._uncached)
+
+    def submit(self, request: TokenRequest) -> int:
+        """Queue a request, and return the number by which its deltas name it."""
+        if request.adapter not in self._passes:
+            raise InputError(f"The engine has no adapter named {request.adapter!r}.")
+        wrapped, length = self._passes[request.adapter].served.wrapped, len(request.prompt)
+        vocabulary = wrapped.model.config.get_text_config().vocab_size
+        if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
+            raise InputError(f"A prompt's token ids must be from 0 to {vocabulary - 1}.")
+        number, room = next(self._numbers), self._room(request)
+        if room <= 0 and not (request.scores_prompt and length <= (self.context or math.inf)):
+            self._deltas.append(Delta(number, finish="length", version=self.version))
+            return number
+        self._sequences[number] = sequence = Sequence(number, request, length + max(1, room))
+        takes_cache = wrapped.packed and sequence.longest <= self._longest_cached
+        (self._waiting if takes_cache else self._uncached).append(sequence)
+        return number
+
+    def step(self) -> list[Delta]:
+        """Run one forward pass, and return what it added to each request. If this raises, all requests are lost."""
+        try:
+            with torch.no_grad():
+                self._step()
+        except BaseException:
+            self.reset()
+            raise
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def cancel(self, request: int) -> None:
+        """Stop a request, and free its place. Nothing happens if it has ended already."""
+        self._deltas = [delta for delta in self._deltas if delta.request != request]
+        if not (sequence := self._sequences.pop(request, None)):
+            return
+        if self._stepwise and self._stepwise.sequence is sequence:
+            self._end_stepwise()
+        elif sequence.place and self._scheduler:
+            self._scheduler.cancel(sequence)
+        else:
+            (self._waiting if sequence in self._waiting else self._uncached).remove(sequence)
+
+    def reset(self) -> None:
+        """Drop every request, and forget what the cache holds."""
+        self._end_stepwise()
+        self._scheduler, self._sequences, self._deltas = None, {}, []
+        self._waiting, self._uncached = deque(), deque()
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        """Sample from the current weights of a model that is being trained. For a saved model this does nothing.
+
+        The weights are cast, and gathered if they fit, once for the whole `with` block. Afterwards the cache is
+        dropped, and its memory is freed unless the run's plan has set it aside.
+        """
+        if not self._base.is_training:
+            yield
+            return
+        with ExitStack() as stack:
+            served = stack.enter_context(self._base.for_a_round())
+            if not served.sharded:
+                stack.enter_context(self._cast.in_place())
+            stack.callback(self._end_round)
+            self.version += 1
+            self._passes[None].begin_round(served)
+            yield
+
+    def _end_round(self) -> None:
+        self.reset()
+        self._passes[None].end_round(self._base)
+        if self._cache.nbytes + self._cast.nbytes > self._base.resident_bytes:
+            self._passes[None].forget_graphs()
+            self._cache.free()
+            self._cast.free()
+
+    def _room(self, request: TokenRequest) -> int:
+        """Return the most tokens that a request's reply may have."""
+        return int(min(request.max_tokens, (self.context or math.inf) - len(request.prompt)))
+
+    def _step(self) -> None:
+        served = self.served
+        has_cached_work = served.any_busy(bool(self._waiting or (self._scheduler and not self._scheduler.is_idle)))
+        if has_cached_work:
+            self._cached_step(self._scheduler or self._new_scheduler())
+        if not served.sharded:
+            self._uncached_step()
+        elif not has_cached_work and served.any_busy(bool(self._uncached)):
+            self._uncached_together()
+
+    def _new_scheduler(self) -> Scheduler:
+        """Make a scheduler for as many sequences as the free memory allows."""
+        cache, served = self._cache, self.served
+        if not cache.pools and not cache.states:
+            (shapes := self._passes[None].dummy_pass()).free()
+            cache.pools, cache.states = shapes.pools, shapes.states
+        sharing = served.ranks.local_size if served.device.type == "cpu" else 1
+        room = int(CACHE_SHARE * (hardware.available_memory(served.device) / sharing + cache.nbytes))
+        batch, slot_bytes = (
+            max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES)),
+            max(1, cache.slot_bytes),
+        )
+        slots = max(cache.slots, (room - (batch + KEPT_STATES) * cache.row_bytes) // slot_bytes)
+        step_tokens, spare = PROMPT_TOKENS[served.device.type], self.spare_bytes // slot_bytes
+        self._scheduler = Scheduler(batch, slots, step_tokens, bool(cache.states), spare)
+        return self._scheduler
+
+    def _cached_step(self, scheduler: Scheduler) -> None:
+        while self._waiting and scheduler.admit(self._waiting[0]):
+            self._waiting.popleft()
+        self._grow_cache(scheduler)
+        for pairs in scheduler.copies():
+            self._cache.copy(pairs)
+        if not (work := scheduler.next_pass()):
+            self._passes[None].dummy_pass()
+            return
+        for sequence, token in self._pass(work):
+            self._append(sequence, token)
+        scheduler.advance(work)
+
+    def _grow_cache(self, scheduler: Scheduler) -> None:
+        """Make the cache as large as the scheduler needs, and larger where that saves growing it again."""
+        cache, slots, rows = self._cache, scheduler.slots, scheduler.rows if self._cache.states else 0
+        if slots > cache.slots and self.served.records_graphs:  # Growing would spoil the graphs.
+            resident = (self._base.resident_bytes - self._cast.nbytes - rows * cache.row_bytes) // max(
+                1, cache.slot_bytes
+            )
+            slots = max(slots, min(scheduler.most_slots, max(scheduler.foreseen_slots, 2 * cache.slots, resident)))
+        elif slots > cache.slots and cache.device.type == "cpu":  # Unwritten pages take no memory.
+            slots += slots // 2
+        if slots > cache.slots or rows > cache.rows:
+            for passes in self._passes.values():
+                passes.forget_graphs()
+            cache.reserve(slots, rows)
+        if cache.device.type != "cpu":
+            scheduler.slots = cache.slots
+
+    def _pass(self, work: list[tuple[Sequence, Span]]) -> list[tuple[Sequence, Token]]:
+        """Run one forward pass, and return the next token of each sequence whose last known token was in it."""
+        constrained = [
+            (row, each) for row, (each, span) in enumerate(work) if each.request.constraint and is_due(each, span)
+        ]
+        allowed = {row: bits for row, each in constrained if (bits := self._allowed(each)) is not None}
+        self.computed_tokens += sum(span.new for _, span in work)
+        return self._passes[work[0][0].request.adapter].run(work, allowed)
+
+    def _uncached_step(self) -> None:
+        if not self._stepwise and self._uncached:
+            sequence = self._uncached.popleft()
+            self._stepwise = uncached.Stepwise(self._passes[sequence.request.adapter].served, sequence)
+        if self._stepwise:
+            self._extend(self._stepwise.sequence, self._stepwise.logits())
+            if self._stepwise.sequence.is_done:
+                self._end_stepwise()
+
+    def _uncached_together(self) -> None:
+        """Complete one sequence, since ranks that share weights must call `generate` together. Some have a dummy."""
+        if self._uncached:
+            sequence = self._uncached.popleft()
+            uncached.generate(self.served, sequence, partial(self._extend, sequence))
+        else:
+            dummy = Sequence(-1, TokenRequest([0]), 2)
+            uncached.generate(self.served, dummy, lambda logits: dummy.tokens.append(0))
+
+    def _end_stepwise(self) -> None:
+        stepwise, self._stepwise = self._stepwise, None
+        if stepwise:
+            stepwise.close()
+
+    def _extend(self, sequence: Sequence, logits: Tensor) -> None:
+        """Add a token to a sequence that `generate` runs."""
+        bits = self._allowed(sequence)
+        self.computed_tokens += 1 if len(sequence.tokens) > len(sequence.request.prompt) else len(sequence.tokens)
+        tokens = next_tokens(logits, [Draw(sequence.request, sequence.generator)], {} if bits is None else {0: bits})
+        self._append(sequence, tokens[0])
+
+    def _allowed(self, sequence: Sequence) -> np.ndarray | None:
+        try:
+            return sequence.request.constraint.allowed() if sequence.request.constraint else None
+        except TreadleError as error:
+            self._fail(sequence, str(error))
+            return None
+
+    def _append(self, sequence: Sequence, token: Token) -> None:
+        """Add a chosen token to a sequence, and note its delta."""
+        request = sequence.request
+        if sequence.ended:  # Its constraint has just failed.
+            return
+        if token.id == NO_TOKEN:
+            return self._fail(sequence, NOT_FINITE)
+        try:
+            if request.constraint:
+                request.constraint.advance(token.id)
+        except TreadleError as error:
+            return self._fail(sequence, str(error))
+        is_first = len(sequence.tokens) == len(request.prompt)
+        tokens = () if is_first and self._room(request) <= 0 else (token,)  # Such a request only scores its prompt.
+        sequence.tokens.append(token.id)
+        sequence.ended = bool(tokens) and token.id in request.stop_ids
+        finish: Finish = "stop" if sequence.ended else "length" if sequence.is_done else None
+        prompt = tuple(sequence.prompt_scores) if is_first else ()
+        self._deltas.append(Delta(sequence.number, tokens, finish, None, prompt, sequence.cached_tokens, self.version))
+        if finish:
+            del self._sequences[sequence.number]
+
+    def _fail(self, sequence: Sequence, message: str) -> None:
+        sequence.ended = True
+        self._deltas.append(Delta(sequence.number, finish="error", error=message, version=self.version))
+        del self._sequences[sequence.number]

@@ -1,0 +1,266 @@
+"""Continuous batching: which sequences run in each forward pass, and where each lies in the KV cache."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from treadle.inference.engine.requests import Token, TokenRequest
+from treadle.model.attention.kv_cache import Span
+from treadle.model.shared_prefix import SHORTEST
+
+# At first, cache slots are reserved for this many tokens of a reply. A reply that outgrows its range moves to a new
+# one, with twice the room each time.
+FIRST_ROOM = 256
+SLACK = 1.15  # the cache may be this many times the size of its ranges, to allow for gaps between them
+MOST_KEPT = 512  # the most finished sequences whose ranges stay in the cache
+KEPT_STATES = 8  # the same limit in a recurrent model, where each of them also holds a row of states
+
+
+@dataclass(eq=False)
+class Place:
+    """The range of KV cache slots that holds one sequence, with one slot for each token."""
+
+    tokens: np.ndarray  # the tokens whose slots another sequence may copy, now or once they are computed
+    adapter: str | None
+    start: int
+    size: int
+    row: int  # the sequence's row in the states of recurrent layers
+    filled: int = 0  # the number of slots that have been computed or copied
+    donor: "Place | None" = None  # the range from which the first `shared` tokens are still to be copied
+    shared: int = 0
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A request and its reply, while the reply is being generated."""
+
+    number: int
+    request: TokenRequest
+    longest: int  # the most tokens in the prompt and the reply together
+    ended: bool = False  # whether it has reached a stop token, or has failed
+    place: Place | None = None
+    cached_tokens: int = 0
+    prompt_scores: list[Token] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)  # the prompt, and the reply so far
+        self.generator = np.random.default_rng(self.request.seed % 2**64)
+
+    @property
+    def is_done(self) -> bool:
+        return self.ended or len(self.tokens) >= self.longest
+
+    @property
+    def unscored(self) -> range:
+        """The positions in the prompt whose next token is still to be scored."""
+        return range(len(self.prompt_scores), len(self.request.prompt) - 1 if self.request.scores_prompt else 0)
+
+
+class Scheduler:
+    """Decides which sequences run in each forward pass, and reserves their ranges of the KV cache.
+
+    Prefixes are cached: a new sequence copies the longest prefix that it shares with another sequence, its donor, once
+    the donor has computed it. A finished sequence stays a donor until its room is needed. A recurrent state keeps no
+    earlier versions, so in a recurrent model the donor must not yet have passed the end of the prefix, and it waits
+    there until the copy is made.
+    """
+
+    def __init__(self, batch: int, most_slots: int, step_tokens: int, is_recurrent: bool, spare_slots: int = 0) -> None:
+        """Schedule up to `batch` sequences at once. The cache grows by up to `spare_slots` to keep finished ones."""
+        self._batch, self._step_tokens, self._is_recurrent = batch, step_tokens, is_recurrent
+        self.most_slots, self._spare_slots = most_slots, spare_slots
+        self._running: dict[Sequence, Place] = {}
+        self._outgrown: deque[Sequence] = deque()  # sequences that are waiting for a larger range
+        self._places: list[Place] = []  # oldest first; some are only there to be copied from
+        self._kept: list[Place] = []  # those of finished sequences, oldest first
+        self._free_rows: list[int] = []
+        self._turns, self._last_turn = count(1), dict[str | None, int]()
+        self.slots = self.rows = 0  # the size that the cache must have
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running and not self._outgrown
+
+    @property
+    def foreseen_slots(self) -> int:
+        """The slots that would hold the running sequences at their greatest lengths."""
+        return int(SLACK * sum(sequence.longest for sequence in self._running))
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Start a sequence if there is room for it, and return whether there was."""
+        if self._outgrown or len(self._running) >= self._batch:
+            return False
+        if not self._free_rows:
+            self._free_rows, self.rows = [self.rows], self.rows + 1
+        if not self._place(sequence, row := heapq.heappop(self._free_rows)):
+            heapq.heappush(self._free_rows, row)
+            return False
+        sequence.cached_tokens = self._running[sequence].shared
+        return True
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Stop a sequence that was admitted. Those that wait to copy from it take as much as it has computed."""
+        if not (place := sequence.place):
+            return
+        if self._running.pop(sequence, None) is None:
+            self._outgrown.remove(sequence)
+        for waiter, own in self._running.items():
+            if own.donor is place:
+                own.shared = min(own.shared, place.filled)
+                own.donor, waiter.cached_tokens = place if own.shared else None, min(waiter.cached_tokens, own.shared)
+        self._keep(sequence, place)
+        self._settle()
+
+    def copies(self) -> Iterator[list[tuple[Span, Span]]]:
+        """Yield the prefixes that can now be copied within the KV cache, as lists of (source, target) spans.
+
+        They come in rounds, because the source of one copy may be the target of an earlier one.
+        """
+        while due := [
+            (place.donor, place)
+            for place in self._running.values()
+            if place.donor and place.donor.filled >= place.shared
+        ]:
+            yield [(Span(a.start, a.row, b.shared, 0), Span(b.start, b.row, b.shared, 0)) for a, b in due]
+            for _, place in due:
+                place.filled, place.donor = place.shared, None
+
+    def next_pass(self) -> list[tuple[Sequence, Span]]:
+        """Return the spans of the next forward pass: a token of each sequence that is decoding, then prefill chunks.
+
+        A pass has one adapter, and the adapters take turns.
+        """
+        adapters = dict.fromkeys(place.adapter for place in self._running.values())
+        adapter = min(adapters, key=lambda name: self._last_turn.get(name, 0), default=None)
+        self._last_turn[adapter] = next(self._turns)
+        pauses: dict[Place, int] = {}
+        for place in self._running.values() if self._is_recurrent else ():
+            if place.donor:
+                pauses[place.donor] = min(place.shared, pauses.get(place.donor, place.shared))
+        singles, prompts, room = [], [], self._step_tokens
+        for sequence, place in self._running.items():
+            waits = place.donor or place.adapter != adapter
+            new = 0 if waits else pauses.get(place, len(sequence.tokens)) - place.filled
+            if new == 1:
+                singles.append((sequence, Span(place.start, place.row, place.filled, 1)))
+            elif new and room > 1:
+                prompts.append((sequence, Span(place.start, place.row, place.filled, min(new, room))))
+                room -= new
+        # Recurrent layers pad each span to a whole chunk, which would be most of the work in a pass that mixed prefill
+        # with decoding.
+        return prompts if prompts and self._is_recurrent else singles + prompts
+
+    def advance(self, passed: list[tuple[Sequence, Span]]) -> None:
+        """Record a forward pass whose new tokens have been appended, and free or move ranges as needed."""
+        for sequence, span in passed:
+            place = self._running[sequence]
+            place.filled += span.new
+            if sequence.is_done:
+                self._keep(sequence, self._running.pop(sequence))
+            elif place.filled == place.size:
+                self._outgrown.append(sequence)
+                del self._running[sequence]
+        self._settle()
+
+    def _keep(self, sequence: Sequence, place: Place) -> None:
+        """Shrink the range of a sequence that has ended to what it has computed, and keep that for later prompts."""
+        place.tokens, place.size, place.donor = np.array(sequence.tokens[: place.filled]), place.filled, None
+        sequence.place = None
+        self._kept.append(place)
+        if not place.filled or place not in self._places:
+            self._evict(place)
+
+    def _evict(self, place: Place) -> None:
+        self._kept.remove(place)
+        self._places = [each for each in self._places if each is not place]
+        heapq.heappush(self._free_rows, place.row)
+
+    def _settle(self) -> None:
+        """Free the ranges that nothing needs, and give outgrown sequences their new ranges."""
+        in_use = self._in_use()
+        surplus = len(self._kept) - (KEPT_STATES if self._is_recurrent else MOST_KEPT)
+        for place in [each for each in self._kept if each not in in_use][:surplus] if surplus > 0 else ():
+            self._evict(place)
+        in_use.update(self._kept)
+        self._places = [place for place in self._places if place in in_use]
+        while (first := self._outgrown[0] if self._outgrown else None) and first.place:
+            if not self._place(first, first.place.row):
+                break
+            self._outgrown.popleft()
+
+    def _in_use(self) -> set[Place | None]:
+        """Return the ranges that unfinished sequences hold, or still have to copy from."""
+        places = {each for place in self._running.values() for each in (place, place.donor)}
+        return places | {sequence.place for sequence in self._outgrown}
+
+    def _place(self, sequence: Sequence, row: int) -> bool:
+        """Reserve a range of the cache for a new or outgrown sequence, and return whether there was room."""
+        known, adapter = len(sequence.tokens), sequence.request.adapter
+        size = min(sequence.longest, known + max(FIRST_ROOM, known - len(sequence.request.prompt))) - 1
+        tokens = np.array(sequence.tokens)
+        donor: Place | None
+        if sequence.place in self._places:
+            donor, shared = sequence.place, known - 1
+        else:
+            donor, shared = (None, 0) if sequence.unscored else self._best_donor(tokens[:-1], adapter)
+        if (start := self._make_room(size, donor)) is None:
+            return False
+        # A recurrent state is that of the last token, so a prompt's last token can't be shared with its twin.
+        place = Place(tokens[: known - self._is_recurrent], adapter, start, size, row)
+        place.donor, place.shared = (donor, shared) if donor in self._places else (None, 0)
+        self._running[sequence] = sequence.place = place
+        self._places.append(place)
+        if start + size > self.slots:  # Grow by more than is needed, since growing copies the cache.
+            is_first_batch = not any(each.filled for each in self._places)
+            self.slots = max(start + size, 0 if is_first_batch else min(int(SLACK * self.slots), self.most_slots))
+        return True
+
+    def _make_room(self, size: int, donor: Place | None) -> int | None:
+        """Return the start of a free range of `size` slots, or None if running sequences must end first.
+
+        Finished sequences give way, oldest first. If nothing is running, so does any other range, whose sequence then
+        computes its tokens again.
+        """
+        in_use = self._in_use() | {donor}
+        needed = size + sum(place.size for place in self._places if place in in_use)
+        limit = max(self.slots, min(self.most_slots, int(SLACK * needed) + self._spare_slots))
+        idle = (place for place in list(self._kept) if place not in in_use)
+        while (start := self._gap(size, limit)) is None:
+            if oldest := next(idle, None):
+                self._evict(oldest)
+            elif self._running:
+                return None
+            elif limit < self.most_slots:
+                limit = self.most_slots
+            elif self._places[-1] in self._kept:
+                self._evict(self._places[-1])
+            else:
+                self._places.pop()
+        return start
+
+    def _gap(self, size: int, limit: int) -> int | None:
+        end = 0
+        for place in sorted(self._places, key=lambda place: place.start):
+            if place.start - end >= size:
+                return end
+            end = place.start + place.size
+        return end if not self._places or end + size <= limit else None
+
+    def _best_donor(self, tokens: np.ndarray, adapter: str | None) -> tuple[Place | None, int]:
+        """Return the range that shares the longest usable prefix with `tokens`, and the length of that prefix."""
+        donor, most = None, SHORTEST - 1
+        for place in self._places:
+            length = min(len(tokens), len(place.tokens))
+            if length <= most or place.tokens[most] != tokens[most] or place.adapter != adapter:
+                continue
+            differs = tokens[:length] != place.tokens[:length]
+            common = int(differs.argmax()) if differs.any() else length
+            if common > most and not (
+                self._is_recurrent and common < max(place.filled, place.shared * bool(place.donor))
+            ):
+                donor, most = place, common
+        return donor, most if donor else 0
