@@ -363,6 +363,30 @@ def generate(
     print(printable(reply))
 
 
+@app.command(epilog=common_keys("serve"))
+def serve(
+    model: ModelName,
+    overrides: Overrides = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="Also serve this adapter of the same base. Repeat it for several."),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port to listen on. 0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TREADLE_API_KEY", help="The key that clients must send as a bearer token.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name for clients. Default: MODEL as given.")] = None,
+    raw: Raw = False,
+    template_args: TemplateArgs = None,
+) -> None:
+    """Serve a model over HTTP with OpenAI's API, and a page to chat with it."""
+    from treadle.inference import serving
+
+    overrides = _with_template_args(overrides, template_args)
+    serving.serve(model, overrides, adapters=adapter or (), host=host, port=port, api_key=api_key, name=name, raw=raw)
+
+
 @app.command(epilog=common_keys("chat"))
 def chat(
     model: ModelName,

@@ -136,9 +136,13 @@ class Generator:
     @cached_property
     def served(self) -> Served:
         """The model on its device, ready for forward passes. The first access loads the weights."""
-        saved, device = self.saved, self.device
         with restoring_process():  # Loading draws random numbers, so the caller's random state is restored.
-            model = saved.load(device, self.dtype, self.in_int8)
+            return self.served_from(self.saved.load(self.device, self.dtype, self.in_int8))
+
+    def served_from(self, model: Any) -> Served:
+        """Wrap this model's loaded weights for generation, on the fast path if that passes its self-checks."""
+        saved, device = self.saved, self.device
+        with restoring_process():
             head_is_adapted = hasattr(model.get_output_embeddings(), "lora_A")
             is_packed = takes_packed(saved.config, self.seq_len, saved.trust_remote_code, head_is_adapted)
             precision = next(name for name, each in hardware.DTYPES.items() if each == self.dtype)
