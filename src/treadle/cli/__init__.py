@@ -48,6 +48,13 @@ Temperature = Annotated[float, typer.Option(help="The sampling temperature. 0 is
 Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")]
 Seed = Annotated[int | None, typer.Option(help="A random seed, which makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End a reply before this text. Repeat it for several.")]
+SchemaFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Hold each reply to the JSON Schema in this file.")
+]
+Choices = Annotated[
+    str | None,
+    typer.Option(metavar="A,B", help="Hold each reply to one of these texts. Put one with a comma in double quotes."),
+]
 TOP_P_HELP = "Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this."
 AdvisedTopP = Annotated[float | None, typer.Option(help=f"{TOP_P_HELP} Default: the model's own.")]
 SOURCE_HELP = "The data, all of which is used: a path, or {path: ..., columns: ...}."
@@ -243,6 +250,8 @@ def evaluate(
         typer.Option(help="The most tokens in a reply. Default: 256, or more to fit the references; or a task's own."),
     ] = None,
     stop: Stop = None,
+    schema: SchemaFile = None,
+    choices: Choices = None,
     tasks: Annotated[str | None, typer.Option(metavar="A,B", help="The lm-evaluation-harness tasks to run.")] = None,
     include_path: Annotated[str | None, typer.Option(help="A folder of your own harness tasks.")] = None,
     limit: Annotated[int | None, typer.Option(help="The most rows to score in each task.")] = None,
@@ -273,6 +282,8 @@ def evaluate(
     if tasks is not None:
         if metric or stop:
             raise InputError("--metric and --stop are for --data. A task has its own.")
+        if schema is not None or choices is not None:
+            raise InputError("--schema and --choices are for --data. A task reads its replies in its own way.")
         from treadle.evaluation.harness import evaluate_tasks
 
         return show_tasks(evaluate_tasks(model, tasks, overrides, max_tokens=max_tokens, **task_options), as_json)
@@ -282,7 +293,14 @@ def evaluate(
 
     with redirect_stdout(sys.stderr):  # a user's metric may print
         score = command.evaluate(
-            model, _source(str(data)), overrides, metrics=metric or (), max_tokens=max_tokens, stop=stop or ()
+            model,
+            _source(str(data)),
+            overrides,
+            metrics=metric or (),
+            max_tokens=max_tokens,
+            stop=stop or (),
+            schema=schema,
+            choices=choices,
         )
     show_score(score, as_json)
 
@@ -299,6 +317,8 @@ def predict(
     temperature: Temperature = 0.0,
     top_p: Annotated[float, typer.Option(help=TOP_P_HELP)] = 1.0,
     stop: Stop = None,
+    schema: SchemaFile = None,
+    choices: Choices = None,
     seed: Annotated[int, typer.Option(help="The random seed for sampling, if the temperature is above 0.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue rows of plain text, even with a chat model.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out file.")] = False,
@@ -317,6 +337,8 @@ def predict(
         temperature=temperature,
         top_p=top_p,
         stop=stop or (),
+        schema=schema,
+        choices=choices,
         seed=seed,
         raw=raw,
         overwrite=overwrite,
@@ -345,6 +367,8 @@ def generate(
     raw: Raw = False,
     seed: Seed = None,
     top_p: AdvisedTopP = None,
+    schema: SchemaFile = None,
+    choices: Choices = None,
     template_args: TemplateArgs = None,
 ) -> None:
     """Print a chat model's reply to a prompt, or a base model's continuation of it."""
@@ -358,6 +382,8 @@ def generate(
         raw=raw,
         seed=seed,
         top_p=top_p,
+        schema=schema,
+        choices=choices,
         overrides=_with_template_args(overrides, template_args),
     )
     print(printable(reply))
@@ -397,6 +423,8 @@ def chat(
     raw: Raw = False,
     seed: Seed = None,
     top_p: AdvisedTopP = None,
+    schema: SchemaFile = None,
+    choices: Choices = None,
     template_args: TemplateArgs = None,
 ) -> None:
     """Chat with a model in the terminal."""
@@ -412,6 +440,8 @@ def chat(
             raw=raw,
             seed=seed,
             top_p=top_p,
+            schema=schema,
+            choices=choices,
             overrides=_with_template_args(overrides, template_args),
         )
     )

@@ -20,6 +20,7 @@ COMMON_KEYS = {
     "predict": f"data.system eval.micro_batch {_RUNNING}",
     "generate": _RUNNING,
     "chat": _RUNNING,
+    "serve": _RUNNING,
     "doctor": "model.trust_remote_code model.config model.revisions model.path",
     "export": _LOADING,
 }

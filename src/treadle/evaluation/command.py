@@ -25,7 +25,9 @@ from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.held_out import MICRO_BATCH_TOKENS, Score, score
 from treadle.evaluation.task_metrics import Answered, MetricScorer, MetricScores, find_metrics
+from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import Generator
+from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Reply, Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.metrics import logs
@@ -62,20 +64,27 @@ def evaluate(
     metrics: Sequence[str | Callable] | str | Callable = (),
     max_tokens: int | None = None,
     stop: str | Sequence[str] = (),
+    schema: Schema | None = None,
+    choices: str | Sequence[str] | None = None,
 ) -> Score:
     """Score a model on every row of `data`. `model` is a run, checkpoint, model or adapter folder, or a Hub id.
 
     `metrics` score the model's greedy replies. Each is a built-in name, `FILE.py:name` or a function. `max_tokens` is
-    256 by default, or more if the reference replies need more.
+    256 by default, or more if the reference replies need more. `schema`, a JSON Schema or its file, or else `choices`
+    holds each reply to a shape.
     """
     wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
     if not wanted and (max_tokens is not None or stop):
         raise InputError("--max-tokens and --stop are for replies, which only a metric needs. Add --metric NAME.")
-    sampling = Sampling(USUAL_REPLY_TOKENS if max_tokens is None else max_tokens, stop=stop_strings(stop))
+    if not wanted and (schema is not None or choices is not None):
+        raise InputError("--schema and --choices are for replies, which only a metric needs. Add --metric NAME.")
+    shape = shape_of(schema, choices)
+    sampling = Sampling(USUAL_REPLY_TOKENS if max_tokens is None else max_tokens, stop=stop_strings(stop), shape=shape)
     with restoring_process(), logs.console(), user_code.loader() as load:
         recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS).replace({"data.valid": data})
         located, judge = locate_all(recipe.data), MetricScorer(find_metrics(wanted, load, "--metric"))
         generator = Generator(saved := Saved.find(model, recipe), recipe)
+        check_tokenizer(saved.chat_format, shape)
         trained_digests = trained_prompts.find(saved.path, saved.metadata.training_set, cache_of(recipe.data))
 
         def prompts() -> Iterator[Prompt]:

@@ -102,7 +102,7 @@ class Constraints:
         if not self.is_chat:
             return [_Mark(())]
         template, text = self.chat_format.template, self.chat_format.tokenizer.decode(prompt[-64:])
-        opener, _, answer_opener = (mark.strip() for mark in template.reasoning_marks)
+        opener, _, answer_opener = (mark.rstrip() for mark in template.reasoning_marks)
         if template.closes_reasoning(text) or (answer_opener and text.rstrip().endswith(answer_opener)):
             return [_Mark(())]
         may_reason = template.reasons or template.thinking_switch
@@ -113,7 +113,7 @@ class Constraints:
         """The text with which the model ends its reasoning, and the mark that the template then wants, if any."""
         marks = self.chat_format.template.reasoning_marks
         end = "</think>" if "</think>" in marks.closer else marks.between_messages or marks.closer.strip()
-        return end, _Mark(self._tokens_of(marks.closer.partition(end)[2].strip()))
+        return end, _Mark(self._tokens_of(marks.closer.partition(end)[2].rstrip()))
 
     def _tokens_of(self, text: str) -> tuple[int, ...]:
         return tuple(self.vocabulary.tokenize_str(text, parse_special=True)) if text else ()
@@ -172,15 +172,20 @@ class ReplyConstraint:
         self._expect(marks)
 
     def parse(self, ids: list[int]) -> "ParsedReply":
-        """Parse the reply so far, without its stop token. Nothing in the answer is taken for markup.
-
-        The `text` and `content` only ever grow, apart from a last character whose bytes have not all come.
-        """
+        """Parse the reply so far, without its stop token. Nothing in the answer is taken for markup."""
         rules, start = self._rules, self._answer_start if self._matcher else len(ids)
         before = rules.chat_format.parse(self._prompt, ids[:start] if self._has_reasoned else [], rules.is_chat)
         written = rules.vocabulary.decode_bytes(ids[start:]).decode(errors="replace")
         content = written.lstrip(" \n")
         return before._replace(text=before.text + written if self._has_reasoned else content, content=content, calls=())
+
+    def so_far(self, ids: list[int]) -> str:
+        """Return the text of a reply being streamed, holding back an end that may become a mark."""
+        chat_format = self._rules.chat_format
+        if self._matcher and not self._marks:
+            return self.parse(ids).text
+        written = chat_format.decode_reply(self._prompt, ids) if self._has_reasoned else ""
+        return chat_format.reader(self._rules.is_chat).so_far(written)
 
     def _expect(self, marks: list[_Mark]) -> None:
         """Wait for the rest of these marks, and begin whatever follows one that is complete."""

@@ -18,7 +18,9 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.files import seed_for
+from treadle.inference.constraints import check_tokenizer
 from treadle.inference.engine import Engine
+from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Request, Sampler, Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.inference.served import Served
@@ -84,15 +86,21 @@ class Generator:
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        schema: Schema | None = None,
+        choices: str | Sequence[str] | None = None,
     ) -> list[str]:
         """Return a reply to each prompt, which is a text or a list of chat messages.
 
         A `temperature` of 0 means greedy decoding. To get several samples for one prompt, repeat it in the list.
+        `schema`, a JSON Schema or its file, or else `choices` holds each reply to a shape. Any reasoning before such an
+        answer is left out.
         """
         prompts = prompts if isinstance(prompts, str | Mapping) else list(prompts)
         if not isinstance(prompts, list) or any(isinstance(each, Mapping) for each in prompts):
             raise InputError("generate takes a list of texts or of chats. Put a single one in a list.")
-        sampling = Sampling(max_tokens, temperature, 1.0 if top_p is None else top_p, top_k or 0, stop_strings(stop))
+        shape, top_p = shape_of(schema, choices), 1.0 if top_p is None else top_p
+        sampling = Sampling(max_tokens, temperature, top_p, top_k or 0, stop_strings(stop), shape)
+        check_tokenizer(self.saved.chat_format, shape)
         seed = fresh_seed() if seed is None and not sampling.is_greedy else seed
         with logs.console():
             sampling.warn_of_unused_settings()
@@ -101,9 +109,11 @@ class Generator:
                 for number, prompt in enumerate(prompts)
             ]
             replies = list(self.sampler.sample(requests, sampling))
-            if cut := sum(not reply.ended for reply in replies):
-                log.info("%d of %d replies were cut short by max_tokens or the context.", cut, len(replies))
-        return [reply.text for reply in replies]
+            if cut := [number for number, reply in enumerate(replies) if not reply.ended]:
+                log.info("%d of %d replies were cut short by max_tokens or the context.", len(cut), len(replies))
+            if cut and shape:
+                log.warning("The replies to these prompts are unfinished, and may not have their shape: %.200s", cut)
+        return [reply.content if shape else reply.text for reply in replies]
 
     def encode(
         self,

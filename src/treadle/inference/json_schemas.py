@@ -1,6 +1,7 @@
 """Reading a JSON Schema for replies, and refusing the parts of one that llguidance would skip or misread."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from treadle.errors import InputError, first_line
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64  # of objects and arrays in the schema's JSON
 MAX_DEFINITIONS = 200  # the different targets of `$ref`
+MAX_TOTAL_DEPTH = 1000  # of all those targets together; llguidance would overflow its stack on a much longer chain
 MAX_EXACT_NUMBER = 1 << 53  # llguidance holds numbers as doubles
 
 FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
@@ -23,6 +25,11 @@ _ENFORCED = _BY_NAME | _NESTING | _NUMERIC | _COUNTS | {"type", "required", "pat
 # These keywords rule out no value, and are dropped. Given an old draft's `$schema`, llguidance skips newer keywords.
 _NOTES = {"$schema", "$id", "id", "$comment", "title", "description", "default", "example", "examples", "deprecated"}
 _NOTES |= {"readOnly", "writeOnly", "discriminator", "contentMediaType", "contentEncoding"}
+
+# llguidance drops a character that needs a \u escape from a fixed text, such as a `const` or a part of a pattern.
+_CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_ESCAPED_CONTROL = re.compile(r"\\[av]|\\(x|u00)(0[0-7bBeEfF]|1.|7[fF])")
+_HARMLESS_IN_PATTERNS = re.compile(r"\\[^avxu]|\[(?=\^|[^]]{1,99}-[^]])(\\.|[^]\\])*\]?")  # other escapes; wide classes
 
 # llguidance's own dates include the year 0, and 29 February in every year.
 _YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
@@ -69,6 +76,9 @@ def enforceable(schema: Any, place: str) -> dict[str, Any]:
     for part in (part for part in parts.values() if isinstance(part, dict)):
         for keyword in part.keys() - _ENFORCED:
             del part[keyword]
+        for keyword in part.keys() & _COUNTS:
+            if isinstance(part[keyword], float) and part[keyword].is_integer():  # JSON Schema takes 30.0 for 30.
+                part[keyword] = int(part[keyword])
         if part.get("format") in ("date", "date-time") and isinstance(part.setdefault("allOf", []), list):
             part["allOf"].append({"pattern": _REAL_DATE})
     return root
@@ -132,12 +142,23 @@ def _objection(part: dict[str, Any]) -> str | None:
         numbers = (each for each, _ in _values(value) if isinstance(each, int | float))
         if keyword in _NUMERIC and any(abs(each) > MAX_EXACT_NUMBER for each in numbers):
             return f"{keyword} can't be enforced exactly beyond ±{MAX_EXACT_NUMBER:,}. Use a smaller number."
+        if keyword in ("const", "enum", "pattern") and _has_control_character(keyword, value):
+            return f"{keyword} can't be enforced with a control character in it. Remove that character."
     if "format" in part and part["format"] not in FORMATS:
         return f"the format {part['format']!r:.60} can't be enforced. Use a pattern, or one of {', '.join(FORMATS)}."
     least = part.get("minProperties")
     if isinstance(least, int | float) and least > len(_required(part)) + 1:
         return "minProperties can't be enforced, as a reply could repeat a key. List the keys under required."
     return None
+
+
+def _has_control_character(keyword: str, value: Any) -> bool:
+    texts = [each for each, _ in _values(value) if isinstance(each, str)]
+    if keyword == "pattern":
+        return any(
+            _CONTROL.search(text) or _ESCAPED_CONTROL.search(_HARMLESS_IN_PATTERNS.sub("", text)) for text in texts
+        )
+    return any(map(_CONTROL.search, texts))
 
 
 def _required(part: dict[str, Any]) -> set[str]:
@@ -161,8 +182,12 @@ def _targets(parts: dict[Pointer, Any], place: str) -> dict[Pointer, Pointer]:
                 'nothing is fetched. Put its target under $defs, with no $id, and refer to it as "#/$defs/NAME".'
             )
         targets[pointer] = target
-    if len(set(targets.values())) > MAX_DEFINITIONS:
-        raise InputError(f"{place}: $ref may lead to {MAX_DEFINITIONS} different parts at most. Use fewer.")
+    depths = (max(depth for _, depth in _values(parts[target])) for target in set(targets.values()))
+    if len(set(targets.values())) > MAX_DEFINITIONS or sum(depths) > MAX_TOTAL_DEPTH:
+        raise InputError(
+            f"{place}: $ref may lead to {MAX_DEFINITIONS} different parts, whose depths add up to "
+            f"{MAX_TOTAL_DEPTH:,}. Use fewer."
+        )
     return targets
 
 

@@ -19,8 +19,10 @@ from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
 from treadle.files import digest, seed_for
+from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import SAMPLING_KEYS, Generator
 from treadle.inference.predictions_file import FIELDS, PredictionsFile
+from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import Location, Saved, command_settings
 from treadle.metrics import logs
@@ -49,14 +51,20 @@ def predict(
     raw: bool = False,
     overwrite: bool = False,
     nproc: int | None = None,
+    schema: Schema | None = None,
+    choices: str | Sequence[str] | None = None,
 ) -> Path:
     """Write each row of `data` to `out` as a line of JSON, with the model's reply in the field `prediction`.
 
     Repeating an interrupted call resumes it. `max_tokens` is 256 by default, or more if the rows' reference replies
-    need more.
+    need more. `schema`, a JSON Schema or its file, or else `choices` holds each prediction to a shape.
     """
     sampling = Sampling(
-        USUAL_REPLY_TOKENS if max_tokens is None else max_tokens, temperature, top_p, stop=stop_strings(stop)
+        USUAL_REPLY_TOKENS if max_tokens is None else max_tokens,
+        temperature,
+        top_p,
+        stop=stop_strings(stop),
+        shape=shape_of(schema, choices),
     )
     settings = command_settings(overrides, "predict", *SAMPLING_KEYS, "data.cache").replace({"data.test": data})
     if (path := Path(out).expanduser().absolute()).suffix.lower() not in (".jsonl", ".ndjson"):
@@ -91,14 +99,18 @@ def _predict_on_rank(
         if _is_within(out, settings.data.test[0].path) or out.resolve() in {file.resolve() for file in source.files}:
             raise InputError(f"{out} is part of --data. Set --out to a new file outside it.")
         generator = ranks.together(lambda: Generator(Saved.find(model, settings), settings, raw, ranks=ranks))
+        ranks.together(partial(check_tokenizer, generator.saved.chat_format, sampling.shape))
         read = partial(generator.prompter.read, source, cache)
         total, prompts_digest, longest = ranks.on_main(lambda: _survey(read(), str(source), generator, raw))
         inputs = ranks.on_main(lambda: (content_key(source, cache), generator.saved.fingerprint(cache)))
 
         def key_of(sampling: Sampling) -> str:
-            settings_used = asdict(sampling), None if sampling.is_greedy else seed, settings.model.config
+            # The shape is added only if there is one, so that the keys of earlier files stay the same.
+            plain = {name: value for name, value in asdict(sampling).items() if name != "shape"}
+            shape = [sampling.shape.grammar] if sampling.shape else []
+            settings_used = plain, None if sampling.is_greedy else seed, settings.model.config
             formats = ["4-bit"] * generator.saved.in_4bit + ["int8"] * generator.in_int8
-            return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats)
+            return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats, *shape)
 
         file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files))))
         # A file that was begun with the default of 256 tokens is resumed with that limit.

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from treadle.data.formats.turns import Call
 from treadle.data.store.prompts import Prompt, Prompter
 from treadle.errors import InputError, TreadleError
+from treadle.inference.constraints import Constraints, ReplyConstraint
 from treadle.inference.engine import Engine
 from treadle.inference.engine.requests import GREEDY_BELOW, Constraint, Delta, TokenRequest
+from treadle.inference.reply_shape import ReplyShape
 from treadle.inference.served import Served
 
 log = logging.getLogger(__name__)
@@ -19,13 +21,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings for generating a reply: its greatest length, how tokens are sampled, and its stop strings."""
+    """The settings for generating a reply: its greatest length, how tokens are sampled, its stop strings and shape."""
 
     max_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all tokens
     stop: tuple[str, ...] = ()  # a reply ends before the first of these
+    shape: ReplyShape | None = None  # the schema or the choices that a reply is held to
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1 or not 0 <= self.temperature < math.inf:
@@ -34,6 +37,8 @@ class Sampling:
             raise InputError("--top-p must be above 0 and at most 1, and top_k at least 0.")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise InputError("A stop string must be text, and not empty.")
+        if self.stop and self.shape:
+            raise InputError("--stop could end a reply before it fits --schema or --choices. Leave it out.")
 
     @property
     def is_greedy(self) -> bool:
@@ -55,7 +60,7 @@ class Request(NamedTuple):
     seed: int = 0
     longest: int | None = None  # the most tokens in the prompt and the reply together
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give the types of a tool call's arguments
-    constraint: Constraint | None = None
+    constraint: Constraint | None = None  # takes the place of the one that `Sampling.shape` would give
 
 
 class Reply(NamedTuple):
@@ -75,6 +80,7 @@ class _Pending:
 
     order: int  # its place among the requests
     request: Request
+    shaped: ReplyConstraint | None  # the constraint that holds it to `Sampling.shape`
     ids: list[int] = field(default_factory=list)
 
 
@@ -84,6 +90,7 @@ class Sampler:
     def __init__(self, engine: Engine, prompter: Prompter) -> None:
         self.engine, self._format, self._is_chat = engine, prompter.chat_format, prompter.is_chat
         self.stop_ids = set(self._format.stop_ids(engine.served.wrapped.model, self._is_chat))
+        self.constraints = Constraints(self._format, self._is_chat, self.stop_ids)
 
     @property
     def served(self) -> Served:
@@ -132,7 +139,10 @@ class Sampler:
         try:
             while True:
                 for order, request in islice(requests, engine.batch - len(pending)):
-                    pending[engine.submit(self._token_request(request, sampling))] = _Pending(order, request)
+                    shape = None if request.constraint else sampling.shape
+                    shaped = self.constraints.for_reply(shape, request.prompt) if shape else None
+                    number = engine.submit(self._token_request(request, sampling, shaped))
+                    pending[number] = _Pending(order, request, shaped)
                 if not self.served.any_busy(bool(pending)):
                     return
                 for delta in engine.step():
@@ -143,7 +153,7 @@ class Sampler:
             for number in pending:
                 engine.cancel(number)
 
-    def _token_request(self, request: Request, sampling: Sampling) -> TokenRequest:
+    def _token_request(self, request: Request, sampling: Sampling, shaped: Constraint | None) -> TokenRequest:
         room = max(0, request.longest - len(request.prompt)) if request.longest else sampling.max_tokens
         return TokenRequest(
             request.prompt,
@@ -153,7 +163,7 @@ class Sampler:
             top_k=sampling.top_k,
             seed=request.seed,
             stop_ids=self.stop_ids,
-            constraint=request.constraint,
+            constraint=shaped or request.constraint,
         )
 
     def _take(
@@ -170,5 +180,8 @@ class Sampler:
         if not ended and not delta.finish:
             return None
         without_stop_token = ids[:-1] if delta.finish == "stop" else ids
-        parsed = self._format.parse(prompt, without_stop_token, self._is_chat, own.request.tools, sampling.stop)
+        if own.shaped:
+            parsed = own.shaped.parse(without_stop_token)
+        else:
+            parsed = self._format.parse(prompt, without_stop_token, self._is_chat, own.request.tools, sampling.stop)
         return Reply(ids, parsed.text, ended, parsed.content, parsed.reasoning, parsed.calls)
