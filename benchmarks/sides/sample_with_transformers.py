@@ -1,6 +1,7 @@
 """This side samples with transformers, by `generate` on batches sorted by length, or by `generate_batch`."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -36,8 +37,8 @@ def continuous(prompts, max_tokens):
 
 
 reply_to = continuous if "continuous" in SETTINGS else batched
-prompts = json.loads(Path(SETTINGS["prompts"]).read_text())
-reply_to(prompts[:2], 2)
+works = [json.loads(Path(SETTINGS[key]).read_text()) for key in ("prompts", "next_prompts") if key in SETTINGS]
+reply_to(works[0][:2], 2)
 finish_step(0, 0)
-while True:
+for prompts in cycle(works):
     finish_step(sum(map(len, reply_to(prompts, SETTINGS["max_tokens"]))), 0)

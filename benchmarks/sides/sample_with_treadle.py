@@ -1,6 +1,7 @@
 """This side samples with treadle's sampler, at its defaults."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 from turns import SETTINGS, finish_step, wait_for_start
@@ -9,10 +10,16 @@ import treadle
 from treadle.inference.sampler import Request, Sampling
 
 wait_for_start()
-sampler = treadle.load(SETTINGS["model"], [f"train.device={SETTINGS['device']}"]).sampler
-requests = [Request(ids, seed) for seed, ids in enumerate(json.loads(Path(SETTINGS["prompts"]).read_text()))]
-list(sampler.sample(requests[:2], Sampling(2)))
+overrides = [f"train.device={SETTINGS['device']}", *SETTINGS.get("overrides", ())]
+sampler = treadle.load(SETTINGS["model"], overrides).sampler
+works = [
+    [Request(ids, seed) for seed, ids in enumerate(json.loads(Path(SETTINGS[key]).read_text()))]
+    for key in ("prompts", "next_prompts")
+    if key in SETTINGS
+]
+list(sampler.sample(works[0][:2], Sampling(2)))
 finish_step(0, 0)
-while True:
+for requests in cycle(works):
+    sampler.engine.reset()  # so that no step finds its prompts in the cache
     replies = sampler.sample(requests, Sampling(SETTINGS["max_tokens"], SETTINGS["temperature"]))
     finish_step(sum(len(reply.ids) for reply in replies), 0)

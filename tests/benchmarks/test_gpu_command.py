@@ -155,4 +155,5 @@ def test_the_cpu_form(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "This is the CPU form. It measures no GPU." in results
     assert results.count("times the speed of TRL") == 2 and "fp8=true has" in results and "int8=true has" in results
+    assert results.count("times the speed of generate") == 2
     assert results.count("times the speed of Trainer") == results.count("\n| matmul | ") == 3

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 
@@ -66,14 +66,13 @@ class Fsdp(Single):
 
     @contextmanager
     def unsharded(self, fits: Callable[[int], bool]) -> Iterator[bool]:
-        size = DTYPES[self.recipe.train.precision].itemsize * sum(each.numel() for each in self.model.parameters())
+        size = DTYPES[self.recipe.train.precision].itemsize * self._sampling_parameters
         if self._spread or not fits(size):  # Experts that are spread need every rank in every pass.
             yield False
             return
         self.model._get_fsdp_state()._lazy_init()
-        units: list[Any] = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
         with ExitStack() as stack:
-            for unit in units:
+            for unit in self._sampling_units:
                 unit.unshard()
                 stack.callback(unit.reshard)
                 # FSDP's hooks would shard the unit again after each pass, and use streams that a graph can't record.
@@ -136,6 +135,12 @@ class Fsdp(Single):
             if check:
                 check.arm()
         self._spread = [name for name, parameter in trainee.named_parameters().items() if parameter in spread]
+        # Sampling runs the root module and the model's own blocks, but not those of a teacher.
+        own = set(trainee.named_parameters().values())
+        unused = [block for block in trainee.blocks if own.isdisjoint(block.parameters())]
+        self._sampling_units: list[Any] = [trainee.module, *(each for each in trainee.blocks if each not in unused)]
+        used = set(trainee.module.parameters()).difference(*(block.parameters() for block in unused))
+        self._sampling_parameters = sum(each.numel() for each in used)
         return trainee.module
 
     def _local(self, tensor: Tensor) -> Tensor:

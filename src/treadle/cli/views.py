@@ -63,6 +63,12 @@ def show_plan(plan: dict[str, Any]) -> None:
             f"{first['peak_memory_bytes'] / 2**30:,.2f} GiB there "
             f"and {first['host_memory_bytes'] / 2**30:,.2f} GiB of host memory"
         )
+    if sampling := plan["sampling"]:
+        facts["Sampling"] = (
+            f"{sampling['replies_at_once']:,} at once, of up to {sampling['longest_sequence']:,} tokens, "
+            f"in {sampling['total_bytes'] / 2**30:,.2f} GiB, of which the KV cache takes "
+            f"{sampling['cache_bytes'] / 2**30:,.2f}; {'kept' if sampling['is_resident'] else 'freed'} during steps"
+        )
     sizes = plan["memory_bytes_by_part"] | {
         "peak": plan["peak_memory_bytes"],
         "available": plan["available_memory_bytes"],

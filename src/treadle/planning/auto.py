@@ -37,6 +37,7 @@ from treadle.planning.layout import check_layout, check_model
 from treadle.planning.memory.activations import BlockMemory, trace_blocks
 from treadle.planning.memory.calibration import CalibrationMemory, calibration_memory
 from treadle.planning.memory.formulas import Footprint, MemoryModel
+from treadle.planning.memory.sampling import SamplingMemory, largest_round, sampling_memory
 from treadle.planning.memory.traced_memory import TracedMemoryModel
 from treadle.recipe import Recipe
 from treadle.types import IGNORE, Traits
@@ -136,6 +137,7 @@ class Plan:
     most_tokens: int | None = None  # a limit on a micro-batch's tokens, once a larger one has run out of memory
     _traces: dict = field(default_factory=dict, repr=False, compare=False)  # shared with the variants that are tried
     is_shown: bool = False  # whether `treadle plan` shows this plan, in which case a CPU's memory is always traced
+    keeps_cache: bool = False  # whether the KV cache and the graphs of decoding stay in memory during a step
 
     @property
     def takes_many(self) -> bool:
@@ -192,7 +194,34 @@ class Plan:
 
     @property
     def memory_by_part(self) -> dict[str, int]:
-        return self._parts(self._largest_micro_batch())
+        """The bytes at the peak. Sampling counts as far as it stays during a step, or needs more than a step does."""
+        parts = self._parts(self._largest_micro_batch())
+        if not (needed := self.sampling_memory):
+            return parts
+        kept = needed.total - needed.working if self.keeps_cache else 0
+        more = max(kept, self._between_steps() + needed.total - sum(parts.values()))
+        return parts | ({"sampling": more} if more else {})
+
+    @property
+    def records_decoding(self) -> bool:
+        """Whether the run replays its decoding from CUDA graphs, wherever that is possible."""
+        return self.machine.device == "cuda" and self.asked.train.cuda_graphs is not False
+
+    @cached_property
+    def sampling_memory(self) -> SamplingMemory | None:
+        """The memory of the largest round of rollouts or task metrics, or None if the run has neither."""
+        rows, longest, rollouts = self.workload.step_rows, self.workload.longest_example, self.traits.sampling
+        size = largest_round(self.recipe, self.models.config, self.job, rollouts, rows, longest, self.machine.ranks)
+        if not size:
+            return None
+        size, free = size if self.packed[0] else replace(size, replies=1), self.machine.memory - self._between_steps()
+        return sampling_memory(self._memory, size, free, self.records_decoding and self.packed[0])
+
+    @property
+    def resident_bytes(self) -> int:
+        """The bytes of KV cache and cast weights that the engine may keep between rounds of sampling."""
+        needed = self.sampling_memory
+        return needed.cache + needed.weights if needed and self.keeps_cache else 0
 
     @property
     def peak_memory(self) -> int:
@@ -258,14 +287,18 @@ class Plan:
         train, names = self.recipe.train, {"tile_mlp": "MLP in tiles", "offload_activations": "activations offloaded"}
         names["cuda_graphs"] = "CUDA graphs"
         more = "".join(f"; {name}" for key, name in names.items() if getattr(train, key))
+        more += "; KV cache kept" * self.keeps_cache
         return f"micro-batch {micro}; recompute {'on' if train.recompute else 'off'}{more}"
 
     def smaller(self) -> "Plan | None":
         """Return the next plan to try after running out of memory, or None if there is none.
 
-        In turn, this drops CUDA graphs, halves the micro-batch, and turns on recomputation (gradient checkpointing),
-        activation offloading and tiled MLPs. It never changes a key that the user set.
+        In turn, this frees the KV cache during steps, drops CUDA graphs, halves the micro-batch, and turns on
+        recomputation (gradient checkpointing), activation offloading and tiled MLPs. It never changes a key that the
+        user set.
         """
+        if self.keeps_cache:
+            return replace(self, keeps_cache=False)
         train, stated, tokens = self.asked.train, self.asked.stated_keys(), self._largest_micro_batch()
         if self.recipe.train.cuda_graphs and train.cuda_graphs == "auto":
             return self._with("train.cuda_graphs", False)
@@ -366,6 +399,26 @@ class Plan:
         return parts
 
     @property
+    def _step_peak(self) -> int:
+        """The peak bytes of a training step alone. Each `auto` follows this, so that sampling changes none of them."""
+        return sum(self._parts(self._largest_micro_batch()).values())
+
+    def _between_steps(self) -> int:
+        return self._memory.between_steps() + self._parts(self._largest_micro_batch()).get("graphs", 0)
+
+    def _with_cache_kept(self) -> "Plan":
+        """Return the plan that keeps the KV cache during steps if that fits and keeps the graphs, or else this plan.
+
+        Weights that are gathered or quantised afresh spoil the graphs anyway. A run that samples only in validation
+        would gain little, and its first step could not show that the cache leaves it too little room.
+        """
+        weights_move = self.recipe.parallel.shards_weights or self.recipe.ternary
+        if not (self.traits.sampling and self.records_decoding and self.packed[0]) or weights_move:
+            return self
+        kept = replace(self, keeps_cache=True)
+        return kept if kept.peak_memory <= self._usable_memory else self
+
+    @property
     def _usable_memory(self) -> float:
         is_exact = self.machine.device == "cuda" and isinstance(self._memory, TracedMemoryModel)
         return self.machine.memory * (USABLE_GPU_MEMORY if is_exact else USABLE_MEMORY)
@@ -409,7 +462,7 @@ class Plan:
         """
         usual = min(self._largest_micro_batch(), self._rows_on_a_rank() * self.workload.mean_row)
         has_groups = self.traits.has_groups or self.traits.sampling
-        return not has_groups and usual <= self.graph_tokens and self.peak_memory <= self._usable_memory
+        return not has_groups and usual <= self.graph_tokens and self._step_peak <= self._usable_memory
 
     def _repays_compiling(self) -> bool:
         """Return whether `torch.compile` can be used on whole blocks, and would save more time than it takes."""
@@ -477,7 +530,7 @@ def choose_auto(
         tried = [result.variant({key: key in chosen for key in keys}) for chosen in fewest_first]
         if enough := [plan for plan in tried if plan and not plan._is_too_large()]:
             return replace(next((plan for plan in enough if plan.fits_host), enough[0]), asked=asked)
-        if not result.fits and tried[-1] and tried[-1].fits:
+        if tried[-1] and tried[-1]._step_peak <= machine.memory < result._step_peak:
             return replace(tried[-1], asked=asked)
     if train.cuda_graphs:
         unmet = graph_choice.unmet_requirement(result.recipe, models.config, result.takes_many)
@@ -485,7 +538,7 @@ def choose_auto(
             raise InputError(f"train.cuda_graphs needs {unmet}. Use train.cuda_graphs=false.")
         if not unmet and (train.cuda_graphs is True or result._with("train.cuda_graphs", True)._gains_by_graphs()):
             result = result._with("train.cuda_graphs", True)
-    return result
+    return result._with_cache_kept()
 
 
 def _examine_models(

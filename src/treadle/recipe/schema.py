@@ -370,7 +370,8 @@ class Train(Section):
     compile_regions: bool | Auto = "auto"
     """If blocks are not compiled, compile just their norms, RoPE and activations, and the loss. `auto` does on CUDA."""
     cuda_graphs: bool | Auto = "auto"
-    """Replay the forward and backward passes as CUDA graphs. `auto` does for LoRA on one GPU, if a step is small."""
+    """Replay the forward and backward passes as CUDA graphs. `auto` does for LoRA on one GPU, if a step is small.
+    Generation on a GPU replays graphs too, unless this is false."""
     recompute: bool | Auto = "auto"
     """Activation (gradient) checkpointing of each block. `auto` uses it where a row would not fit otherwise."""
     offload_activations: bool | Auto = "auto"

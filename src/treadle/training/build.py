@@ -181,7 +181,8 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
         sharded=backend.model if parallel.shards_weights else None,
         gathered=backend.gathered,
         unsharded=backend.unsharded,
-        records_graphs=device.type == "cuda" and plan.asked.train.cuda_graphs is not False,
+        records_graphs=plan.records_decoding,
         is_training=True,
+        resident_bytes=plan.resident_bytes,
     )
     return Learner(backend, wrapped, transforms, served)

@@ -57,9 +57,9 @@ def retrying(plan: Plan, run: RunContext) -> Iterator[None]:
 
 
 def _changed_settings(before: Plan, after: Plan) -> str:
-    return after.memory_settings() + "; no CUDA graphs" * (
-        before.recipe.train.cuda_graphs != after.recipe.train.cuda_graphs
-    )
+    has_lost_graphs = before.recipe.train.cuda_graphs != after.recipe.train.cuda_graphs
+    losses = "; no CUDA graphs" * has_lost_graphs + "; KV cache freed" * (before.keeps_cache != after.keeps_cache)
+    return after.memory_settings() + losses
 
 
 def _setup_name(plan: Plan) -> str:

@@ -58,6 +58,19 @@ def test_a_replay_gives_eager_values_as_lengths_batch_and_weights_change(name, t
     assert recorded and replayed._passes[None]._graphs.is_on
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_replies_that_outgrow_their_ranges_stay_within_the_memory_that_was_set_aside(name, tiny_model):
+    served = replace(treadle.load(tiny_model(name), FP32).served, is_training=True)
+    many = [TokenRequest([3 + seed] * 4, 16, 1.0, seed=seed) for seed in range(6)]
+    expected = answers(eager := Engine(served, True), many)
+    shapes = eager._cache
+    planned = int(scheduler.SLACK * 6 * 20) * shapes.slot_bytes + (6 + scheduler.KEPT_STATES) * shapes.row_bytes
+    engine = Engine(replace(served, records_graphs=True, resident_bytes=planned), True)
+    with engine.round():
+        assert_same(answers(engine, many), expected)
+    assert engine._cache.nbytes == planned and engine._passes[None]._graphs._graphs
+
+
 def test_weights_are_cast_once_for_a_round(tiny_model):
     served = replace(treadle.load(tiny_model(), FP32).served, is_training=True)
     wrapped, request = served.wrapped, [TokenRequest([5, 6, 7], 9)]

@@ -6,6 +6,7 @@ import torch
 import treadle
 from tests.support import helpers
 from tests.support.helpers import DEVICE, TERNARY_TOLERANCE, assert_same_run
+from treadle.types import Batch
 
 pytestmark = pytest.mark.gpu
 cuda_only = pytest.mark.skipif(DEVICE != "cuda", reason="only a CUDA GPU has this")
@@ -157,6 +158,49 @@ def test_the_sampler(name, precision, tiny_model, pairs):
     )
     same = sum(map(str.__eq__, model.generate(prompts, **settings), expected))
     assert same >= len(prompts) * (1 if precision == "fp32" else 0.5)
+
+
+def replies_of(model, count):
+    """Returns each of `count` requests with its tokens. They end one by one, and draw in every way."""
+    drawings = [{}, {"temperature": 1.0}, {"temperature": 0.8, "top_p": 0.9}]
+    requests = [
+        treadle.TokenRequest([3 + seed] * (2 + seed), 16 + 2 * seed, seed=seed, **drawings[seed % 3])
+        for seed in range(count)
+    ]
+    replies = {model.engine.submit(request): (request, []) for request in requests}
+    while not model.engine.is_idle:
+        for delta in model.engine.step():
+            replies[delta.request][1].extend(delta.tokens)
+    return list(replies.values())
+
+
+@cuda_only
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "qwen3_5_text"])
+def test_replayed_decoding_gives_the_replies_of_plain_launches(name, tiny_model):
+    """In fp32, since in bf16 a padded batch rounds otherwise. The next test covers bf16 and the flash kernel."""
+    settings = ["train.device=cuda", "train.precision=fp32"]
+    replayed, plain = (
+        treadle.load(tiny_model(name), [*settings, f"train.cuda_graphs={on}"]) for on in ("auto", "false")
+    )
+    for (_, ours), (_, theirs) in zip(replies_of(replayed, 20), replies_of(plain, 20), strict=True):
+        assert [token.id for token in ours] == [token.id for token in theirs]
+        assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-4)
+    assert len(replayed.engine._passes[None]._graphs._graphs) >= 4
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+@torch.no_grad()
+def test_the_engines_log_probabilities_are_the_trainers(name, precision, tolerance, tmp_path):
+    folder = helpers.save_tiny_model(name, tmp_path / "model", **WIDE, initializer_range=0.05)
+    model = treadle.load(folder, [f"train.device={DEVICE}", f"train.precision={precision}"])
+    for request, tokens in replies_of(model, 6):
+        ids = torch.tensor(request.prompt + [token.id for token in tokens])
+        positions, count = torch.arange(len(ids) - 1), len(tokens)
+        batch = Batch(ids[:-1], positions, positions[-count:], ids[-count:], (len(positions),), (count,))
+        trainers = model.served.wrapped(batch.to(model.device), lambda predictions: {"": predictions.logprobs()})[""]
+        assert [token.logprob for token in tokens] == pytest.approx(trainers.tolist(), abs=tolerance)
+    assert DEVICE != "cuda" or model.engine._passes[None]._graphs._graphs
 
 
 @pytest.mark.parametrize(

@@ -60,10 +60,8 @@ class Engine:
         self.computed_tokens = 0  # the number of tokens that have gone through the model
         self.version = 0
         self._longest_cached = longest_packed(config) if cached else 0
-        self._cache, self._cast = (
-            KvCache(served.device),
-            CastWeights(served.wrapped.model, served.wrapped.compute_dtype),
-        )
+        self._cache = KvCache(served.device)
+        self._cast = CastWeights(served.wrapped.model, served.wrapped.compute_dtype)
         self._passes: dict[str | None, Passes] = {None: Passes(served, self._cache)}
         self._passes.update({name: Passes(each, self._cache) for name, each in (adapters or {}).items()})
         self._numbers, self._sequences = count(), dict[int, Sequence]()
@@ -182,11 +180,15 @@ class Engine:
             cache.pools, cache.states = shapes.pools, shapes.states
         sharing = served.ranks.local_size if served.device.type == "cpu" else 1
         room = int(CACHE_SHARE * (hardware.available_memory(served.device) / sharing + cache.nbytes))
-        batch, slot_bytes = (
-            max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES)),
-            max(1, cache.slot_bytes),
-        )
-        slots = max(cache.slots, (room - (batch + KEPT_STATES) * cache.row_bytes) // slot_bytes)
+        batch = max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES))
+        slot_bytes = max(1, cache.slot_bytes)
+        slots = (room - (batch + KEPT_STATES) * cache.row_bytes) // slot_bytes
+        rows = max(cache.rows, min(batch, len(self._waiting)) + KEPT_STATES)
+        if (resident := served.resident_bytes - self._cast.nbytes - rows * cache.row_bytes) > 0:
+            slots = min(
+                slots, resident // slot_bytes
+            )  # A larger cache would be freed after the round, with its graphs.
+        slots = max(slots, cache.slots)
         step_tokens, spare = PROMPT_TOKENS[served.device.type], self.spare_bytes // slot_bytes
         self._scheduler = Scheduler(batch, slots, step_tokens, bool(cache.states), spare)
         return self._scheduler
@@ -207,18 +209,20 @@ class Engine:
     def _grow_cache(self, scheduler: Scheduler) -> None:
         """Make the cache as large as the scheduler needs, and larger where that saves growing it again."""
         cache, slots, rows = self._cache, scheduler.slots, scheduler.rows if self._cache.states else 0
-        if slots > cache.slots and self.served.records_graphs:  # Growing would spoil the graphs.
-            resident = (self._base.resident_bytes - self._cast.nbytes - rows * cache.row_bytes) // max(
-                1, cache.slot_bytes
+        if rows > cache.rows and self.served.records_graphs:  # Growing spoils the graphs.
+            rows = max(rows, min(scheduler.batch, max(rows, 2 * cache.rows)) + KEPT_STATES)
+        if slots > cache.slots and self.served.records_graphs:
+            wanted = max(scheduler.foreseen_slots, 2 * cache.slots)
+            slots = max(
+                slots, scheduler.most_slots if self.served.resident_bytes else min(scheduler.most_slots, wanted)
             )
-            slots = max(slots, min(scheduler.most_slots, max(scheduler.foreseen_slots, 2 * cache.slots, resident)))
         elif slots > cache.slots and cache.device.type == "cpu":  # Unwritten pages take no memory.
             slots += slots // 2
         if slots > cache.slots or rows > cache.rows:
             for passes in self._passes.values():
                 passes.forget_graphs()
             cache.reserve(slots, rows)
-        if cache.device.type != "cpu":
+        if cache.device.type != "cpu" or self.served.records_graphs:
             scheduler.slots = cache.slots
 
     def _pass(self, work: list[tuple[Sequence, Span]]) -> list[tuple[Sequence, Token]]:

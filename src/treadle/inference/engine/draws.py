@@ -79,9 +79,14 @@ def settings_of(draws: Sequence[Draw | None], vocabulary: int, rows: int) -> tup
     numbers = 2 * _group_width(vocabulary) if sampled else 0
     settings = np.zeros((rows, SETTINGS + numbers), np.float32)
     settings[:, 1] = 1
-    for row, request, generator in sampled:
-        settings[row, :SETTINGS] = request.temperature, request.top_p, request.top_k * (request.top_k < vocabulary)
-        settings[row, SETTINGS:] = generator.random(numbers)
+    if sampled:
+        settings[[row for row, _, _ in sampled], :SETTINGS] = [
+            (request.temperature, request.top_p, request.top_k * (request.top_k < vocabulary))
+            for _, request, _ in sampled
+        ]
+    uniform, drawn = settings[:, SETTINGS:], np.empty(numbers)
+    for row, _, generator in sampled:
+        uniform[row] = generator.random(out=drawn)
     is_truncated = bool((settings[:, 1] < 1).any() or settings[:, 2].any())
     return Mode(bool(sampled) + is_truncated), torch.from_numpy(settings)
 

@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 SIZES = (1, 4, 16, 32, 64, 128)  # Larger batches are padded to a multiple of the last.
 SHORTEST_BOUND = 512  # the least bound on the sequences' lengths; larger ones are powers of two
 EAGER_PASSES = 4  # Recording a graph takes as long as this many passes, so a shape must have had them first.
+PROBED_STATES = 4  # A recurrent model's graph is checked on this many sequences, whose states must be put back.
+FAILED = "Generation goes on without CUDA graphs: in the self-check, %s."
+
+Work = Callable[[Tensor], Tensor]
+"""A function that computes from a graph's inputs, and returns the same output tensor every time."""
 
 
 class Graph(NamedTuple):
@@ -71,59 +76,76 @@ class DecodingGraphs:
                 self._logits[size] = torch.empty_like(logits)
             return self._logits[size].copy_(logits)
 
-        return self._run((size, bound), work, torch.from_numpy(values), torch.from_numpy(blank), cache.states)
+        if self._is_due(key := (size, bound)):
+            count = min(len(ids), PROBED_STATES) if cache.states else len(ids)
+            probed, probe = np.linspace(0, len(ids) - 1, count).round().astype(int), blank.copy()
+            probe[:, probed] = values[:, probed]
+            self._add(key, work, torch.from_numpy(probe), torch.from_numpy(blank), probed, values[2, probed])
+        return self._replayed(key, torch.from_numpy(values))
 
     def choose(self, settings: Tensor, mode: Mode) -> Tensor | None:
         """Return the draws from the logits that `logits` has just returned, or None if they must be made eagerly."""
-        logits = self._logits[len(settings)]
-        results = (
-            [] if (len(logits), mode.name) in self._graphs else [logits.new_empty(len(logits), 2, dtype=torch.float32)]
-        )
+        if self._is_due(key := (len(settings), mode.name)):
+            logits = self._logits[len(settings)]
+            result = logits.new_empty(len(logits), 2, dtype=torch.float32)
 
-        def work(inputs: Tensor) -> Tensor:
-            return results[0].copy_(choose(logits, inputs, mode))
+            def work(inputs: Tensor) -> Tensor:
+                return result.copy_(choose(logits, inputs, mode))
 
-        return self._run((len(logits), mode.name), work, settings, settings.new_ones(()), [])
+            self._add(key, work, settings, torch.ones_like(settings), np.arange(len(settings)), np.arange(0))
+        return self._replayed(key, settings)
 
-    def _run(
-        self, key: Hashable, work: Callable[[Tensor], Tensor], values: Tensor, blank: Tensor, changed: list[Tensor]
-    ) -> Tensor | None:
-        """Replay the graph of `work` on `values`, and return its output. `changed` are tensors that it updates."""
-        if graph := self._graphs.get(key):
-            graph.inputs.copy_(values.pin_memory() if graph.inputs.is_cuda else values, non_blocking=True)
-            graph.replay()
-            return graph.output
+    def _is_due(self, key: Hashable) -> bool:
+        """Count a use of a shape, and return whether its graph is to be recorded now."""
         self._uses[key] += 1
-        if not self.is_on or self._uses[key] <= EAGER_PASSES:
+        return self.is_on and key not in self._graphs and self._uses[key] > EAGER_PASSES
+
+    def _replayed(self, key: Hashable, values: Tensor) -> Tensor | None:
+        if not (graph := self._graphs.get(key)):
             return None
-        before = [tensor.to("cpu", copy=True) for tensor in changed]
+        graph.inputs.copy_(values.pin_memory() if graph.inputs.is_cuda else values, non_blocking=True)
+        graph.replay()
+        return graph.output
+
+    def _add(
+        self, key: Hashable, work: Work, probe: Tensor, blank: Tensor, probed: np.ndarray, state_rows: np.ndarray
+    ) -> None:
+        """Record the graph of `work`, or else turn graphs off. The recurrent states are left as they were.
+
+        The graph is checked on the inputs `probe`, which fill the rows `probed` of the output and change `state_rows`.
+        """
+        states, device = self._cache.states, self._cache.device
+        rows = torch.from_numpy(state_rows).to(device)
+        before = [state[rows] for state in states]
 
         def undo() -> None:
-            for tensor, earlier in zip(changed, before, strict=True):
-                tensor.copy_(earlier)
+            for state, earlier in zip(states, before, strict=True):
+                state[rows] = earlier
 
         try:
-            if graph := self._checked_graph(work, values.to(self._cache.device, copy=True), blank, undo):
+            if graph := self._checked_graph(work, probe.to(device, copy=True), blank, torch.from_numpy(probed), undo):
                 self._graphs[key] = graph
-                return graph.output
-            reason = "a replay gives other values"
-        except RuntimeError as error:  # a model that waits for the device, or too little memory
-            reason = f"recording fails ({first_line(error):.120})"
-        log.warning("Generation goes on without CUDA graphs: in the self-check, %s.", reason)
+            else:
+                log.warning(FAILED, "a replay gives other values")
+        except graphs.WaitsForDeviceError:
+            log.info("Generation goes on without CUDA graphs, as this model waits for the device within a pass.")
+        except RuntimeError as error:  # too little memory, or a kernel that can't be recorded
+            log.warning(FAILED, f"recording fails ({first_line(error):.120})")
         undo()
-        self.is_on = False
-        self.forget()
-        return None
+        if key not in self._graphs:
+            self.is_on = False
+            self.forget()
 
     def _checked_graph(
-        self, work: Callable[[Tensor], Tensor], inputs: Tensor, blank: Tensor, undo: graphs.Work
+        self, work: Work, inputs: Tensor, blank: Tensor, probed: Tensor, undo: graphs.Work
     ) -> Graph | None:
         """Record `work` on blank inputs, and return its graph if a replay on the real ones matches an eager run.
 
-        That reveals any number or address that the recording wrongly fixed.
+        That reveals any number or address that the recording wrongly fixed. The eager run comes first, so that the
+        output is allocated on the current stream and outside the graphs' pool.
         """
         real = inputs.clone()
-        expected = (output := work(inputs)).to(torch.float32, copy=True)
+        expected = (output := work(inputs))[probed].float()
         inputs.copy_(blank)
         self._recorder.rehearse(partial(work, inputs))
         replay = self._recorder.record(partial(work, inputs))
@@ -131,4 +153,4 @@ class DecodingGraphs:
         inputs.copy_(real)
         output.zero_()
         replay()
-        return Graph(inputs, output, replay) if graphs.agrees(output, expected) else None
+        return Graph(inputs, output, replay) if graphs.agrees(output[probed], expected) else None

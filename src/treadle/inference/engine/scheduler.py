@@ -71,7 +71,7 @@ class Scheduler:
 
     def __init__(self, batch: int, most_slots: int, step_tokens: int, is_recurrent: bool, spare_slots: int = 0) -> None:
         """Schedule up to `batch` sequences at once. The cache grows by up to `spare_slots` to keep finished ones."""
-        self._batch, self._step_tokens, self._is_recurrent = batch, step_tokens, is_recurrent
+        self.batch, self._step_tokens, self._is_recurrent = batch, step_tokens, is_recurrent
         self.most_slots, self._spare_slots = most_slots, spare_slots
         self._running: dict[Sequence, Place] = {}
         self._outgrown: deque[Sequence] = deque()  # sequences that are waiting for a larger range
@@ -92,7 +92,7 @@ class Scheduler:
 
     def admit(self, sequence: Sequence) -> bool:
         """Start a sequence if there is room for it, and return whether there was."""
-        if self._outgrown or len(self._running) >= self._batch:
+        if self._outgrown or len(self._running) >= self.batch:
             return False
         if not self._free_rows:
             self._free_rows, self.rows = [self.rows], self.rows + 1

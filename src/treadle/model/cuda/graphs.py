@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,10 @@ MOST_GRAPHS = 48
 TOLERANCE = 0.03  # The same kernels run, but attention's backward pass sums in any order.
 
 Work = Callable[[], object]
+
+
+class WaitsForDeviceError(RuntimeError):
+    """The work reads a value from the device, as dynamic RoPE does, so no graph can record it."""
 
 
 def padded_tokens(tokens: int) -> int:
@@ -56,11 +61,17 @@ def agrees(replayed: Tensor, eager: Tensor) -> bool:
     return float((replayed - eager).norm()) <= TOLERANCE * float(eager.norm())
 
 
+@cache
+def _recording_stream(device: int) -> torch.cuda.Stream:
+    """Return the stream that all recorders share, as cuBLAS keeps up to 32 MiB for each stream that it has used."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """A recorder of CUDA graphs. Its graphs share one memory pool, so replaying one overwrites another's results."""
 
     def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = _recording_stream(torch.cuda.current_device()), torch.cuda.graph_pool_handle()
 
     def renew(self) -> None:
         """Begin a new memory pool. torch can't record into a pool whose graphs have all been dropped."""
@@ -118,6 +129,10 @@ def _refusing_syncs() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" in str(error):
+                raise WaitsForDeviceError(first_line(error)) from error
+            raise
         finally:
             torch.cuda.set_sync_debug_mode(before)
 

@@ -149,7 +149,7 @@ def load_pretrained(
             parameter.data = parameter.data.to(dtype)
         model._weight_conversions = None  # Otherwise saving would undo the dequantisation.
     if vocab_size:
-        _grow_embeddings(model, vocab_size)
+        grow_embeddings(model, vocab_size)
     return model
 
 
@@ -174,7 +174,7 @@ def _unpacked(files: list[Path], config: Any, trust_remote_code: bool) -> dict[s
     return tensors | {name: torch.zeros(1) for name in names if name.endswith(".log_scale")}
 
 
-def _grow_embeddings(model: Any, vocab_size: int) -> None:
+def grow_embeddings(model: Any, vocab_size: int) -> None:
     """Add rows to the embeddings and the output head. They start at the mean of the old rows, so a new token starts as
     an unremarkable one and nothing is random."""
     known = len(model.get_input_embeddings().weight)

@@ -82,6 +82,7 @@ def plan(
             "setup": plan.summary(),
             "memory_bytes_by_part": plan.memory_by_part,
             "peak_memory_bytes": plan.peak_memory,
+            "sampling": _sampling(plan),
             "available_memory_bytes": machine.memory,
             "nodes": machine.nodes,
             "host_memory_bytes": plan.host_memory,
@@ -94,6 +95,19 @@ def plan(
             "fits": fits and plan.calibration_fits,
             "advice": ([] if fits else advice(plan)) + ([] if plan.calibration_fits else [calibration_advice(plan)]),
         }
+
+
+def _sampling(plan: Plan) -> dict[str, int] | None:
+    if not (needed := plan.sampling_memory):
+        return None
+    return {
+        "replies_at_once": needed.size.replies,
+        "longest_sequence": needed.size.longest,
+        "cache_bytes": needed.cache,
+        "weights_bytes": needed.weights,
+        "total_bytes": needed.total,
+        "is_resident": plan.keeps_cache,
+    }
 
 
 def _calibration(plan: Plan) -> dict[str, float]:

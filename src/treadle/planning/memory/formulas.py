@@ -56,6 +56,9 @@ class Footprint:
     has_dense_mlps: bool = False
     widest_input: int = 0  # the largest input size among the blocks' linear layers
     in_int8: int = 0  # the parameters that are held in int8
+    cached_by_token: int = 0  # the size of a token's keys and values in the KV cache, over all layers
+    cached_inputs: int = 0  # the size of the last inputs that a sequence keeps for all convolutions
+    cached_states: int = 0  # the size of a sequence's states in all recurrent layers, which are in fp32
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
@@ -94,6 +97,9 @@ class Footprint:
             key_width=_key_width(config, hidden),
             has_dense_mlps=bool(dense_mlps(model)),
             widest_input=max((widths(layer)[0] for layer in linear_layers(blocks).values()), default=0),
+            cached_by_token=sum(_cached_by_token(block, _key_width(config, hidden)) for block in blocks),
+            cached_inputs=sum(each.in_channels * (each.kernel_size[0] - 1) for each in _convolutions(blocks)),
+            cached_states=sum(each.num_v_heads * each.head_k_dim * each.head_v_dim for each in _delta_nets(blocks)),
         )
 
     def gathered(self, expert_ranks: int) -> float:
@@ -170,6 +176,26 @@ class MemoryModel:
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
         }
+
+    def between_steps(self) -> int:
+        """Return the bytes that stay allocated from one step to the next."""
+        state, recipe = self._state(), self.recipe
+        keeps_gradients = recipe.parallel.backend in ("ddp", "deepspeed") or recipe.train.cuda_graphs is True
+        return int(sum(state.values()) - state["gradients"] * (not keeps_gradients))
+
+    def copies_for_sampling(self, most_gathered: float) -> int:
+        """Return the bytes of the weights that a round of sampling casts, quantises or gathers.
+
+        FSDP gathers all of them at once if they take at most `most_gathered` bytes.
+        """
+        model, parallel, size = self.footprint, self.recipe.parallel, self.dtype.itemsize
+        if not parallel.shards_weights:
+            cast = model.trainable * size * (size < 4 and not parallel.zero_stage)
+            return cast + model.in_linears * (1 + size * (not cast)) * bool(self.recipe.ternary)
+        outside = sum(size * (each.parameters - each.in_blocks) for each in (model, *model.companions))
+        whole = outside + model.layers * self._block_bytes(model)
+        is_whole = parallel.backend == "fsdp" and parallel.experts == 1 and whole <= most_gathered
+        return int(whole if is_whole else outside + 3 * self._block_bytes(model))
 
     def host_peak(self, tokens: int) -> int:
         """Return the peak host memory of a rank on a GPU. Weights pass through it as they load, whole or in parts."""
@@ -296,6 +322,25 @@ def _key_width(config: Any, hidden: int) -> int:
 
     heads = size("num_attention_heads") or 1
     return (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads)
+
+
+def _cached_by_token(block: nn.Module, key_width: int) -> int:
+    """Return the size of a token's keys and values in one block. A recurrent block has none."""
+    layer: Any
+    for layer in block.modules():
+        if all(hasattr(getattr(layer, name, None), "out_features") for name in ("k_proj", "v_proj")):
+            return layer.k_proj.out_features + layer.v_proj.out_features
+        if all(hasattr(layer, name) for name in ("num_heads", "qk_head_dim", "v_head_dim")):  # latent attention
+            return layer.num_heads * (layer.qk_head_dim + layer.v_head_dim)
+    return 0 if _convolutions(block) else 2 * key_width
+
+
+def _convolutions(root: nn.Module) -> list[nn.Conv1d]:
+    return [module for module in root.modules() if isinstance(module, nn.Conv1d)]
+
+
+def _delta_nets(root: nn.Module) -> list[Any]:
+    return [each for each in root.modules() if all(hasattr(each, key) for key in ("num_v_heads", "head_k_dim"))]
 
 
 def _count(parameters: Iterable[torch.Tensor]) -> int:

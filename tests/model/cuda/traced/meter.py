@@ -36,9 +36,10 @@ class Meter(TorchDispatchMode):
 
     active = None
 
-    def __init__(self, context):
-        """`context` is the length of the example that the average token is in."""
+    def __init__(self, context, least_seconds=0):
+        """`context` is the length of the example that the average token is in. No kernel beats `least_seconds`."""
         super().__init__()
+        self.least_seconds, self.kernels = least_seconds, 0
         self.context, self.flops, self.bytes, self.seconds = context, 0, 0, Counter()
 
     @classmethod
@@ -47,7 +48,9 @@ class Meter(TorchDispatchMode):
 
     def add(self, kind, moved, half_flops=0, fp32_flops=0):
         self.flops, self.bytes = self.flops + half_flops + fp32_flops, self.bytes + moved
-        self.seconds[kind] += max(moved / BYTES_A_SECOND, half_flops / HALF_FLOPS + fp32_flops / FP32_FLOPS)
+        computing = half_flops / HALF_FLOPS + fp32_flops / FP32_FLOPS
+        self.seconds[kind] += max(moved / BYTES_A_SECOND, computing, self.least_seconds)
+        self.kernels += 1
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         before, options, name = list(COUNTS), options or {}, operator.overloadpacket.__name__
@@ -66,7 +69,13 @@ class Meter(TorchDispatchMode):
             if declared.alias_info and declared.alias_info.is_write
         ]
         moved = _bytes(arguments[name in OVERWRITING :], changed or result)
-        if "attention" in name or "attn" in name:
+        if name == "index_copy_":  # It touches only the rows that it is given.
+            self.add(name, 2 * _bytes(arguments[3]))
+        elif options.get("seqused_k") is not None:  # Each query reads its own range of the KV cache.
+            queries, *pools = arguments[:3]
+            ranges = len(queries) * self.context * sum(pool[0].nbytes for pool in pools)
+            self.add("attention", ranges + 2 * _bytes(queries), 4 * queries.numel() * self.context)
+        elif "attention" in name or "attn" in name:
             # Two products forward and five backward, of which a causal kernel skips half.
             half = (5 if "backward" in name else 2) * arguments[0].numel() * self.context
             self.add("attention", moved, half)
@@ -99,8 +108,8 @@ class Meter(TorchDispatchMode):
 class Steps:
     """Call `end_step` after each step. Some steps warm up, some are timed, and the last one is metered."""
 
-    def __init__(self, context):
-        self._meter, self._metering, self._marks = Meter(context), ExitStack(), []
+    def __init__(self, context, least_seconds=0):
+        self._meter, self._metering, self._marks = Meter(context, least_seconds), ExitStack(), []
 
     def end_step(self):
         self._marks.append((time.process_time(), COUNTS[LAUNCHES], COUNTS[0]))
@@ -117,6 +126,7 @@ class Steps:
         meter = self._meter
         counted = {"launches": int(launches), "syncs": int(syncs), "flops": meter.flops, "bytes": meter.bytes}
         return counted | {
+            "kernels": meter.kernels,
             "host_seconds": round(host, 4),
             "device_seconds": {k: round(v, 5) for k, v in meter.seconds.most_common()},
         }

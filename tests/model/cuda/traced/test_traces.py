@@ -71,7 +71,11 @@ def test_replies_during_validation(model, settings, options, trace, record_prope
     result = trace(FAMILIES.get(model, model), EAGER | judged | settings, ragged=True, **options)
     passes = result["passes"]
     record_property("passes", passes)
-    assert {each["syncs"] for each in passes} == {1} and "ran out of memory" not in result["log"]
+    assert {each["syncs"] for each in passes if not each["recordings"]} == {1}  # A recording waits for its check.
+    assert "ran out of memory" not in result["log"] and "without CUDA graphs" not in result["log"]
+    assert (
+        any(each["recordings"] for each in passes) and max(each["cache"] for each in passes) <= result["planned_cache"]
+    )
     assert all(each["fp32_flops"] <= each["half_flops"] * (0.05 if model == "qwen3_5" else 0) for each in passes)
     assert max(each["sequences"] for each in passes) == 256 // options.get("ranks", 1)
 
@@ -115,7 +119,7 @@ def test_runs_on_their_own_replies(settings, options, trace, record_property, tm
     record_property("planned and traced", (planned, result["peak"]))
     assert result["peak"] <= planned and "ran out of memory" not in result["log"] and "self-check" not in result["log"]
     assert step["fp32_flops"] == 0 and step["half_flops"] > 0 and step["graphs"] == result["steps"][-2]["graphs"]
-    assert {each["syncs"] for each in result["passes"]} == {1}
+    assert {each["syncs"] for each in result["passes"] if not each["recordings"]} == {1}
     assert "rl.kl" in settings or step["syncs"] == 1 + step["passes"]
 
 

@@ -10,6 +10,8 @@ import os
 import sys
 import tempfile
 import traceback
+import weakref
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,11 +23,12 @@ import torch
 import torch.distributed as dist
 from torch._inductor.async_compile import AsyncCompile
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 import treadle
-from tests.model.cuda.traced import cudnn
+from tests.model.cuda.traced import cudnn, decoding
 from tests.model.cuda.traced.counters import COUNTED, COUNTS
 from tests.support import helpers
 from treadle import hardware
@@ -37,9 +40,9 @@ from treadle.inference.engine import Engine
 from treadle.methods.context import rollouts
 from treadle.model import assembly, device_check
 from treadle.model.attention import packed as attention
+from treadle.model.cuda.graphs import Recorder
 from treadle.model.decoding import cache_check
 from treadle.model.loading.by_block import BlockLoader
-from treadle.model.loading.weights import build_empty
 from treadle.model.parallel import expert_parallel
 from treadle.model.quantization import four_bit, int8
 from treadle.planning.memory.calibration import calibration_flops
@@ -67,13 +70,8 @@ class Twins(Ranks):
 
 
 def blank_model(source, by_block):
-    """Memory that is never touched costs nothing."""
     _, config, dtype, *_ = source
-    model = build_empty(config)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    model.to_empty(device="cpu").tie_weights()
-    return model, None
+    return decoding.blank_weights(config, dtype), None
 
 
 @contextmanager
@@ -129,12 +127,15 @@ def trace(
     steps=2,
     build=False,
     drawing=None,
+    replies=(),
     recipe="finetune",
     is_launched=False,
     around_steps=lambda steps: steps,
 ):
     """`gib` is what the plan is told. `build` has Triton build each kernel, and the self-check run.
-    `drawing` changes how validation's replies are sampled. `is_launched` is for a rank that has real peers."""
+    `drawing` changes how validation's replies are sampled. `is_launched` is for a rank that has real peers.
+    `replies` are the sizes of batch at which the run's engine decodes after the last step."""
+    engines, events = [], Counter()
     found = {"steps": [], "passes": [], "attention": [], "syncs_before_rewriting": []}
     cudnn.SHAPES.clear()
 
@@ -147,8 +148,11 @@ def trace(
         before = COUNTS[0]
         rewrite(backend, lambda shards: (found["syncs_before_rewriting"].append(COUNTS[0] - before), change(shards)))
 
+    def noting(name, function):
+        return lambda *arguments, **options: events.update([name]) or function(*arguments, **options)
+
     def counted_pass(engine, spans, take=Engine._pass):
-        before, cache = list(COUNTS), engine._cache
+        before, cache, earlier, engines[:] = list(COUNTS), engine._cache, events.copy(), [weakref.proxy(engine)]
         for sequence, _ in spans:
             sequence.request = replace(sequence.request, **drawing or {})
         tokens = take(engine, spans)
@@ -156,6 +160,8 @@ def trace(
         found["passes"][-1] |= {
             "sequences": len(spans),
             "cache": sum(each.nbytes for each in cache.pools + cache.states),
+            "recordings": events["recordings"] - earlier["recordings"],
+            "gathers": events["gathers"] - earlier["gathers"],
         }
         return tokens
 
@@ -165,13 +171,16 @@ def trace(
             found["steps"].append({name: now - then for name, now, then in zip(COUNTED, COUNTS, before, strict=True)})
             found["steps"][-1]["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
             found["steps"][-1]["passes"], passes = len(found["passes"]) - passes, len(found["passes"])
+            found["steps"][-1] |= {name: events.pop(name, 0) for name in ("recordings", "gathers")}
             if number == steps:
+                found["decoding"] = decoding.counted_steps(engines[0], replies) if replies else []
                 raise Traced
             yield step
             before = list(COUNTS)
 
     def planned(plan, *arguments, build_learner=starting_model.build):
         found.update(setup=plan.summary(), planned=plan.memory_by_part, fits=plan.fits)
+        found["planned_cache"] = plan.sampling_memory and plan.sampling_memory.cache
         # What the plan says does not fit is traced on a device that is large enough.
         room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if plan.fits or capacity_gib else 512 * GIB
         os.environ["NULL_GPU_MIB"] = str(int(room) >> 20)
@@ -205,6 +214,8 @@ def trace(
     patch.setattr(starting_model, "build", planned)
     patch.setattr(int8, "product_error", lambda device, error=int8.product_error: 0 * error(device))
     patch.setattr(Engine, "_pass", counted_pass)
+    patch.setattr(Recorder, "record", noting("recordings", Recorder.record))
+    patch.setattr(_fsdp_param_group, "foreach_all_gather", noting("gathers", _fsdp_param_group.foreach_all_gather))
     patch.setattr(rollouts, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
     patch.setattr(Fsdp, "rewrite", noted_rewrite)
     if not is_launched:
@@ -255,6 +266,12 @@ def trace(
     return found | {"peak": torch.cuda.max_memory_allocated(), "log": (folder / "run/train-rank0.log").read_text()}
 
 
+def trace_saved(patch, folder, config, settings, replies):
+    os.environ["NULL_GPU_MIB"] = str(80 << 10)
+    model = decoding.saved_adapter(patch, folder, config, [f"{key}={value}" for key, value in settings.items()])
+    return {"decoding": decoding.counted_steps(model.engine, replies)}
+
+
 def as_a_rank(folder, case):
     cudnn.replace_kernels()
     with pytest.MonkeyPatch.context() as patch:
@@ -271,7 +288,7 @@ def in_this_process(folder, case):
     torch.cuda.reset_peak_memory_stats()
     left_over = torch.cuda.memory_allocated()
     with pytest.MonkeyPatch.context() as patch:
-        return trace(patch, folder, **case) | {"left_over": left_over}
+        return (trace_saved if case.pop("is_saved", False) else trace)(patch, folder, **case) | {"left_over": left_over}
 
 
 def main():
