@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from treadle.inference.engine.requests import TokenRequest as TokenRequest
     from treadle.inference.generation import load as load
     from treadle.inference.prediction import predict as predict
+    from treadle.inference.serving import serve as serve
     from treadle.planning.commands.inspection import inspect as inspect
     from treadle.planning.commands.inspection import tokenize as tokenize
     from treadle.planning.commands.plan import plan as plan
@@ -44,6 +45,7 @@ _PUBLIC_NAMES = {  # by the module that defines them
     "inference.engine.requests": ("TokenRequest",),
     "inference.generation": ("load",),
     "inference.prediction": ("predict",),
+    "inference.serving": ("serve",),
     "export.command": ("export_model",),
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}

@@ -20,7 +20,7 @@ COMMON_KEYS = {
     "predict": f"data.system eval.micro_batch {_RUNNING}",
     "generate": _RUNNING,
     "chat": _RUNNING,
-    "serve": _RUNNING,
+    "serve": f"data.system eval.micro_batch train.int8 {_RUNNING}",
     "doctor": "model.trust_remote_code model.config model.revisions model.path",
     "export": _LOADING,
 }

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from treadle.model.architecture import config_for_tensors
 from treadle.model.cpu import kernels
 from treadle.model.decoding.cache_check import takes_narrow_weights
 from treadle.model.decoding.compact_weights import make_int8_for_inference, make_ternary_for_inference, narrow
+from treadle.model.decoding.shared_weights import sharing_copy
 from treadle.model.loading.adapter_files import (
     adapted_stacks,
     adapter_base,
@@ -49,10 +50,12 @@ from treadle.model.loading.weights import (
     base_fingerprint,
     build_empty,
     cast,
+    grow_embeddings,
     initialize,
     load_pretrained,
     modules_outside,
     variant_of,
+    weights_fingerprint,
 )
 from treadle.model.quantization.four_bit import load_in_four_bits, preload_bitsandbytes
 from treadle.recipe import Recipe
@@ -66,6 +69,9 @@ LOADING_KEYS = (
     *("tokenizer.path", "tokenizer.chat_template", "tokenizer.template_args", "data.system"),
 )
 RUNNING_KEYS = ("train.device", "train.precision", "train.int8", "train.cuda_graphs", "model.load_in_4bit")
+_IDLE_IN_INFERENCE = re.compile(
+    r"^_|drop|router_aux|output_router_logits|use_cache|transformers_version"
+)  # config keys
 
 Location = str | os.PathLike[str]
 
@@ -157,8 +163,8 @@ class Saved:
         An adapter stays unmerged below fp32 and on a quantised base, because rounding the merged weights would turn
         most of them back into those of the base model. It also stays so where its base can then be held in 16 bits.
         """
-        if in_int8 and (self.in_4bit or TernaryLayout.of(self.config) or (self.base and not self._is_plain_lora)):
-            raise InputError("train.int8 takes a float model, with no adapter or with plain LoRA. Leave it out.")
+        if in_int8:
+            self._require_int8_support()
         narrows = self._takes_narrow_weights(device, dtype)
         is_apart = dtype != torch.float32 or self.in_4bit or in_int8
         stays_unmerged = self.base is not None and (is_apart or (narrows and self._is_plain_lora))
@@ -170,25 +176,86 @@ class Saved:
             if narrows and self.base is None:
                 narrow(modules)
 
-        model = self._with_unmerged_adapter(device, dtype) if stays_unmerged else self.weights(put_away=put_on_device)
-        if not narrows:
-            cast(list(model.modules()), dtype)
-        # transformers' own `to` refuses 4-bit weights, even if they are on that device already.
-        nn.Module.to(model, device)
-        if layout := TernaryLayout.of(model.config):
-            make_ternary_for_inference(model, layout, device, dtype)
-        if in_int8:
-            make_int8_for_inference(model, device, dtype, self.trust_remote_code)
-        if narrows:
-            narrow(module for name, module in model.named_modules() if "lora_" not in name)
+        if stays_unmerged:
+            model = self._with_unmerged_adapter(self._base_model(device, dtype, self.metadata.vocab_size))
+        else:
+            model = self.weights(put_away=put_on_device)
+        self._compact([model], device, dtype, in_int8, narrows)
         return model
+
+    def load_with(
+        self, adapters: Sequence["Saved"], device: torch.device, dtype: torch.dtype, in_int8: bool = False
+    ) -> list[Any]:
+        """Return this model and then each of `adapters`, as `load` does, but with one copy of their base's weights.
+
+        This model is that base, or another adapter of it. Each adapter must have passed `require_same_base`.
+        """
+        if not adapters:
+            return [self.load(device, dtype, in_int8)]
+        everyone = [self, *adapters]
+        for each in everyone if in_int8 else ():
+            each._require_int8_support()
+        base, models = self._base_model(device, dtype, None).requires_grad_(False), []
+        for each in everyone:
+            with sharing_copy(base, each._adapter_names if each.base else ()) as model:
+                if each.metadata.vocab_size:
+                    grow_embeddings(model, each.metadata.vocab_size)
+                models.append(each._with_unmerged_adapter(model) if each.base else each._ready_for_inference(model))
+        del base  # Its float weights can then be freed as they are quantised.
+        are_plain = all(each._is_plain_lora for each in everyone if each.base)
+        self._compact(models, device, dtype, in_int8, are_plain and self._takes_narrow_weights(device, dtype))
+        return models
+
+    def require_same_base(self, adapter: "Saved", cache: Path) -> None:
+        """Raise InputError unless `adapter` can share the weights of this model, or of this adapter's base."""
+        own, apart = self.base or self.path, "Give it a server of its own."
+        if adapter.base is None:
+            raise InputError(f"{adapter.path} is a whole model, and no adapter. {apart}")
+        if not Path(own).samefile(adapter.base) and (
+            is_checkpoint(Path(own)) or weights_fingerprint(own, cache) != weights_fingerprint(adapter.base, cache)
+        ):
+            raise InputError(f"The base of the adapter {adapter.path} is {adapter.base}, and not {own}. {apart}")
+        if TernaryLayout.of(self.config):
+            raise InputError(f"{own} is ternary, so the adapter {adapter.path} can't share its weights. {apart}")
+        if adapter.in_4bit != self.in_4bit:
+            raise InputError(
+                f"Of {self.path} and {adapter.path}, only one runs on a 4-bit base. Add model.load_in_4bit=false."
+            )
+        ours, theirs = self.config.to_dict(), adapter.config.to_dict()
+        for key in sorted(ours.keys() | theirs.keys()):
+            if ours.get(key) != theirs.get(key) and not _IDLE_IN_INFERENCE.search(key):
+                raise InputError(f"{self.path} and {adapter.path} differ in model.config.{key}. {apart}")
+
+    def _compact(
+        self, models: Sequence[Any], device: torch.device, dtype: torch.dtype, in_int8: bool, narrows: bool
+    ) -> None:
+        """Put the models' weights on the device, in the form in which they are to run. Shared weights stay shared."""
+        for model in models:
+            if not narrows:
+                cast(list(model.modules()), dtype)
+            # transformers' own `to` refuses 4-bit weights, even if they are on that device already.
+            nn.Module.to(model, device)
+            if layout := TernaryLayout.of(model.config):
+                make_ternary_for_inference(model, layout, device, dtype)
+        if in_int8:
+            make_int8_for_inference(models, device, dtype, self.trust_remote_code)
+        if narrows:
+            narrow(module for model in models for name, module in model.named_modules() if "lora_" not in name)
+
+    def _require_int8_support(self) -> None:
+        if self.in_4bit or TernaryLayout.of(self.config) or (self.base and not self._is_plain_lora):
+            raise InputError("train.int8 takes a float model, with no adapter or with plain LoRA. Leave it out.")
+
+    @property
+    def _adapter_names(self) -> Collection[str]:
+        """The names of the tensors that the adapter stores."""
+        return self.checkpoint.tensors if self.checkpoint else adapter_names(self.path)
 
     @property
     def _is_plain_lora(self) -> bool:
         """Whether the adapter's low-rank terms are all on the blocks' linear layers, and need no other work."""
-        names = self.checkpoint.tensors if self.checkpoint else adapter_names(self.path)
         is_unusual = re.compile(r"lora_(magnitude|embedding)|lora_B.*bias|(lm_head|embed_out)\.lora_").search
-        return not adapted_stacks(self.path) and not any(map(is_unusual, names))
+        return not adapted_stacks(self.path) and not any(map(is_unusual, self._adapter_names))
 
     def _takes_narrow_weights(self, device: torch.device, dtype: torch.dtype) -> bool:
         """Return whether to hold in 16 bits the matrices that are stored so, although the arithmetic is fp32."""
@@ -241,15 +308,17 @@ class Saved:
             replace(layout, precision="fp32", tied=tied, scale="row" if by_row else None).store_in(model.config)
         return self._ready_for_inference(model)
 
-    def _with_unmerged_adapter(self, device: torch.device, dtype: torch.dtype) -> Any:
-        from treadle.model.lora.adapters import use_own_layers
-
-        base, trust, size = str(self.base), self.trust_remote_code, self.metadata.vocab_size
+    def _base_model(self, device: torch.device, dtype: torch.dtype, vocab_size: int | None) -> Any:
+        """Load the model on which adapters are put."""
+        base, trust = self.base or self.path, self.trust_remote_code
         preload_bitsandbytes()
         if self.in_4bit:
-            model = load_in_four_bits(base, self.config, dtype, trust, size, device)
-        else:
-            model = load_pretrained(base, self.config, dtype, trust, size, device_map={"": device})
+            return load_in_four_bits(base, self.config, dtype, trust, vocab_size, device)
+        return load_pretrained(base, self.config, dtype, trust, vocab_size, device_map={"": device})
+
+    def _with_unmerged_adapter(self, model: Any) -> Any:
+        from treadle.model.lora.adapters import use_own_layers
+
         self._attach_adapter(model)
         # Only LoRA's low-rank terms stay unmerged. PEFT's other wrappers hold whole modules or embedding rows, which
         # replace those of the base model.

@@ -39,6 +39,7 @@ class CallSyntax:
     separator: re.Pattern  # between two calls
     end: re.Pattern  # after the last call
     read_call: ReadCall
+    opening: str = ""  # text with which every match of `start` begins; empty if a call can only be a whole reply
 
     def split(self, text: str, tools: Sequence[Mapping[str, Any]] = ()) -> tuple[str, tuple[Call, ...]]:
         """Return a reply's text without its tool calls, and the calls. If any is malformed, the whole reply is text."""
@@ -79,7 +80,8 @@ def learn_call_syntax(write: Write) -> CallSyntax | None:
     if not start:
         return None
     separator = _loosely(between) + r"(?=[\w{])"
-    return CallSyntax(re.compile(start), re.compile(separator), re.compile(_loosely(after)), read_call)
+    opening = re.split(rf"\s|zqname|{_ID}|\d", before.strip())[0]
+    return CallSyntax(re.compile(start), re.compile(separator), re.compile(_loosely(after)), read_call, opening)
 
 
 Learnt = tuple[int, int, ReadCall] | None

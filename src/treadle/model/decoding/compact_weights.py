@@ -4,7 +4,7 @@ One stream of tokens runs at the speed at which the weights are read. So 16-bit 
 in two, although the arithmetic is fp32. Neither changes a result by more than rounding.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,19 +47,39 @@ class _NarrowEmbedding(nn.Embedding):
         return super().forward(input).float()
 
 
-def make_int8_for_inference(model: Any, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
-    """Quantise the blocks' matrices to int8, as `train.int8` does in training.
+def make_int8_for_inference(
+    models: Sequence[Any], device: torch.device, dtype: torch.dtype, trust_remote_code: bool
+) -> None:
+    """Quantise the blocks' matrices to int8, as `train.int8` does in training. Models that share a weight still do.
 
     On a CPU the output head also gets a copy in int8 for the native decoder, as it is a fifth of a small model.
     """
-    int8.quantizer(model, uncalled_linear_kinds(model.config, trust_remote_code), dtype, device)(list(model.modules()))
-    head = model.get_output_embeddings()
-    if device.type == "cpu" and type(head) is nn.Linear and head.bias is None and not head.in_features % int8.BLOCK:
-        parts = (
-            nn.functional.pad(part, (0, 0, 0, -len(part) % int8.BLOCK)) for part in head.weight.split(64 * int8.BLOCK)
-        )
+    idle = uncalled_linear_kinds(models[0].config, trust_remote_code)
+    groups = _by_weight(layer for model in models for layer in int8.int8_layers(model, idle)[0])
+    for model in models:
+        int8.quantizer(model, idle, dtype, device)([first for first, *_ in groups])
+    for first, *others in groups:
+        for layer in others:
+            layer.__class__, layer.weight, layer.int8_scales = type(first), first.weight, first.int8_scales
+            layer.out_features, layer.in_features = first.out_features, first.in_features
+    heads = [model.get_output_embeddings() for model in models if device.type == "cpu"]
+    for group in _by_weight(
+        head for head in heads if type(head) is nn.Linear and head.bias is None and not head.in_features % int8.BLOCK
+    ):
+        rows = group[0].weight.split(64 * int8.BLOCK)
+        parts = (nn.functional.pad(part, (0, 0, 0, -len(part) % int8.BLOCK)) for part in rows)
         stored, scales = zip(*map(int8.quantized, parts), strict=True)
-        vars(head)["int8_copy"] = torch.cat(stored), torch.cat(scales, 1)
+        int8_copy = torch.cat(stored), torch.cat(scales, 1)
+        for head in group:
+            vars(head)["int8_copy"] = int8_copy
+
+
+def _by_weight(layers: Iterable[Any]) -> list[list[Any]]:
+    """Group the layers that have the same weight."""
+    groups: dict[Tensor, list[Any]] = {}
+    for layer in layers:
+        groups.setdefault(layer.weight, []).append(layer)
+    return list(groups.values())
 
 
 def make_ternary_for_inference(model: Any, layout: TernaryLayout, device: torch.device, dtype: torch.dtype) -> None:
