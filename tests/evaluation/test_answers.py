@@ -15,7 +15,7 @@ import pytest
 
 from tests.support import helpers
 from treadle.errors import MetricError
-from treadle.evaluation import math_answers
+from treadle.evaluation.answers import math_answers
 from treadle.evaluation.built_in import BUILT_IN, same_json
 
 MATH, FINAL_NUMBER = BUILT_IN["math"], BUILT_IN["final_number"]

@@ -9,8 +9,8 @@ from treadle.data.formats.unread import Unread
 from treadle.data.sources.fields import unpacked
 from treadle.data.store.prompts import Prompt
 from treadle.errors import InputError
+from treadle.evaluation.answers.json_answers import same_json
 from treadle.evaluation.built_in import BUILT_IN
-from treadle.evaluation.json_answers import same_json
 from treadle.inference.sampler import Reply
 
 TOOL_CALLS = "tool_calls"

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.evaluation.final_number import final_number, same_final_number
-from treadle.evaluation.json_answers import find_json, same_json
-from treadle.evaluation.math_answers import has_mathematics, same_mathematics
-from treadle.evaluation.scripts import composed, has_whole_words
+from treadle.evaluation.answers.final_number import final_number, same_final_number
+from treadle.evaluation.answers.json_answers import find_json, same_json
+from treadle.evaluation.answers.math_answers import has_mathematics, same_mathematics
+from treadle.evaluation.answers.scripts import composed, has_whole_words
 
 
 @dataclass(frozen=True)

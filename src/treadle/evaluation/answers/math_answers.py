@@ -19,8 +19,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from treadle.errors import InputError, MetricError
-from treadle.evaluation.marked_answers import is_prose, marked_answer
-from treadle.evaluation.scripts import UNSPACED, with_plain_symbols
+from treadle.evaluation.answers.marked_answers import is_prose, marked_answer
+from treadle.evaluation.answers.scripts import UNSPACED, with_plain_symbols
 
 log = logging.getLogger(__name__)
 

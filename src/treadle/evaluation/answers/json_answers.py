@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from treadle.evaluation.scripts import composed
+from treadle.evaluation.answers.scripts import composed
 
 MOST_JSON_STARTS = 100  # the most brackets that are tried in a reply, so that time stays linear in its length
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from treadle.evaluation.scripts import PROSE_LETTER, UNSPACED
+from treadle.evaluation.answers.scripts import PROSE_LETTER, UNSPACED
 
 # These words are mathematics rather than prose: plain text uses them where LaTeX has a command.
 MATH_WORDS = r"(?:pi|sqrt|log|ln|exp|mod|(?:arc)?(?:sin|cos|tan|cot|csc)h?|squared|cubed|infinity)"

@@ -8,8 +8,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from treadle.evaluation.marked_answers import MATH_WORDS, is_prose, marked_answer
-from treadle.evaluation.scripts import PROSE_LETTER, UNSPACED, with_plain_symbols
+from treadle.evaluation.answers.marked_answers import MATH_WORDS, is_prose, marked_answer
+from treadle.evaluation.answers.scripts import PROSE_LETTER, UNSPACED, with_plain_symbols
 
 LONGEST_NUMBER = 1000  # in characters
 
