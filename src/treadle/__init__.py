@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from treadle.evaluation.command import evaluate as evaluate
     from treadle.evaluation.harness import evaluate_tasks as evaluate_tasks
     from treadle.evaluation.held_out import Score as Score
+    from treadle.evaluation.predictions.command import predict as predict
     from treadle.export.command import export_model as export_model
     from treadle.inference.chat import Chat as Chat
     from treadle.inference.chat import generate as generate
     from treadle.inference.engine import Engine as Engine
     from treadle.inference.engine.requests import TokenRequest as TokenRequest
     from treadle.inference.generation import load as load
-    from treadle.inference.prediction import predict as predict
     from treadle.inference.serving import serve as serve
     from treadle.planning.commands.inspection import inspect as inspect
     from treadle.planning.commands.inspection import tokenize as tokenize
@@ -44,7 +44,7 @@ _PUBLIC_NAMES = {  # by the module that defines them
     "inference.engine": ("Engine",),
     "inference.engine.requests": ("TokenRequest",),
     "inference.generation": ("load",),
-    "inference.prediction": ("predict",),
+    "evaluation.predictions.command": ("predict",),
     "inference.serving": ("serve",),
     "export.command": ("export_model",),
 }

@@ -21,7 +21,7 @@ from treadle.data.chat.chat_format import ChatFormat, ChatSettings
 from treadle.data.formats.shapes import Chat
 from treadle.data.formats.turns import Turn
 from treadle.errors import InputError, TreadleError
-from treadle.inference import prediction
+from treadle.evaluation.predictions import command as prediction
 from treadle.inference.constraints import Constraints, ReplyShape
 from treadle.inference.reply_shape import shape_of
 from treadle.inference.sampler import Request, Sampling

@@ -326,9 +326,9 @@ def predict(
     template_args: TemplateArgs = None,
 ) -> None:
     """Generate a model's reply to each row of a file. Run the same command again to resume."""
-    from treadle.inference import prediction
+    from treadle.evaluation.predictions import command
 
-    prediction.predict(
+    command.predict(
         model,
         _source(data),
         out,

@@ -18,10 +18,10 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
+from treadle.evaluation.predictions.file import FIELDS, PredictionsFile
 from treadle.files import digest, seed_for
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import SAMPLING_KEYS, Generator
-from treadle.inference.predictions_file import FIELDS, PredictionsFile
 from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import Location, Saved, command_settings

@@ -1,0 +1,1 @@
+"""`treadle predict`, and the file that it writes."""
