@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAY_KNOW_METHODS = ("cli", "recipe", "methods")
-METHOD_SECTIONS = {"rl", "preference", "distill", "rollouts"}
+METHOD_SECTIONS = {"rl", "preference", "distill", "classify", "rollouts"}
+ALSO_A_METRIC = "reward"  # As a key, this section counts only with one of its own keys after it.
 SOURCE_BASES = {"Running", "Method", "CompiledSource"}  # Their subclasses count too.
-ROW_SOURCES = {"Windows", "Examples", "Comparisons"}
+ROW_SOURCES = {"Windows", "Examples", "Comparisons", "ScoredExamples"}
 MOST_MODULES = 14
 
 
@@ -37,7 +38,10 @@ def _section_read_by(node: ast.AST) -> str | None:
         name = getattr(node.slice, "value", None)
     elif _is_call_of(node, "get", "getattr"):
         name = next((each.value for each in node.args if isinstance(each, ast.Constant)), None)
-    return name if isinstance(name, str) and name.partition(".")[0] in METHOD_SECTIONS else None
+    if not isinstance(name, str):
+        return None
+    is_reward = name.startswith(f"{ALSO_A_METRIC}.") or (name == ALSO_A_METRIC and isinstance(node, ast.Attribute))
+    return name if is_reward or name.partition(".")[0] in METHOD_SECTIONS else None
 
 
 def _is_call_of(node: ast.AST, *names: str) -> bool:

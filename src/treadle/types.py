@@ -107,6 +107,21 @@ class RolloutSettings(NamedTuple):
     temperature: float = 1.0
 
 
+class ScoreHead(NamedTuple):
+    """A head that gives a few numbers for each example, in place of the vocabulary's logits for each token."""
+
+    kind: str  # `reward`, `single` for one label, `multi` for several, or `number`
+    labels: tuple[str, ...]  # the name of each output
+
+    @property
+    def group_size(self) -> int:
+        """The number of examples that the loss compares with each other."""
+        return 2 if self.kind == "reward" else 1
+
+
+REWARD_HEAD = ScoreHead("reward", ("reward",))
+
+
 @dataclass(frozen=True)
 class Traits:
     """What the planner and the model must know about a method. The defaults are those of supervised training."""
@@ -120,6 +135,7 @@ class Traits:
     keeps_start_weights: bool = False  # whether a copy of the trainable weights stays in host memory
     scores_by_reward: bool = False  # whether the validation loss is a negated reward, and not a loss on examples
     headline: tuple[str, ...] = ()  # the metrics that say more than the loss, which progress lines show first
+    head: ScoreHead | None = None  # If this is set, it replaces the head that predicts tokens.
 
 
 SUPERVISED = Traits()

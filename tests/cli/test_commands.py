@@ -24,6 +24,7 @@ def test_help_imports_no_torch():
 
 def test_recipes(cli, tmp_path):
     assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == [
+        "classify",
         "continue-pretraining",
         "dpo",
         "finetune",
@@ -32,6 +33,7 @@ def test_recipes(cli, tmp_path):
         "lora-megatron",
         "lora-pretokenized",
         "pretrain",
+        "reward",
         "ternarize",
         "ternary-r1-8b",
     ]

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from treadle.checkpoint.metadata import ModelMetadata
+
 ROOT = Path(__file__).parents[2]
-TRAINING_COMMANDS = ("pretrain", "finetune", "dpo", "grpo", "ternarize", "train")
+TRAINING_COMMANDS = ("pretrain", "finetune", "dpo", "grpo", "reward", "classify", "ternarize", "train")
 REPLYING_COMMANDS = ("generate", "eval", "predict", "chat")
 STEPS = 2
 REPLY_TOKENS = 4
@@ -63,7 +65,7 @@ def _run_script(source, rows):
 def _shortened(words):
     """Return the command with few steps and short replies. `train` resumes a run, so it gets one more step."""
     command = words[0]
-    if command in REPLYING_COMMANDS:
+    if command in REPLYING_COMMANDS and not ModelMetadata.read(Path(words[1], "final")).head:
         return [*words, "--max-tokens", REPLY_TOKENS]
     if command not in TRAINING_COMMANDS:
         return words

@@ -10,6 +10,7 @@ from treadle.files import write_text
 
 METADATA = "treadle.json"
 BUFFERS = "buffers.safetensors"
+NEWEST_VERSION, NEWEST_FIELDS = 4, ("head", "merged")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class ModelMetadata:
     earlier_stages: list[dict[str, Any]] = field(default_factory=list)  # each with its recipe and step, oldest first
     training_set: str | None = None  # the name under which `trained_prompts` stores the digests of its prompts
     against_float: list[dict[str, Any]] = field(default_factory=list)  # a ternary model's perplexities, by text
+    # Format version 4 added these fields, and is written only for a model that has one of them.
+    head: dict[str, Any] | None = None  # the `kind` and `labels` of a score head
+    merged: dict[str, Any] | None = None  # for an export of several adapters: their base, names, weights and steps
 
     @classmethod
     def read(cls, folder: Path) -> "ModelMetadata":
@@ -42,7 +46,7 @@ class ModelMetadata:
             return cls()
         try:
             values = json.loads((folder / METADATA).read_bytes())
-            if values["format_version"] not in (1, 2, cls.format_version):
+            if values["format_version"] not in (1, 2, cls.format_version, NEWEST_VERSION):
                 raise InputError(f"{folder} was written by a newer treadle. Upgrade treadle.")
             # Those versions stored the whole recipe, and no chat format of its own.
             if values["format_version"] < 3 and (recipe := values.get("recipe")):
@@ -57,7 +61,9 @@ class ModelMetadata:
         return bool(tokenizer.chat_template) and self.chat is not False
 
     def write(self, folder: Path) -> None:
-        write_text(folder / METADATA, json.dumps(asdict(self), indent=2))
+        values = {name: value for name, value in asdict(self).items() if value or name not in NEWEST_FIELDS}
+        values |= {"format_version": NEWEST_VERSION} if values.keys() & NEWEST_FIELDS else {}
+        write_text(folder / METADATA, json.dumps(values, indent=2))
 
 
 def has_its_weights(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from treadle.data.batching.comparisons import Comparisons
 from treadle.data.batching.documents import ShuffledDocuments
 from treadle.data.batching.packing import best_fit, in_order
 from treadle.data.batching.rows import DocumentEnds, Examples, Windows
+from treadle.data.batching.scored import ScoredExamples
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.sources.locating import Located
 from treadle.data.sources.splits import Shares
@@ -24,7 +25,7 @@ from treadle.recipe.schema import Data
 
 SHOWN_TOKENS = 1 << 16  # the most tokens that `treadle inspect` shows of one document in a stream
 
-Rows = Windows | Examples | Comparisons
+Rows = Windows | Examples | Comparisons | ScoredExamples
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class CompiledSource:
     other_fields: ClassVar[str] = "are not used"
     of_preferences: ClassVar[bool] = False  # This and the next say how rows are read, as they do in `Prompter`.
     of_rollouts: ClassVar[bool] = False
+    is_scored: ClassVar[bool] = False  # whether each example has one target, at which a score head reads it
 
     source: Located
     shares: Shares  # how a plain text file is divided into splits

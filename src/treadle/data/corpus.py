@@ -87,6 +87,11 @@ class Corpus:
         return self.division.parts
 
     @property
+    def training_sources(self) -> list[CompiledSource]:
+        """The sources of `data.train`, with any of their rows that are held out. They come first in `sources`."""
+        return self._by_split["train"]
+
+    @property
     def files(self) -> list[Path]:
         return [file for compiled in self.sources for file in compiled.source.files]
 

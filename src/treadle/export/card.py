@@ -22,7 +22,7 @@ def model_card(metadata: ModelMetadata, is_adapter: bool) -> str:
     sources = [source for stage in [*(each["recipe"] for each in stages), recipe] for source in _sources(stage)]
     header: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-classification" if metadata.head else "text-generation",
         "tags": ["treadle", *(name for name in ("lora", "ternary") if recipe.get(name))],
     }
     parent = recipe["model"]["path"] if is_adapter else base
@@ -35,6 +35,8 @@ def model_card(metadata: ModelMetadata, is_adapter: bool) -> str:
         "Method": _method(recipe, is_merged=not is_adapter),
         "Steps": f"{metadata.step:,}" if metadata.step is not None else "not recorded",
     }
+    if metadata.head and len(labels := metadata.head["labels"]) > 1:
+        facts["Labels"] = ", ".join(map(_code, labels))
     if metadata.last_step not in (None, metadata.step):
         facts["Steps"] += f", which scored better than the last of {metadata.last_step:,}"
     text = to_yaml(recipe)
@@ -47,6 +49,23 @@ def model_card(metadata: ModelMetadata, is_adapter: bool) -> str:
             *_earlier_stages(stages),
             *_against_float(metadata.against_float),
             f"\n## Recipe\n\nLocal paths are cut to their last names.\n\n{fence}yaml\n{text}{fence}\n",
+        ]
+    )
+
+
+def merged_card(metadata: ModelMetadata) -> str:
+    """Return the text of the README.md of a model that was merged from adapters with weights."""
+    assert metadata.merged
+    base, adapters = metadata.merged["base"], metadata.merged["adapters"]
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["treadle", "lora", "merge"]}
+    stages = _earlier_stages(metadata.earlier_stages)[1:]
+    return "\n".join(
+        [
+            f"---\n{to_yaml(header | ({} if base.startswith('.') else {'base_model': base}))}---\n",
+            f"# Merged adapters\n\nMerged with treadle: {_code(base)}, plus each adapter's update times its weight.\n",
+            *(f"- {_code(each['name'])}: weight {each['weight']:g}" for each in adapters),
+            *(["\n## Training of the base and the adapters\n", *stages] if stages else []),
+            "",
         ]
     )
 

@@ -23,6 +23,7 @@ from treadle.export.card import CARD, model_card
 from treadle.export.older_readers import add_older_names
 from treadle.export.weight_files import WeightFiles, narrowed
 from treadle.files import draft_of, new_draft, publish, write_text, writing
+from treadle.model.architecture import has_score_head
 from treadle.model.loading.adapter_files import WEIGHTS, adapter_tensors, model_file
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import LATENT, find_blocks
@@ -48,19 +49,21 @@ class ModelWriter:
 
     def describe(self, folder: Path, step: int | None) -> None:
         """Write everything but the weights: the config, generation config, tokenizer and treadle's metadata."""
-        config = None
+        config, scores = None, has_score_head(self.model.config)
         if self.adapter_config:
             self.adapter_config.save_pretrained(str(folder))
         else:
             config = copy.deepcopy(self.model.config)
             config.architectures, config.dtype = [type(self.model).__name__.removeprefix("FSDP")], self.dtype
+            if scores:  # transformers scores the last token that is not this one, as training did
+                config.pad_token_id = config.get_text_config().pad_token_id = self.chat_format.tokenizer.pad_token_id
             if (layout := TernaryLayout.of(config)) and not bitnet.unsupported_reason(self.model, layout):
                 bitnet.describe(config, layout)
             if self.model.is_remote_code():
                 custom_object_save(self.model, folder, config=config)
             config.save_pretrained(folder)
-        # `save_pretrained` is avoided here, because it refuses harmless settings that published models have.
-        self._generation_config().to_json_file(folder / "generation_config.json")
+        if not scores:  # `save_pretrained` is avoided here, as it refuses harmless settings that published models have.
+            self._generation_config().to_json_file(folder / "generation_config.json")
         for name, contents in self.files.items():
             (folder / name).write_bytes(contents)
         with self.chat_format.portable_tokenizer() as tokenizer:

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.export import bitnet
 from treadle.export.gguf import tensors as gguf_file
+from treadle.model.architecture import has_score_head
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import build_empty
 
@@ -17,6 +18,8 @@ def unsupported_reasons(
     config: Any, tokenizer: Any, layout: TernaryLayout | None, trust: bool, is_chat: bool = True
 ) -> dict[str, str | None]:
     """Return, for each export format, the reason why it can't hold the model, or None if it can."""
+    if has_score_head(config):
+        return {"hf": None, "gguf": "its head gives scores, and treadle writes GGUF only for models that write text"}
     return {
         "hf": bitnet.unsupported_reason(build_empty(config, trust), layout) if layout else None,
         "gguf": gguf_file.unsupported_reason(config, tokenizer, layout, is_chat),

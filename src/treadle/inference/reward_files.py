@@ -9,12 +9,15 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForSequenceClassification
 
+from treadle.checkpoint.metadata import has_its_weights
+from treadle.checkpoint.run_folder import RunFolder
 from treadle.data.chat.tokenizer import load_tokenizer
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
 from treadle.model.loading import adapter_files
 from treadle.model.loading.adapter_files import adapter_names, adapter_weights, base_folder, model_file
 from treadle.model.loading.config import any_config
+from treadle.model.loading.locating import model_folder
 from treadle.model.loading.snapshots import local_folder, public_name, with_weights
 from treadle.model.loading.weights import base_fingerprint, weight_file_names
 from treadle.model.quantization.four_bit import preload_bitsandbytes
@@ -31,12 +34,14 @@ class RewardFiles:
 
     @classmethod
     def find(cls, name: str, settings: Model) -> "RewardFiles":
-        """Locate the reward model that `name`, a folder or a Hub id, refers to.
+        """Locate the reward model that `name`, a folder, a run or a Hub id, refers to.
 
         Only those keys of `settings` are used that apply to all of a run's models: `revisions`, `cache` and
         `trust_remote_code`.
         """
-        path = local_folder(name, settings.revisions, settings.cache)
+        run = RunFolder(Path(name))
+        folder = str(run.final) if run.is_run and has_its_weights(run.final) else model_folder(name, "rl.rewards")
+        path = local_folder(folder, settings.revisions, settings.cache)
         is_whole = any(model_file(path, file) for file in weight_file_names(None))
         if is_whole or not (base := base_folder(path, settings.revisions, settings.cache)):
             return cls(path, None, settings.trust_remote_code)
@@ -58,7 +63,7 @@ class RewardFiles:
         if config.num_labels != 1:
             raise InputError(
                 f"rl.rewards: {public_name(self.path)} is no reward model. Name a sequence classifier with one label, "
-                "as TRL's RewardTrainer saves."
+                "as `treadle reward` and TRL's RewardTrainer save."
             )
         return config
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from treadle.checkpoint.run_folder import RECIPE
 from treadle.data.formats.earlier_versions import FORMAT_VERSION
 from treadle.data.formats.turns import REASONING_FIELDS
+from treadle.inference.own_reward_model import OwnRewardModel
 from treadle.inference.reward_files import RewardFiles
 from treadle.model.loading import adapter_files
 from treadle.model.loading.config import context_length
@@ -19,9 +21,9 @@ MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the tokens in o
 
 
 def reward_models(rewards: Sequence[str]) -> list[str]:
-    """Return the entries of `rl.rewards` that name a reward model's folder or Hub id, rather than a function."""
+    """Return the entries of `rl.rewards` that name a reward model's folder, run or Hub id, rather than a function."""
     names = (name for name in rewards if ":" not in name and not name.endswith(".py"))
-    configs = "config.json", adapter_files.CONFIG
+    configs = "config.json", adapter_files.CONFIG, RECIPE
     return [name for name in names if "/" in name or any(Path(name, config).is_file() for config in configs)]
 
 
@@ -29,7 +31,7 @@ class RewardModel:
     """A reward model that scores replies as TRL's GRPOTrainer does. Each rank holds a full copy.
 
     If treadle trained the reward model on chats, a plain prompt and its reply are given to it as a chat too, in the
-    chat format that was saved with it.
+    chat format that was saved with it. If treadle also trained its head, it reads the very tokens of that training.
     """
 
     def __init__(
@@ -43,6 +45,9 @@ class RewardModel:
         folder, files = Path(name), RewardFiles.find(name, settings)
         self.__name__ = f"{folder.parent.name}/{folder.name}" if folder.name in ("final", "best") else folder.name
         config, metadata = files.config(), adapter_files.stored_metadata(files.path)
+        self._own = OwnRewardModel(files.path, settings, device, dtype) if metadata.head else None
+        if self._own:
+            return
         self._tokenizer, self._context = files.tokenizer(), context_length(config)
         self._expects_chats = version < 3 or (bool(metadata.recipe) and metadata.chats_with(self._tokenizer))
         # A decoder scores the last token that is not padding. TRL's trainers take the pad token from the tokenizer.
@@ -53,11 +58,23 @@ class RewardModel:
         self._reads_pairs = self._tokenizer.encode("a", "b")[0] == self._tokenizer.cls_token_id
         self._model = files.load(config, dtype).to(device).eval()
 
-    def __call__(self, prompts: list, completions: list) -> list[float | None]:
-        """Return a score for each reply to its prompt.
+    def __call__(
+        self,
+        prompts: list,
+        completions: list,
+        system: list | None = None,
+        system_prompt: list | None = None,
+        history: list | None = None,
+        tools: list | None = None,
+        chat_template_kwargs: list | None = None,
+    ) -> list[float | None]:
+        """Return a score for each reply to its prompt. The other arguments are columns that the rows may have.
 
         An input that is longer than the model's context gets None, because a score of its beginning would mislead.
         """
+        if self._own:
+            columns = {"system": system, "system_prompt": system_prompt, "history": history, "tools": tools}
+            return self._own(prompts, completions, columns | {"chat_template_kwargs": chat_template_kwargs})
         texts = [self._encoded(prompt, reply) for prompt, reply in zip(prompts, completions, strict=True)]
         lengths = {number: len(text["input_ids"]) for number, text in enumerate(texts)}
         fitting = (number for number, size in lengths.items() if 0 < size <= (self._context or size))

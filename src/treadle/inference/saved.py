@@ -19,12 +19,12 @@ from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, has_its_weights
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import Checkpoint, is_checkpoint, newest_checkpoint, open_checkpoint
 from treadle.data.chat.chat_format import ChatFormat, ChatSettings, check_template_args
-from treadle.data.chat.tokenizer import load_tokenizer, read_template, with_plain_template
+from treadle.data.chat.tokenizer import load_tokenizer, read_template, with_pad_token, with_plain_template
 from treadle.data.store.encoding import cache_of
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
-from treadle.model.architecture import config_for_tensors
+from treadle.model.architecture import config_for_tensors, has_score_head
 from treadle.model.cpu import kernels
 from treadle.model.decoding.cache_check import takes_narrow_weights
 from treadle.model.decoding.compact_weights import make_int8_for_inference, make_ternary_for_inference, narrow
@@ -32,6 +32,7 @@ from treadle.model.decoding.shared_weights import sharing_copy
 from treadle.model.loading.adapter_files import (
     adapted_stacks,
     adapter_base,
+    adapter_head,
     adapter_names,
     adapter_tensors,
     adapter_weights,
@@ -42,6 +43,7 @@ from treadle.model.loading.adapter_files import (
 )
 from treadle.model.loading.by_block import BlockLoader, is_large, load_by_block
 from treadle.model.loading.config import is_tied, set_tied, stored_config
+from treadle.model.loading.score_head import head_of, no_vocabulary, with_score_head
 from treadle.model.loading.snapshots import local_folder
 from treadle.model.loading.stored_embeddings import has_head
 from treadle.model.loading.ternary_layout import TernaryLayout
@@ -61,6 +63,7 @@ from treadle.model.quantization.four_bit import load_in_four_bits, preload_bitsa
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.recipe.schema import known_keys
+from treadle.types import ScoreHead
 
 log = logging.getLogger(__name__)
 
@@ -104,27 +107,33 @@ class Saved:
     in_4bit: bool  # whether the base model runs in 4 bits, as it did in QLoRA training
 
     @classmethod
-    def find(cls, location: Location, recipe: Recipe) -> "Saved":
+    def find(cls, location: Location, recipe: Recipe, may_score: bool = False) -> "Saved":
         """Locate a saved model, and open everything but its weights.
 
-        `recipe` holds the `model` and `tokenizer` keys that were given on the command line.
+        `recipe` holds the `model` and `tokenizer` keys that were given on the command line. A model with a score head
+        is refused unless the caller says that it `may_score`, as most commands need a model that writes text.
         """
         path, checkpoint = _resolve(str(location), recipe)
         trust, metadata = recipe.model.trust_remote_code, stored_metadata(path)
         base = _base_of(path, recipe)
         config = stored_config(path if base is None else base, metadata.config | recipe.model.config, trust)
+        if head := (adapter_head(path) if base else None) or head_of(vars(config)):
+            if not may_score:
+                raise no_vocabulary(str(location), head)
+            config = with_score_head(config, head)
         if base is not None:
             config = config_for_tensors(config, checkpoint.tensors if checkpoint else adapter_names(path))
             require_own_base(path, base, cache_of(recipe.data))
             if metadata.config.get("tie_word_embeddings") is False:
                 set_tied(config, False)
-        elif checkpoint and is_tied(config) and has_head(config, checkpoint.tensors, trust):
+        elif checkpoint and not head and is_tied(config) and has_head(config, checkpoint.tensors, trust):
             set_tied(config, False)
         tokenizer_path = path if base is None or model_file(path, "tokenizer_config.json") else base
         tokenizer = load_tokenizer(recipe.tokenizer.path or tokenizer_path, trust)
         tokenizer = tokenizer if recipe.tokenizer.path else with_plain_template(tokenizer, metadata)
         if recipe.tokenizer.chat_template:
             tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
+        tokenizer = with_pad_token(tokenizer) if head else tokenizer
         check_template_args(tokenizer, recipe.tokenizer.template_args)
         chat_format = ChatFormat(tokenizer, ChatSettings.stored_in(metadata).under(recipe))
         was_qlora = base is not None and (metadata.recipe or {}).get("model", {}).get("load_in_4bit", False)
@@ -138,6 +147,11 @@ class Saved:
         return self.chat_format.tokenizer
 
     @property
+    def head(self) -> ScoreHead | None:
+        """The score head of a reward model or a classifier, or None for a model that writes text."""
+        return head_of(vars(self.config))
+
+    @property
     def is_chat(self) -> bool:
         """Whether the model answers chat messages, rather than only continuing text."""
         return self.metadata.chats_with(self.tokenizer)
@@ -145,6 +159,15 @@ class Saved:
     @property
     def vocab_size(self) -> int:
         return self.metadata.vocab_size or self.config.get_text_config().vocab_size
+
+    def require_input(self, is_chat: bool, place: str) -> None:
+        """Raise InputError if treadle trained this model's score head on chats and `place` has text, or the reverse."""
+        if self.metadata.head and is_chat != self.metadata.chat:
+            trained = "chats" if self.metadata.chat else "plain texts"
+            fields = "messages, or prompt and completion" if self.metadata.chat else "a field called text"
+            raise InputError(
+                f"{place}: {self.path} was trained on {trained}, and reads nothing else. Give it {fields}."
+            )
 
     def fingerprint(self, cache: Path) -> str:
         """Return a digest of the model's weights. For an adapter, it covers the base model's weights too."""
@@ -206,9 +229,9 @@ class Saved:
         self._compact(models, device, dtype, in_int8, are_plain and self._takes_narrow_weights(device, dtype))
         return models
 
-    def require_same_base(self, adapter: "Saved", cache: Path) -> None:
-        """Raise InputError unless `adapter` can share the weights of this model, or of this adapter's base."""
-        own, apart = self.base or self.path, "Give it a server of its own."
+    def require_same_base(self, adapter: "Saved", cache: Path, apart: str = "Give it a server of its own.") -> None:
+        """Raise InputError unless `adapter` can share this model's weights or base. `apart` is the error's advice."""
+        own = self.base or self.path
         if adapter.base is None:
             raise InputError(f"{adapter.path} is a whole model, and no adapter. {apart}")
         if not Path(own).samefile(adapter.base) and (
@@ -341,7 +364,10 @@ class Saved:
                 model.generation_config = GenerationConfig.from_pretrained(self.path)
             except (OSError, ValueError) as error:
                 raise InputError(f"{self.path}/generation_config.json can't be used: {first_line(error)}") from None
-        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        if (
+            not has_score_head(model.config)
+            and model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+        ):
             set_tied(model.config, False)
         return model.requires_grad_(False).eval()
 

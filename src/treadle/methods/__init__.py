@@ -5,10 +5,12 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.evaluation.held_out import as_units
+from treadle.methods.classification import Classification
 from treadle.methods.context.rollouts import example
 from treadle.methods.distillation.method import DistillationMethod
 from treadle.methods.method import Method, Running
 from treadle.methods.preference.method import PreferenceTuning
+from treadle.methods.reward import RewardModelling
 from treadle.methods.rl.method import ReinforcementLearning
 from treadle.methods.supervised import Supervised
 from treadle.recipe import Recipe
@@ -16,7 +18,13 @@ from treadle.types import RolloutSettings, StepBatches, Traits
 
 __all__ = ["Method", "RolloutSettings", "Running", "StepBatches", "Traits", "as_units", "example"]
 
-_BY_SECTION = {"rl": ReinforcementLearning, "preference": PreferenceTuning, "distill": DistillationMethod}
+_BY_SECTION = {
+    "rl": ReinforcementLearning,
+    "preference": PreferenceTuning,
+    "distill": DistillationMethod,
+    "reward": RewardModelling,
+    "classify": Classification,
+}
 
 
 def method_of(recipe: Recipe) -> Method:
@@ -37,7 +45,8 @@ def resolve_method(recipe: Recipe) -> Recipe:
         raise InputError(
             "float8's noise would make the model differ from its reference or samples. Use train.fp8=false."
         )
-    if not (kind := method.examples()).packs and (recipe.data.pack is True or recipe.data.loss_on == "all"):
+    kind, data = method.examples(), recipe.data
+    if not kind.packs and not kind.is_scored and (data.pack is True or data.loss_on == "all"):
         raise InputError(f"A row is one {kind.unit}, and only replies are learnt. Remove data.pack and data.loss_on.")
     if recipe.eval.temperature and not method.traits.sampling:
         raise InputError("eval.temperature is for methods that sample, such as RL. Remove it.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from treadle.data.compiled import CompiledSource
+from treadle.data.corpus import Corpus
 from treadle.data.kinds import Prompts, WithColumns
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
@@ -90,6 +91,10 @@ class Method:
         if self.traits.sampling:
             return Prompts
         return WithColumns if self.traits.by_target else CompiledSource
+
+    def resolve_from_data(self, corpus: Corpus) -> dict[str, Any]:
+        """Return the values of dotted keys that follow from the data, such as a classifier's labels."""
+        return {}
 
     def frozen_models(self) -> Sequence[FrozenModel]:
         """Return the other models that the method needs, such as a teacher or a reward model."""

@@ -10,9 +10,31 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+SCORE = "score"  # the name of the score head in transformers' sequence classifiers
+
+
+def has_score_head(config: Any) -> bool:
+    """Return whether the configuration is of a reward model or a classifier, whose head gives scores and no tokens."""
+    return any(name.endswith(CLASSIFIER_SUFFIX) for name in config.architectures or ())
+
+
+def as_language_model(config: Any) -> Any:
+    """Return a copy of the configuration whose model has the same backbone, and the head that predicts tokens."""
+    config = copy.deepcopy(config)
+    config.architectures = None if has_score_head(config) else config.architectures
+    return config
+
+
+def output_head(model: Any) -> Any:
+    """Return the layer that reads the backbone's hidden states: the score head, or the one that predicts tokens."""
+    head = model.get_output_embeddings()
+    return getattr(model, SCORE, None) if head is None else head
 
 
 def is_language_model(config: Any) -> bool:
@@ -30,6 +52,8 @@ def auto_class(config: Any) -> Any:
     If the checkpoint has a vision tower, `AutoModelForCausalLM` may build a class that lacks the tower and names its
     parameters differently.
     """
+    if has_score_head(config):
+        return AutoModelForSequenceClassification
     names_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
     has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not names_text_class
     return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
@@ -41,6 +65,7 @@ def config_for_tensors(config: Any, tensor_names: Iterable[str]) -> Any:
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if (
         text_class
+        and not has_score_head(config)
         and config.get_text_config() is not config
         and any(n.startswith("model.layers.") for n in tensor_names)
     ):
@@ -68,7 +93,7 @@ def backbone(model: Any) -> Any:
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
     """Return the modules of the language model and of the output head, by name."""
-    parts = language_model(model), model.get_output_embeddings()
+    parts = language_model(model), output_head(model)
     inside = {module for part in parts if part is not None for module in part.modules()}
     return {name: module for name, module in model.named_modules() if module in inside}
 

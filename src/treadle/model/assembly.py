@@ -10,11 +10,21 @@ import torch
 from torch import nn
 
 from treadle.hardware import DTYPES
+from treadle.model.architecture import output_head
 from treadle.model.experts import is_experts
 from treadle.model.loading.by_block import BlockLoader
 from treadle.model.loading.config import Models, with_vocabulary
+from treadle.model.loading.score_head import draw_head
 from treadle.model.loading.ternary_layout import TernaryLayout
-from treadle.model.loading.weights import build_empty, cast, find_blocks, initialize, load_pretrained, modules_outside
+from treadle.model.loading.weights import (
+    build_empty,
+    cast,
+    find_blocks,
+    has_new_head,
+    initialize,
+    load_pretrained,
+    modules_outside,
+)
 from treadle.model.parallel.expert_parallel import keep_own_experts
 from treadle.model.quantization.four_bit import load_in_four_bits
 from treadle.model.quantization.ternary.choice import choose_layout
@@ -78,6 +88,9 @@ def build_model(
             model, loader = _pretrained((path, config, held, trust, size), by_block)
         member = ModelWithLoss(model, next(is_packed, False), dtype)
         member.loaders, member.even_rows = [loader] if loader else [], not ragged
+        if device != META and path and has_new_head(path, config):
+            draw = partial(draw_head, output_head(model), recipe.seed)
+            member.loaders.append(draw) if loader else draw([output_head(model)])
         return member
 
     wrapped = load(

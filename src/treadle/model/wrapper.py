@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError, first_line
-from treadle.model.architecture import backbone, language_model
+from treadle.model.architecture import backbone, has_score_head, language_model, output_head
 from treadle.model.attention import packed as attention
 from treadle.model.attention.kv_cache import CacheStep
 from treadle.model.attention.recurrent import chunks_of, pack_recurrent_layers
@@ -71,8 +71,9 @@ class ModelWithLoss(nn.Module):
             self._is_recurrent = pack_recurrent_layers(inner)
             language_model(model).set_attn_implementation(attention.NAME)
             fuse_layers(model)
-            if not isinstance(head := model.get_output_embeddings(), Head):
-                head.__class__ = Head
+        self._has_score_head = has_score_head(model.config)
+        if (packed or self._has_score_head) and not isinstance(head := output_head(model), Head):
+            head.__class__ = Head
 
     @property
     def members(self) -> list["ModelWithLoss"]:
@@ -182,7 +183,7 @@ class ModelWithLoss(nn.Module):
         ) if by_layer else []
 
     def _predictions(self, hidden: Tensor, targets: Tensor, repeats: Repeats | None = None) -> ChunkedPredictions:
-        return ChunkedPredictions(self.model.get_output_embeddings(), self.chunked_head, hidden, targets, repeats)
+        return ChunkedPredictions(output_head(self.model), self.chunked_head, hidden, targets, repeats)
 
     def _run_backbone(self, ids: Tensor, positions: Tensor, options: dict[str, Any]) -> Any:
         return self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
@@ -223,8 +224,11 @@ class ModelWithLoss(nn.Module):
         return [balance(layers, *sizes, mask) for layers, mask in zip(by_example, masks, strict=True)]
 
     def _one_at_a_time(self, batch: Batch) -> tuple[Predictions, list[Any]]:
-        """Predict with the model's own forward pass, which is called once for each example."""
-        logits, router_losses = [], []
+        """Predict with the model's own forward pass, which is called once for each example.
+
+        Under a score head that is the backbone's pass, as the classifier's own would choose the scored token itself.
+        """
+        outputs, router_losses = [], []
         for tokens, targets in zip(_slices(batch.lengths), _slices(batch.target_counts), strict=True):
             ids = batch.input_ids[None, tokens]
             # Positions are passed only if they are not 0, 1, 2 and so on, as a model such as RoBERTa counts otherwise.
@@ -232,13 +236,17 @@ class ModelWithLoss(nn.Module):
             positions = {"position_ids": batch.position_ids[None, tokens]} if restarts else {}
             # Without a mask, transformers would take a reset of the positions for a new example.
             output = self._own_forward(input_ids=ids, attention_mask=torch.ones_like(ids), **positions, **self._options)
-            logits.append(output.logits[0, batch.target_index[targets] - tokens.start].float())
+            by_token = output.last_hidden_state if self._has_score_head else output.logits
+            outputs.append(by_token[0, batch.target_index[targets] - tokens.start].float())
             router_losses.append(0 if getattr(output, "aux_loss", None) is None else output.aux_loss)
-        return LogitPredictions(torch.cat(logits) if logits[1:] else logits[0], batch.target_ids), router_losses
+        joined = torch.cat(outputs) if outputs[1:] else outputs[0]
+        if self._has_score_head:
+            return self._predictions(joined, batch.target_ids), router_losses
+        return LogitPredictions(joined, batch.target_ids), router_losses
 
     def _own_forward(self, **inputs: Any) -> Any:
         try:
-            return self.model(**inputs)
+            return (self.model.base_model if self._has_score_head else self.model)(**inputs)
         except (TypeError, ValueError, AttributeError) as error:  # Some models also need an image or audio.
             name = type(self.model).__name__
             raise InputError(f"{name}'s own forward pass fails on text: {first_line(error)}") from error

@@ -6,13 +6,17 @@ These functions read only the stored recipe, as a dictionary, since opening a ru
 from collections.abc import Callable
 from typing import Any
 
+from treadle.user_code import judge_file, score_name
+
 RL_HEADLINE = ("reward",)
 PREFERENCE_HEADLINE = ("accuracy", "margin")
+CLASSIFIER_OUTPUTS = {"single": "one label", "multi": "several labels", "number": "a number", "auto": "labels"}
 
 
 def headline_metrics(recipe: dict[str, Any]) -> tuple[str, ...]:
     """Return the names of the metrics that say more about a recipe's run than its loss does."""
-    return RL_HEADLINE if recipe.get("rl") else PREFERENCE_HEADLINE if recipe.get("preference") else ()
+    compares_replies = recipe.get("preference") or recipe.get("reward")
+    return RL_HEADLINE if recipe.get("rl") else PREFERENCE_HEADLINE if compares_replies else ()
 
 
 def method_phrase(recipe: dict[str, Any], quote: Callable[[str], str]) -> str:
@@ -21,8 +25,13 @@ def method_phrase(recipe: dict[str, Any], quote: Callable[[str], str]) -> str:
         return f", distilled from {quote(distill['teacher'])}" + " on its own replies" * bool(distill.get("on_policy"))
     if recipe.get("preference"):
         return f", on preferences with the {recipe['preference']['loss']} loss"
+    if recipe.get("reward"):
+        return ", as a reward model with the Bradley-Terry loss"
+    if classify := recipe.get("classify"):
+        return f", as a classifier that gives {CLASSIFIER_OUTPUTS[classify['kind']]}"
     if rl := recipe.get("rl"):
-        return f", by RL ({rl['advantage']}) on the rewards {', '.join(map(quote, rl['rewards']))}"
+        rewards = (quote(name) + " (model-labelled)" * bool(judge_file(name)) for name in rl["rewards"])
+        return f", by RL ({rl['advantage']}) on the rewards {', '.join(rewards)}"
     return f", by the method {quote(recipe['method'].rpartition(':')[2])}" if recipe.get("method") else ""
 
 
@@ -32,9 +41,19 @@ def loss_label(keys: dict[str, Any]) -> str | None:
         return None
     if loss := keys.get("preference.loss"):
         return f" of {str(loss).upper()}"
+    if "reward.margin" in keys:
+        return " of the reward model"
+    if kind := keys.get("classify.kind"):
+        return f" of predicting {CLASSIFIER_OUTPUTS.get(kind, 'labels')}"
     if keys.get("distill.on_policy"):
         return " against the teacher"
     return f" of {str(code).rpartition(':')[2]}" if (code := keys.get("objective") or keys.get("method")) else ""
+
+
+def judge_names(keys: dict[str, Any]) -> list[str]:
+    """Return the names of the metrics and rewards that are judges, whose scores are model-labelled."""
+    named = (str(each) for key in ("eval.metrics", "rl.rewards") for each in keys.get(key) or ())
+    return list(dict.fromkeys(map(score_name, filter(judge_file, named))))
 
 
 def metric_label(keys: dict[str, Any], name: str) -> str:
@@ -42,7 +61,7 @@ def metric_label(keys: dict[str, Any], name: str) -> str:
     if "rl.rewards" not in keys:
         return name
     metrics, rewards = (
-        {str(each).rpartition(":")[2] for each in keys.get(key) or ()} for key in ("eval.metrics", "rl.rewards")
+        {score_name(str(each)) for each in keys.get(key) or ()} for key in ("eval.metrics", "rl.rewards")
     )
     if name.startswith("greedy_") or name in metrics - rewards:
         return name.removeprefix("greedy_")

@@ -37,17 +37,26 @@ from treadle.recipe.parsing import (
 )
 from treadle.recipe.suggestions import suggested_key
 from treadle.recipe.versions import upgraded
+from treadle.user_code import score_name
 
 LARGEST_DERIVED_BATCH = 16
 USUAL_EVAL_BATCHES = 100
 OWN_CODE_KEYS = ("objective", "method")
 """The keys that name a user's own function or class, which then defines the training loss."""
-METHOD_SECTIONS = ("rl", "preference", "distill")
+METHOD_SECTIONS = ("rl", "preference", "distill", "reward", "classify")
 """The sections that each choose a built-in method. A recipe with none of them trains on the next token."""
 
 
 def _listed(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _label_names(value: Any) -> Any:
+    """Read labels that are written as `a,b`, and those that YAML has taken for true and false."""
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    return (
+        [str(each).lower() if isinstance(each, bool) else each for each in names] if isinstance(names, list) else names
+    )
 
 
 def _path_text(value: Any) -> Any:
@@ -294,8 +303,8 @@ class Preference(Section):
 
 class Rl(Section):
     rewards: Locations = []
-    """The rewards: built-in metrics such as `final_number`, functions as `FILE.py:name`, or reward models' paths or
-    ids."""
+    """The rewards: built-in metrics such as `final_number`, functions as `FILE.py:name`, judges as `judge:FILE.yaml`,
+    or reward models' paths or ids."""
     weights: Annotated[list[float], OneOrMany] = []
     """The weight of each reward in their sum. Default: 1 each."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
@@ -311,6 +320,26 @@ class Rl(Section):
     """`grpo`, `dr_grpo` or `rloo`: how advantages are computed within a group, and how the loss is normalised."""
     reward_seconds: PositiveFloat | None = 900
     """The time limit for one call of a reward function, on up to 64 samples; null waits for ever."""
+
+
+class Reward(Section):
+    margin: NonNegativeFloat = 0.0
+    """The lead that the loss asks of the chosen reply's reward."""
+    center: NonNegativeFloat = 0.0
+    """The weight of the squared sum of a pair's rewards, which keeps rewards near 0. 0.01 is usual."""
+
+
+class Classify(Section):
+    kind: Annotated[Literal["auto", "single", "multi", "number"], AnyCase] = "auto"
+    """What a row has: a `single` label, several (`multi`) or a `number`. `auto` goes by the training rows."""
+    labels: Annotated[list[Text], Field(min_length=2), BeforeValidator(_label_names)] | None = None
+    """The labels, in the order of the head's outputs. Default: those of the training rows, sorted."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kind == "number" and self.labels:
+            raise ValueError("a number has no classify.labels; remove them")
+        return self
 
 
 class Optim(Section):
@@ -468,8 +497,8 @@ class Eval(Section):
     micro_batch: PositiveInt | None = None
     """The rows in one forward pass, and replies generated at once. Default: as in training; for replies, by device."""
     metrics: Locations = []
-    """Metrics for greedy replies: `exact_match`, `contains`, `final_number`, `math`, `json_match`, `tool_calls` or
-    `FILE.py:name`."""
+    """Metrics for greedy replies: `exact_match`, `contains`, `final_number`, `math`, `json_match`, `tool_calls`,
+    `macro_f1`, `judge:FILE.yaml` or `FILE.py:name`."""
     metric_rows: PositiveInt | None = 256
     """The most held-out examples to generate replies for; null takes all."""
     max_tokens: PositiveInt = 256
@@ -479,8 +508,8 @@ class Eval(Section):
     stop: Texts = []
     """Stop strings: a generated reply ends before the first of them."""
     best: Text = "auto"
-    """The score that chooses `best/`: `loss`, a metric, `reward`, `accuracy` or `margin`. `auto` is `reward` in RL, and
-    otherwise the first metric, or `loss` if there is none."""
+    """The score that chooses `best/`: `loss`, a metric, `reward`, `accuracy`, `margin`, `macro_f1` or `r2`. `auto`
+    is `reward` in RL, and otherwise the first metric, or `loss` if there is none."""
     patience: PositiveInt | None = None
     """Early stopping: finish the run after this many validations without a new best."""
 
@@ -536,6 +565,8 @@ class Recipe(Section):
     distill: Distill | None = None
     preference: Preference | None = None
     rl: Rl | None = None
+    reward: Reward | None = None
+    classify: Classify | None = None
     optim: Optim = Optim()
     train: Train = Train()
     parallel: Parallel = Parallel()
@@ -589,8 +620,7 @@ class Recipe(Section):
             return self.eval.best
         if self.rl or not self.eval.metrics:
             return "reward" if self.rl else "loss"
-        file, _, name = self.eval.metrics[0].rpartition(":")
-        return name if file else name.lower()
+        return score_name(first) if ":" in (first := self.eval.metrics[0]) else first.lower()
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with the dotted keys of `changes` set. They are not added to `stated_keys`."""

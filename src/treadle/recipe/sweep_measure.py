@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.recipe import Recipe
 from treadle.recipe.schema import LARGEST_DERIVED_BATCH, USUAL_EVAL_BATCHES
+from treadle.user_code import judge_file, score_name
 
 CHANGE_THE_TOKENS = ("model.path", "model.preset", "tokenizer")
 TEMPERATURES = ("rl.temperature", "distill.temperature")
@@ -47,11 +48,19 @@ def measure_for(recipe: Recipe, axes: Collection[str]) -> Measure:
     key = recipe.best_measure
     if conflict := _swept(axes, CHANGE_EVERY_MEASURE):
         return Measure(key, conflict)
+    if key.removeprefix("greedy_") in map(score_name, filter(judge_file, recipe.eval.metrics)) and (
+        conflict := _swept(axes, ("eval.metrics",))
+    ):
+        return Measure(key, conflict)
     if recipe.rl and not key.startswith("greedy_") and (conflict := _swept(axes, CHANGE_THE_REWARD)):
         return Measure(key, conflict)
     if recipe.preference and key in ("loss", "margin", "accuracy") and _swept(axes, ("preference", *CHANGE_THE_TOKENS)):
         return Measure("accuracy", _swept(axes, CHANGE_THE_ACCURACY))
-    if key != "loss" or recipe.rl or recipe.method:
+    if recipe.reward and key in ("loss", "margin") and _swept(axes, ("reward",)):
+        return Measure("accuracy")
+    if recipe.classify:
+        return Measure(key, _swept(axes, ("classify",)))
+    if key != "loss" or recipe.rl or recipe.reward or recipe.method:
         return Measure(key)
     if _is_on_policy(recipe):  # the loss is the per-token KL divergence from the teacher
         return Measure(key, _swept(axes, ("distill.teacher", "distill.max_tokens", "tokenizer")))

@@ -71,13 +71,15 @@ def model_writer(run: RunContext, plan: Plan, stored: Recipe) -> ModelWriter:
     """Return the writer that saves the model to `best/` and `final/`, with its tokenizer and metadata."""
     job, wrapped, base, parallel = run.job, run.learner.wrapped, run.recipe.model.path, run.recipe.parallel
     start, changes = starting_metadata(run.recipe)[1], dict[str, Any]()
+    head = job.traits.head
     if stored.lora:
         untied = {"tie_word_embeddings": False} if job.models.is_untied else {}
         changes = {"config": stored.model.config | untied, "vocab_size": job.models.grown_vocab_size}
         changes["base_fingerprint"] = weights_fingerprint(str(base), cache_of(stored.data))
     metadata = ModelMetadata(
         seq_len=job.models.seq_len,
-        chat=start.chat or job.corpus.has_chats,
+        chat=job.corpus.has_chats if head else start.chat or job.corpus.has_chats,
+        head=head._asdict() if head else None,
         recipe=publishable(stored.to_dict()),
         chat_format=job.corpus.chat_format.settings.to_dict(),
         earlier_stages=stages_of(start),

@@ -216,6 +216,22 @@ def test_preferences(loss, precision, tolerance, finetuning, pairs, tiny_model, 
     assert_same_run(*runs, tolerance)
 
 
+@pytest.mark.parametrize(("method", "precision", "tolerance"), [("reward", "fp32", 1e-4), ("classify", "bf16", 0.05)])
+def test_score_heads(method, precision, tolerance, finetuning, pairs, tmp_path):
+    """The run is that of a CPU, and its saved model gives the same loss again on the GPU."""
+    rows = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
+    rows = rows if method == "reward" else [{"text": row["chosen"], "label": len(row["chosen"]) % 3} for row in rows]
+    common = {"data.train": helpers.write_jsonl(tmp_path / "rows.jsonl", rows), "lora.alpha": 4}
+    on_gpu = {"train.device": DEVICE, "train.precision": precision}
+    runs = [
+        treadle.train(helpers.recipe(method, finetuning, common | changes)).output
+        for changes in (on_gpu | {"output": tmp_path / "gpu"}, {})
+    ]
+    assert_same_run(*runs, tolerance)
+    score = treadle.evaluate(runs[0], common["data.train"], on_gpu).unseen
+    assert score.loss == pytest.approx(helpers.column(runs[0], split="valid")[-1], abs=tolerance)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_rl(precision, finetuning, tiny_model, tmp_path):
     """In bf16 rounding changes some samples, so there it must only learn."""

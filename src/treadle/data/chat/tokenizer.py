@@ -46,6 +46,18 @@ def with_plain_template(tokenizer: Any, metadata: ModelMetadata) -> Any:
     return tokenizer
 
 
+def with_pad_token(tokenizer: Any) -> Any:
+    """Make the tokenizer pad on the right, with its EOS token if it has no pad token, and return it.
+
+    transformers needs a pad token to find the scored token of each example in a batch.
+    """
+    if not (pad := tokenizer.pad_token or tokenizer.eos_token):
+        raise InputError("A score head needs a tokenizer with a pad or an EOS token. Set tokenizer.path.")
+    tokenizer.pad_token = pad
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+    return tokenizer
+
+
 def _file_of(path: str, name: str) -> Path | None:
     try:
         return Path(cached_file(path, name))

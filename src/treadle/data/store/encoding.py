@@ -3,7 +3,7 @@
 import datetime
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,8 +15,10 @@ import tokenizers
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.chat.prompt_ends import PromptEnds
 from treadle.data.chat.template import DEFAULT_TEMPLATE
+from treadle.data.chat.turn_spans import Rendered
 from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document, Items, Tokens
+from treadle.data.formats.turns import Turn
 from treadle.data.formats.unread import Objection, Unread
 from treadle.data.sources.fields import as_text, field_name
 from treadle.data.sources.locating import Located
@@ -97,6 +99,16 @@ class Encoder:
                 log.warning("%s: %s", objection.place, objection.message)
         return store
 
+    def ids_of(self, items: Sequence[Chat | Document]) -> list[list[int]]:
+        """Return the token ids that a score head reads: a chat's as in a store, and a text's as the tokenizer alone
+        gives them. An empty text has none."""
+        chats = self._tokenised(item for item in items if isinstance(item, Chat))
+        texts = [item for item in items if isinstance(item, Document) and item.text]
+        for text in texts:
+            _within_limit(Chat(text.place, [Turn("user", text.text)], []))
+        plain = iter(self._tokenizer([each.text for each in texts], verbose=False)["input_ids"] if texts else ())
+        return [next(chats)[2] if isinstance(item, Chat) else next(plain) if item.text else [] for item in items]
+
     def _refuse_if_fatal(self, objection: Objection) -> None:
         if objection.level in self._fatal_checks and objection.field not in self._ignored:
             raise objection.refusal()
@@ -166,20 +178,25 @@ class Encoder:
 
     def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> Counter[str]:
         """Tokenise and write chats, and return the counts for `TokenStore.left_out` and `TokenStore.silenced`."""
-        counts, prompt_ends = Counter[str](left_out=0), PromptEnds(self._backend)
+        counts = Counter[str](left_out=0)
+        for chat, example, ids, (starts, stops) in self._tokenised(chats):
+            is_target = np.full(len(ids), self._loss_on_all)
+            for _, start, stop, trained in example.spans:
+                is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = trained
+            writer.append_example(ids, is_target, chat.place)
+            writer.append_digests(prompt_digests.of_chat(chat.turns))
+            counts.update(left_out=example.left_out, **({"silenced": 1} if example.silenced else {}))
+        return counts
+
+    def _tokenised(self, chats: Iterable[Chat]) -> Iterator[tuple[Chat, Rendered, list[int], np.ndarray]]:
+        """Yield each chat with its text, its token ids, and the character offsets at which they start and stop."""
+        prompt_ends = PromptEnds(self._backend)
         chats = map(_within_limit, chats) if self._version > 1 else chats
         rendered = ((chat, self.chat_format.example(chat, self._loss_on_all)) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1].text)):
             encodings = self._backend.encode_batch([as_text(example.text, chat.place) for chat, example in group])
             for (chat, example), encoding in zip(group, encodings, strict=True):
-                ids, (starts, stops) = prompt_ends.split_at_prompt_ends(example, encoding.ids, _offsets(encoding))
-                is_target = np.full(len(ids), self._loss_on_all)
-                for _, start, stop, trained in example.spans:
-                    is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = trained
-                writer.append_example(ids, is_target, chat.place)
-                writer.append_digests(prompt_digests.of_chat(chat.turns))
-                counts.update(left_out=example.left_out, **({"silenced": 1} if example.silenced else {}))
-        return counts
+                yield chat, example, *prompt_ends.split_at_prompt_ends(example, encoding.ids, _offsets(encoding))
 
     def _write_tokens(self, rows: Iterable[Tokens], writer: StoreWriter) -> None:
         """Write pre-tokenised rows, without the padding at their ends."""

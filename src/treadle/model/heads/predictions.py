@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor, nn
 
 from treadle.model.heads.chunked_loss import ChunkedHead, ChunkLoss, cross_entropy
+from treadle.model.heads.scores import in_fp32
 from treadle.model.shared_prefix import Repeats
 
 T = TypeVar("T")
@@ -26,6 +27,9 @@ class Predictions(Protocol):
 
     def logprobs(self) -> Tensor:
         """Return the log-probability of each target."""
+
+    def scores(self) -> Tensor:
+        """Return a score head's outputs at each target, as [targets, outputs] in fp32."""
 
     def at(self, temperature: float) -> "Predictions":
         """Return the predictions with the logits divided by a sampling temperature."""
@@ -57,6 +61,9 @@ class ChunkedPredictions:
         hidden, targets = (each.index_select(0, self.repeats.distinct) for each in (self.hidden, self.targets))
         return self.head(hidden, partial(self.chunked.logprobs, targets)).index_select(0, self.repeats.source)
 
+    def scores(self) -> Tensor:
+        return self.head(self.hidden, in_fp32)
+
     def at(self, temperature: float) -> "ChunkedPredictions":
         scale, cap = self.chunked.scale / temperature, self.chunked.softcap and self.chunked.softcap / temperature
         return replace(self, chunked=replace(self.chunked, scale=scale, softcap=cap))
@@ -81,6 +88,9 @@ class LogitPredictions:
 
     def logprobs(self) -> Tensor:
         return -nn.functional.cross_entropy(self.logits, self.targets, reduction="none")
+
+    def scores(self) -> Tensor:
+        return self.logits
 
     def at(self, temperature: float) -> "LogitPredictions":
         return self if temperature == 1 else replace(self, logits=self.logits / temperature)

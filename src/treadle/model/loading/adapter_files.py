@@ -13,13 +13,17 @@ from transformers.utils import cached_file
 from treadle.checkpoint.metadata import METADATA, ModelMetadata
 from treadle.checkpoint.shards import is_checkpoint
 from treadle.errors import InputError, first_line
+from treadle.model.architecture import SCORE
+from treadle.model.loading.score_head import VOCABULARY_HEADS, head_of, numbered_labels
 from treadle.model.loading.snapshots import local_folder, origin_of
 from treadle.model.loading.ternary_layout import linear_layers
 from treadle.model.loading.weights import weights_fingerprint
 from treadle.recipe.parsing import read_mapping
+from treadle.types import REWARD_HEAD, ScoreHead
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
+_SCORE_KEY = f"{PREFIX}{SCORE}.weight"
 _RECIPE_KEYS = {"r": "r", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_dora": "dora", "use_rslora": "rslora"}
 # These settings change the arithmetic alone. Other unsupported ones show in the tensors' names or shapes.
 _UNSUPPORTED = ("alpha_pattern", "layer_replication", "alora_invocation_tokens", "use_qalora")
@@ -75,6 +79,15 @@ def adapter_names(path: str) -> list[str]:
     return [key.removeprefix(PREFIX) for key in _shapes(path)]
 
 
+def adapter_head(path: str) -> ScoreHead | None:
+    """Return the score head that an adapter, or a checkpoint of one, brings with it, or None if it has none."""
+    if head := stored_metadata(path).head:
+        return ScoreHead(head["kind"], tuple(head["labels"]))
+    if _adapter_config(path).get("task_type") != "SEQ_CLS" or not (shape := _shapes(path).get(_SCORE_KEY)):
+        return None
+    return REWARD_HEAD if shape[0] == 1 else ScoreHead("single", numbered_labels(shape[0]))
+
+
 def adapted_stacks(path: str) -> tuple[str, ...]:
     """Return an adapter's `target_parameters`: the bare parameters that it adapts, such as stacked experts."""
     return tuple(_adapter_config(path).get("target_parameters") or ())
@@ -122,15 +135,21 @@ def lora_settings(path: str) -> dict[str, Any]:
     if not isinstance(targets, list) or config.get("layers_to_transform") or config.get("exclude_modules"):
         targets = layers
     targets = sorted({name for name in targets if any(f".{layer}".endswith(f".{name}") for layer in layers)})
-    return settings | {"targets": targets, "train_also": config.get("modules_to_save") or []}
+    heads = (SCORE, "classifier") if config.get("task_type") == "SEQ_CLS" else ()  # A score head always trains.
+    whole = [name for name in config.get("modules_to_save") or () if name not in heads]
+    return settings | {"targets": targets, "train_also": whole}
 
 
 def adapter_loader(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
     """Return a function that loads a stored adapter's weights into a list of the model's modules. Raise InputError
-    unless the adapter holds exactly the parameters that train."""
+    unless the adapter holds exactly the parameters that train. A score head replaces any other head that it holds."""
     key_of = adapter_keys(model)
     keys = {parameter: key_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     shapes, known = _shapes(path), {key_of(name): each for name, each in model.named_parameters(remove_duplicate=False)}
+    if head := head_of(vars(model.config)):
+        replaced = tuple(PREFIX + name for name in VOCABULARY_HEADS) + (_SCORE_KEY,) * (adapter_head(path) != head)
+        shapes = {key: shape for key, shape in shapes.items() if not key.startswith(replaced)}
+        keys = {parameter: key for parameter, key in keys.items() if not key.startswith(replaced)}
     problems = [
         f"lacks {key} in shape {list(each.shape)}" for each, key in keys.items() if shapes.get(key) != each.shape
     ]

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from treadle import hardware
+from treadle.model.architecture import output_head
 from treadle.model.loading.config import with_vocabulary
 from treadle.model.loading.weights import build_empty, find_blocks, load_pretrained, modules_outside, subclass_with_hook
 
@@ -34,7 +35,7 @@ class BlockLoader:
         self._class = type(model)
         self._names = {module: name for name, module in model.named_modules()}  # before LoRA renames them
         self._blocks = [self._names[block] for block in find_blocks(model)]
-        self._ends = [self._names[module] for module in (model.get_input_embeddings(), model.get_output_embeddings())]
+        self._ends = [self._names[module] for module in (model.get_input_embeddings(), output_head(model))]
         # Placeholders are on the CPU, so that PEFT makes real adapters beside them, but each stores only one value.
         placeholders: dict[nn.Parameter, nn.Parameter] = {}
         for module in self._names:

@@ -19,9 +19,10 @@ from transformers.utils import cached_file
 
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest, seed_for
-from treadle.model.architecture import auto_class, language_model
+from treadle.model.architecture import SCORE, auto_class, has_score_head, language_model, output_head
 from treadle.model.experts import is_experts
 from treadle.model.loading import snapshots
+from treadle.model.loading.score_head import VOCABULARY_HEADS, head_in_files, head_of
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.ternary_weights import canonical_latent, unpack
 
@@ -103,6 +104,7 @@ def load_pretrained(
 
     `vocab_size` grows the embeddings. `part` is a model class that has only some of the modules, so that only their
     weights are read. A ternary model comes with latent float weights, in layers that a `Quantizer` has yet to convert.
+    A score head that the files lack is left for the caller to fill.
     """
     variant, layout = variant_of(path, config), TernaryLayout.of(config)
     files = weight_files(path, variant)
@@ -135,12 +137,17 @@ def load_pretrained(
         )
     except Exception as error:  # a truncated file, a missing library, a configuration that can't be built
         raise InputError(f"Can't load the weights of {path}: {first_line(error)}") from None
-    if unfilled := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+    unfilled = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    unused = sorted(report["unexpected_keys"])
+    if has_new_head(path, config):
+        unfilled = [name for name in unfilled if name != f"{SCORE}.weight"]
+        unused = [name for name in unused if not any(head in name for head in VOCABULARY_HEADS)]
+    if unfilled:
         raise InputError(
             f"{path} has no weights of the right shape for {unfilled[0]} ({len(unfilled)} in all), which would "
             "start at random. Check model.path and model.config."
         )
-    if (unused := sorted(report["unexpected_keys"])) and not part:
+    if unused and not part:
         log.warning(
             "%d tensors of %s have no place in the model and are left out, such as %s.", len(unused), path, unused[0]
         )
@@ -151,6 +158,11 @@ def load_pretrained(
     if vocab_size:
         grow_embeddings(model, vocab_size)
     return model
+
+
+def has_new_head(path: str, config: Any) -> bool:
+    """Return whether the configuration asks for a score head other than any that the model's files hold."""
+    return has_score_head(config) and head_of(vars(config)) != head_in_files(path)
 
 
 def subclass_with_hook(kind: Any, change: Callable[[Any], None]) -> Any:
@@ -185,8 +197,9 @@ def grow_embeddings(model: Any, vocab_size: int) -> None:
 
 
 def embedding_parameters(model: Any) -> list[nn.Parameter]:
-    """Return the parameters of the input embeddings and of the output head."""
-    return [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()]
+    """Return the parameters of the input embeddings, and of the output head if that predicts tokens."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return [parameter for end in ends if end is not None for parameter in end.parameters()]
 
 
 def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
@@ -200,7 +213,7 @@ def build_empty(config: Any, trust_remote_code: bool = False) -> Any:
                 layout.add_parameters(model)
     except Exception as error:  # each architecture validates in its own way
         raise InputError(f"model.config does not make a valid model: {first_line(error)}") from None
-    if model.get_output_embeddings() is None:
+    if output_head(model) is None:
         raise InputError(
             f"{type(model).__name__} does not say which of its layers is the head, so it can't be trained."
         )
@@ -281,7 +294,7 @@ def cast(modules: Sequence[nn.Module], compute_dtype: torch.dtype) -> None:
 def embeddings_and_head(model: Any) -> set[str]:
     """Return the names of the parameters of every embedding layer and of the output head."""
     outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    found = {parameter for module in (*outer, model.get_output_embeddings()) for parameter in module.parameters()}
+    found = {parameter for module in (*outer, output_head(model)) for parameter in module.parameters()}
     return {name for name, parameter in model.named_parameters() if parameter in found}
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
-from treadle.model.architecture import text_modules
+from treadle.model.architecture import SCORE, has_score_head, text_modules
 from treadle.model.cpu.few_rows import LowRank, Matrix
 from treadle.model.cpu.matmul import compute_dtype, product, takes_few_rows_kernel
 from treadle.model.loading.adapter_files import adapter_loader
@@ -70,7 +70,8 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: 
     """
     targets, barred = peft_targets(model, settings.targets), unadaptable_modules(model)
     targets |= {} if stacks is None else {"target_parameters": list(stacks) or None}
-    whole = _trained_whole(model, settings.train_also)
+    scores = has_score_head(model.config)
+    whole = _trained_whole(model, [*settings.train_also, *[SCORE] * scores])
     preload_bitsandbytes()
     config = LoraConfig(
         r=settings.r,
@@ -80,7 +81,7 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: 
         use_dora=settings.dora,
         use_rslora=settings.rslora,
         exclude_modules=_exclusion_pattern([*whole, *barred]),
-        task_type="CAUSAL_LM",
+        task_type=None if scores else "CAUSAL_LM",  # For a classifier, PEFT would train a copy of the head.
         **targets,
     )
     try:
@@ -99,6 +100,8 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: 
     config.exclude_modules, config.modules_to_save = _exclusion_pattern(barred), list(whole) or None
     config.base_model_name_or_path, config.revision = (origin_of(base_path) or (base_path, None))[:2]
     config.inference_mode = True
+    if scores:
+        config.task_type, config.target_modules = "SEQ_CLS", set(config.target_modules or ()) - {SCORE}
     return config
 
 

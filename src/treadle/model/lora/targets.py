@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError
-from treadle.model.architecture import backbone, non_text_parts, text_modules
+from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules
 from treadle.model.loading.adapter_files import unreadable_layers
 from treadle.model.loading.ternary_layout import linear_layers, widths
 from treadle.model.loading.weights import is_mamba_mixer, kind_of
@@ -32,7 +32,7 @@ def peft_targets(model: Any, targets: list[str]) -> dict[str, Any]:
         # PEFT refuses to adapt a Mamba mixer's `out_proj`.
         names = {name.rpartition(".")[2] for name in linear_layers(backbone(model))} - {"out_proj"}
         return {"target_modules": sorted(filter(str.isidentifier, names))}
-    barred = unadaptable_modules(model)
+    barred = [*unadaptable_modules(model), SCORE]  # A score head trains in full.
     modules = {name: module for name, module in text_modules(model).items() if name not in barred}
     stacks = [
         f"{name}.{key}"

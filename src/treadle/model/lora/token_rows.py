@@ -34,11 +34,11 @@ class TokenRows(nn.Module):
 def train_rows(model: Any, ids: list[int]) -> dict[str, list[int]]:
     """Make the rows of these token ids trainable, and return the value for PEFT's `trainable_token_indices`."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not isinstance(embeddings, nn.Embedding) or type(head) not in (nn.Linear, Head):
+    if not isinstance(embeddings, nn.Embedding) or (head is not None and type(head) not in (nn.Linear, Head)):
         log.warning("lora.train_tokens has no effect, as the embeddings or the head are adapted or of an unusual kind.")
         return {}
-    ends = [end for end in (embeddings, head) if not end.weight.requires_grad]
-    is_tied = head.weight is embeddings.weight
+    ends = [end for end in (embeddings, head) if end is not None and not end.weight.requires_grad]
+    is_tied = head is not None and head.weight is embeddings.weight
     for end in ends:
         end.token_adapter = embeddings.token_adapter if is_tied and end is head else TokenRows(ids, end.weight)
         if end is head:

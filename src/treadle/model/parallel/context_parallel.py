@@ -143,8 +143,14 @@ class JoinedPredictions:
         return _Summed.apply(self.own.cross_entropy(), self.split.group)
 
     def logprobs(self) -> Tensor:
-        own = self.own.logprobs()
-        return _Summed.apply(own.new_zeros(self.count).index_copy(0, self.split.targets, own), self.split.group)
+        return self._of_all_targets(self.own.logprobs())
+
+    def scores(self) -> Tensor:
+        return self._of_all_targets(self.own.scores())
+
+    def _of_all_targets(self, own: Tensor) -> Tensor:
+        placed = own.new_zeros(self.count, *own.shape[1:]).index_copy(0, self.split.targets, own)
+        return _Summed.apply(placed, self.split.group)
 
     def at(self, temperature: float) -> "JoinedPredictions":
         return replace(self, own=self.own.at(temperature))

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file
 
 from treadle.errors import InputError, import_extra
-from treadle.model.architecture import language_model
+from treadle.model.architecture import SCORE, has_score_head, language_model, output_head
 from treadle.model.cpu.matmul import plain_linears
 from treadle.model.loading.ternary_layout import matrix_of
 from treadle.model.loading.weights import hidden_matrices, is_mxfp4, kind_of, load_pretrained
@@ -61,6 +61,8 @@ def load_in_four_bits(
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    if has_score_head(config):
+        settings.llm_int8_skip_modules = [SCORE]
     model = load_pretrained(
         path, config, dtype, trust_remote_code, vocab_size, quantization_config=settings, device_map={"": device}
     )
@@ -90,7 +92,7 @@ def sharded_quantizer(model: Any, path: str, dtype: torch.dtype, device: torch.d
     but into parameters that FSDP can shard."""
     if is_mxfp4(read_mapping(Path(cached_file(path, "config.json"))).get("quantization_config")):
         raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
-    layers = plain_linears(language_model(model)) - set(model.get_output_embeddings().modules())
+    layers = plain_linears(language_model(model)) - set(output_head(model).modules())
     _check_coverage(
         model, path, {f"{n}.weight": m.weight.numel() // 2 for n, m in model.named_modules() if m in layers}
     )

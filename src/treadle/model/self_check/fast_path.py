@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from treadle.errors import InputError, first_line
-from treadle.model.architecture import text_modules
+from treadle.model.architecture import as_language_model, text_modules
 from treadle.model.attention.packed import UnsupportedError
 from treadle.model.heads.predictions import Predictions
 from treadle.model.loading.ternary_layout import linear_layers
@@ -45,7 +45,7 @@ def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> st
     if sees_ahead:
         remedy = " Add model.config.is_decoder=true." if getattr(config, "is_decoder", None) is False else ""
         raise InputError(f"This {config.model_type} model is not causal: a token sees those after it.{remedy}")
-    if absent := _kinds_of_module(build_empty(config, trust_remote_code)) - _kinds_of_module(own):
+    if absent := _kinds_of_module(build_empty(as_language_model(config), trust_remote_code)) - _kinds_of_module(own):
         return f"the small copy that checks the fast path lacks its {min(absent)}"
     if type(fast.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"

@@ -1,12 +1,11 @@
 """A small random copy of an architecture, with one layer of each kind, on which the self-check runs."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
-from treadle.model.architecture import auto_class, non_text_parts, towers
+from treadle.model.architecture import as_language_model, auto_class, non_text_parts, towers
 from treadle.model.loading.weights import initialize, modules_outside
 
 VOCABULARY = 96
@@ -40,8 +39,9 @@ _HEADS = (
 
 def shrunken(config: Any) -> Any:
     """Return a copy of the configuration with small sizes and few layers. Vision and audio towers keep their size,
-    because `random_model` leaves them out."""
-    config = copy.deepcopy(config)
+    because `random_model` leaves them out. The copy predicts tokens even if the model has a score head, since that
+    checks the backbone at every position."""
+    config = as_language_model(config)
     text = config.get_text_config()
     for name, part in vars(config).items():
         if part is text:

@@ -85,7 +85,7 @@ def diagnose(
         raise InputError(f"{others[0]} has no effect on `treadle doctor`, which takes keys of model, and --device.")
     checks = []
     with logs.console():
-        saved = None if model is None else Saved.find(model, command_settings(overrides, "doctor"))
+        saved = None if model is None else Saved.find(model, command_settings(overrides, "doctor"), may_score=True)
         for check in _checks(name, nproc, compile, saved):
             show(check)
             checks.append(check)

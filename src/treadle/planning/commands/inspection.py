@@ -122,7 +122,9 @@ def _summary(source: CompiledSource, reply_tokens: int) -> dict[str, Any]:
         stops = np.minimum(store.offsets[examples + 1], starts + source.lengths.example)
         tokens, mask = int((stops - starts).sum()), store.is_target
         targets = (
-            tokens - count
+            len(examples)
+            if source.is_scored
+            else tokens - count
             if mask is None
             else sum(int(np.count_nonzero(mask[a:b])) for a, b in zip(starts, stops, strict=True))
         )

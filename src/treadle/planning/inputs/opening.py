@@ -14,7 +14,7 @@ from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import Checkpoint
 from treadle.data.bpe import trained_tokenizer
 from treadle.data.chat.chat_format import ChatFormat, ChatSettings, check_template_args
-from treadle.data.chat.tokenizer import load_tokenizer, read_template, with_plain_template
+from treadle.data.chat.tokenizer import load_tokenizer, read_template, with_pad_token, with_plain_template
 from treadle.data.compiled import Lengths
 from treadle.data.corpus import Corpus
 from treadle.data.formats.earlier_versions import FORMAT_VERSION
@@ -26,16 +26,25 @@ from treadle.data.store.prompts import default_reply_tokens
 from treadle.errors import InputError
 from treadle.methods import method_of, resolve_method
 from treadle.methods.context.job import Job
-from treadle.model.loading.adapter_files import adapter_base, base_folder, lora_settings, model_file, stored_metadata
+from treadle.model.loading.adapter_files import (
+    adapter_base,
+    adapter_head,
+    base_folder,
+    lora_settings,
+    model_file,
+    stored_metadata,
+)
 from treadle.model.loading.config import Companion, Models, context_length, preset_config, row_length, stored_config
 from treadle.model.loading.locating import absolute_if_local, local_model
+from treadle.model.loading.score_head import head_of, no_vocabulary, with_score_head
 from treadle.model.loading.snapshots import origin_of
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import variant_of
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import leaves
 from treadle.recipe.schema import OWN_CODE_KEYS
-from treadle.user_code import absolute_reference
+from treadle.types import ScoreHead
+from treadle.user_code import absolute_reference, absolute_score
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +80,7 @@ def with_absolute_paths(recipe: Recipe, is_resumed: bool) -> Recipe:
     changes |= {key: absolute_reference(code, key) for key in OWN_CODE_KEYS if (code := getattr(recipe, key))}
     changes["hooks"] = [absolute_reference(hook, "hooks") for hook in recipe.hooks]
     changes["eval.metrics"] = [
-        absolute_reference(name, "eval.metrics") if ":" in name else name for name in recipe.eval.metrics
+        absolute_score(name, "eval.metrics") if ":" in name else name for name in recipe.eval.metrics
     ]
     for split in (*SPLITS, "seen"):
         changes[f"data.{split}"] = [
@@ -152,7 +161,20 @@ def models_of(recipe: Recipe, tokenizer: Any = None) -> Models:
         name: Companion(path, stored_config(path, model.config if path == model.path else {}, model.trust_remote_code))
         for name, path in paths.items()
     }
+    for path, theirs in companions.values():
+        if their_head := head_of(vars(theirs)):
+            raise no_vocabulary(path, their_head)
+    if head := method_of(recipe).traits.head:
+        config = with_score_head(config, head)
+    elif stored := _starting_head(recipe, config):
+        raise no_vocabulary(starting_metadata(recipe)[0], stored)
     return Models(config, companions, row_length(recipe, config))
+
+
+def _starting_head(recipe: Recipe, config: Any) -> ScoreHead | None:
+    """Return the score head of the adapter or the model that the run starts from. `config` is the model's own."""
+    adapter = recipe.lora and recipe.lora.start_from
+    return (adapter_head(adapter) if adapter else None) or head_of(vars(config))
 
 
 def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None = None) -> Job:
@@ -163,6 +185,7 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     model = recipe.model
     models = models_of(recipe)  # first, so that a fault in it is found before a tokenizer is trained
     recipe, tokenizer = open_tokenizer(recipe, sources, checkpoint.path if checkpoint else None)
+    tokenizer = with_pad_token(tokenizer) if method_of(recipe).traits.head else tokenizer
     models = models_of(recipe, tokenizer) if model.preset else models
     embeddings = models.config.get_text_config().vocab_size
     # Embeddings can grow for added tokens. Any other id past them means the wrong tokenizer.
@@ -171,7 +194,10 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     version = checkpoint.state.get("token_store", 1) if checkpoint else FORMAT_VERSION
     corpus = _corpus_of(recipe, sources, inherited_chat_format(recipe, tokenizer, version), models, limit, checkpoint)
     recipe = recipe if checkpoint else _with_reply_length(recipe, corpus)
+    recipe = recipe.replace(method_of(recipe).resolve_from_data(corpus))
     method = method_of(recipe)
+    if head := method.traits.head:
+        models = replace(models, config=with_score_head(models.config, head))
     reply_tokens = sampling.max_tokens if (sampling := method.traits.sampling) else 0
     models = replace(models, longest_example=min(corpus.longest_example + reply_tokens, corpus.lengths.example))
     largest = max(source.store.largest_id for source in corpus.sources)
@@ -278,6 +304,8 @@ def _check_ternary_base(recipe: Recipe, config: Any) -> None:
     if not (layout := TernaryLayout.of(config)):
         return
     path, settings = str(recipe.model.path), recipe.ternary
+    if method_of(recipe).traits.head:
+        raise InputError(f"model.path: {path} is ternary, and a score head needs a float model. Name its original.")
     if not variant_of(path, config):
         raise InputError(f"model.path: {path} is a packed export, which can't be trained. Use its run's final/.")
     scale = layout.scale or "matrix"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.model.architecture import has_score_head, output_head
 from treadle.model.cpu.fused_layers import is_swiglu
 from treadle.model.experts import is_experts
 from treadle.model.heads.chunked_loss import ChunkedHead, chunk_rows
@@ -34,7 +35,7 @@ class Footprint:
     layers: int
     hidden: int
     inner: int  # the width of the MLP that a token passes through
-    vocabulary: int
+    vocabulary: int  # the number of the head's outputs, which for a score head is a few
     in_blocks: int
     trainable_in_blocks: int
     in_linears: int  # the parameters of the blocks' linear layers, which are the ones that get quantised
@@ -59,13 +60,16 @@ class Footprint:
     cached_by_token: int = 0  # the size of a token's keys and values in the KV cache, over all layers
     cached_inputs: int = 0  # the size of the last inputs that a sequence keeps for all convolutions
     cached_states: int = 0  # the size of a sequence's states in all recurrent layers, which are in fp32
+    trained_embeddings: int = 0  # the size of the gradient that the backward pass ends with, in the embeddings
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
         config, blocks = model.config.get_text_config(), nn.ModuleList(find_blocks(model))
         vocabulary, hidden = model.get_input_embeddings().weight.shape
         inner = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
-        head, idle_experts = model.get_output_embeddings(), 0
+        head, idle_experts, scores = output_head(model), 0, has_score_head(model.config)
+        head_trains = head.weight.requires_grad or hasattr(head, "token_adapter")
+        embeddings_train = model.get_input_embeddings().weight.requires_grad if scores else head_trains
         if chosen := getattr(config, "num_experts_per_tok", None):
             inner = chosen * getattr(config, "moe_intermediate_size", inner)
             stacks = [p for name, p in blocks.named_parameters() if p.ndim == 3 and "experts" in name]
@@ -79,13 +83,14 @@ class Footprint:
             layers=len(blocks) or 1,
             hidden=hidden,
             inner=max(inner) if isinstance(inner, list) else inner,
-            vocabulary=vocabulary,
+            vocabulary=head.out_features if scores else vocabulary,
             in_blocks=_count(blocks.parameters()),
             trainable_in_blocks=_count(parameter for parameter in blocks.parameters() if parameter.requires_grad),
             in_linears=_count(layer.weight for name, layer in linear_layers(blocks).items() if "lora_" not in name),
             idle_experts=idle_experts,
             for_muon=_count(matrices),
-            head_trains=head.weight.requires_grad or hasattr(head, "token_adapter"),
+            head_trains=head_trains,
+            trained_embeddings=vocabulary * hidden * embeddings_train,
             head_is_adapted=hasattr(head, "base_layer"),
             caps_logits=bool(ChunkedHead.of(config).softcap),
             has_fused_layers=any(map(is_swiglu, blocks.modules())),

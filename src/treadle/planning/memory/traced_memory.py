@@ -82,7 +82,7 @@ class TracedMemoryModel(MemoryModel):
             return {"working copies": (model.trainable - model.trainable_in_blocks) * (size + 4)}
         # Tied, the head's gradient waits for the embeddings' own, and their sum is a third tensor.
         tensors = 2 * model.is_tied + accumulates
-        return {"working copies": self._gathered() + tensors * model.head * model.head_trains * self._held_size}
+        return {"working copies": self._gathered() + tensors * model.trained_embeddings * self._held_size}
 
     def _in_the_update(self) -> dict[str, float]:
         is_muon = self.recipe.optim.name == "muon"

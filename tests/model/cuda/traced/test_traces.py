@@ -100,6 +100,20 @@ def test_preferences(loss, settings, options, trace, record_property):
 
 
 @pytest.mark.parametrize(
+    "settings", [{"reward.center": 0.01}, METHODS["full"] | {"classify.kind": "single"}], ids=["reward", "classify"]
+)
+def test_score_heads(settings, trace, record_property):
+    """The only work in fp32 is the head's. Rows vary in length, so the plan, for the longest, is an upper bound."""
+    settings = PATHS["regions"] | {"log.samples": 0, "train.global_batch": 64} | settings
+    result = trace("llama-1b", settings, ragged=True, steps=3, gib=40)
+    planned, step = sum(result["planned"].values()) - result["planned"]["runtime"], result["steps"][-1]
+    record_property("planned and traced", (planned, result["peak"]))
+    assert 0.8 * planned <= result["peak"] <= planned
+    assert "ran out of memory" not in result["log"] and "self-check" not in result["log"]
+    assert step["syncs"] == 1 and step["fp32_flops"] < 1e-6 * step["half_flops"]
+
+
+@pytest.mark.parametrize(
     ("settings", "options"),
     [
         (PATHS["regions"] | {"rl.temperature": 0.7}, {"gib": 24}),

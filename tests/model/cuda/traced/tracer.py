@@ -107,7 +107,9 @@ def write_inputs(folder, config, ragged, tokens, settings):
     rows = [{"question": str(number), "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
     if "rl.rewards" in settings or "distill.on_policy" in settings:
         rows = [{"prompt": row["question"] + row["answer"]} for row in rows]
-    if "preference.loss" in settings:
+    if "classify.kind" in settings:
+        rows = [{"text": row["question"] + row["answer"], "label": len(row["answer"]) % 3} for row in rows]
+    if "preference.loss" in settings or "reward.center" in settings:
         rows = [
             {"prompt": row["question"] + row["answer"], "chosen": row["answer"], "rejected": "a" + row["answer"]}
             for row in rows
