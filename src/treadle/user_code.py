@@ -19,6 +19,8 @@ from treadle.files import digest, sha256
 
 FROM_PYTHON = "<python>"
 """The placeholder that a stored recipe has instead of a file name for a function passed to `treadle.train`."""
+JUDGE = "judge:"
+"""The prefix of a metric or a reward that is a judge, as in `judge:helpful.yaml`."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,30 @@ def absolute_reference(reference: str, key: str) -> str:
     if not Path(file).is_file():
         raise InputError(f"{key}: {file}: no such file. Relative paths start from {Path.cwd()}.")
     return f"{Path(file).absolute()}:{name}"
+
+
+def judge_file(reference: str) -> Path | None:
+    """Return the file of a metric or reward that is written `judge:FILE`, or None for any other."""
+    return Path(reference[len(JUDGE) :].strip()).expanduser() if reference.lower().startswith(JUDGE) else None
+
+
+def file_of(reference: str) -> str:
+    """Return the file of `FILE.py:name` or `judge:FILE`, or an empty text for a name that has none."""
+    return str(judge_file(reference) or reference.rpartition(":")[0])
+
+
+def score_name(reference: str) -> str:
+    """Return the name under which a metric or reward is shown: its function's name, or its judge's file's stem."""
+    return file.stem if (file := judge_file(reference)) else reference.rpartition(":")[2]
+
+
+def absolute_score(reference: str, key: str) -> str:
+    """Return a metric or reward that is `FILE.py:name` or `judge:FILE` with an absolute path to its existing file."""
+    if not (file := judge_file(reference)):
+        return absolute_reference(reference, key)
+    if not file.is_file():
+        raise InputError(f"{key}: {file}: no such file, for judge:FILE.yaml. Relative paths start from {Path.cwd()}.")
+    return f"{JUDGE}{file.absolute()}"
 
 
 @contextmanager

@@ -11,10 +11,11 @@ from treadle.data.store.prompts import Prompt
 from treadle.errors import InputError
 from treadle.evaluation.answers.json_answers import same_json
 from treadle.evaluation.built_in import BUILT_IN
+from treadle.evaluation.class_scores import MACRO_F1, LabelScore
 from treadle.inference.sampler import Reply
 
 TOOL_CALLS = "tool_calls"
-NAMES = (*BUILT_IN, TOOL_CALLS)
+NAMES = (*BUILT_IN, TOOL_CALLS, MACRO_F1)
 # Raise this when a built-in metric would give some reply a different score, so that resumed runs notice.
 RULES_VERSION = 2
 
@@ -32,6 +33,10 @@ class AgainstReference:
         """Return the reason why this metric can't score the row, or None if it can."""
         if not prompt.reference.strip():
             return "the row has no reply"
+        if self.name == MACRO_F1:
+            is_one_label = not (prompt.reference_calls or prompt.alternatives[1:])
+            is_one_label &= bool(self._right_answers(prompt)[0].strip())
+            return None if is_one_label else f"its reference, {prompt.reference!r:.60}, is not one label"
         if prompt.reference_calls or self.name == TOOL_CALLS:
             return None
         objections = [BUILT_IN[self.name].objection(answer) for answer in self._right_answers(prompt)]
@@ -39,6 +44,8 @@ class AgainstReference:
 
     def score(self, prompt: Prompt, reply: Reply) -> float:
         """Return 1 if the reply agrees with the row's reference, and 0 if it does not."""
+        if self.name == MACRO_F1:
+            return LabelScore.of(prompt, reply)
         if reply.calls or prompt.reference_calls or self.name == TOOL_CALLS:
             wanted = [Call(**call) for call in prompt.reference_calls] or _calls_from_json(prompt.reference)
             # A reply that was cut short might still have gone on to make a call.

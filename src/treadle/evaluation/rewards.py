@@ -72,6 +72,11 @@ class Rewards:
     def names(self) -> list[str]:
         return [field_of(metric.name) for metric in self.judge.metrics]
 
+    @property
+    def judges(self) -> list[str]:
+        """The names of the rewards that are judges."""
+        return [field_of(metric.name) for metric in self.judge.metrics if metric.is_judge]
+
     def __call__(self, groups: Sequence[Sequence[Answered]], trainer_state: Any) -> Scored:
         """Score every sample of every group, and return the results in the samples' order. Every rank calls this."""
         count, ranks = max(1, ROWS_IN_A_CALL // len(groups[0])), self.ranks
@@ -81,7 +86,13 @@ class Rewards:
         return Scored(*([each for part in parts for each in getattr(part, name)] for name in vars(Scored())))
 
     def total(self, scores: dict[str, float | None]) -> float | None:
-        """Return the weighted sum of a sample's rewards, or None if every reward function returned None for it."""
+        """Return the weighted sum of a sample's rewards, or None if it has none or a judge's verdict is unreadable.
+
+        A function's None says that it does not apply to the row. A judge's says only that its score is unknown, and
+        dropping that term would count it as a zero beside the other samples of the group.
+        """
+        if any(scores[name] is None for name in self.judges):
+            return None
         pairs = zip(self.weights, scores.values(), strict=True)
         terms = [weight * score for weight, score in pairs if score is not None]
         return sum(terms) if terms else None

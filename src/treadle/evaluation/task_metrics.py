@@ -8,10 +8,11 @@ import inspect
 import logging
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 from treadle.data.chat.messages import as_message, as_tool_call
@@ -21,9 +22,12 @@ from treadle.data.sources.fields import by_name, field_name
 from treadle.data.store.prompts import Prompt, surveyed
 from treadle.errors import InputError, MetricError, TreadleError
 from treadle.evaluation.against_reference import NAMES, AgainstReference
+from treadle.evaluation.class_scores import MACRO_F1, ClassRow, LabelPair, LabelScore, WrittenLabels
+from treadle.evaluation.judge import Judge
 from treadle.inference.sampler import Reply
+from treadle.recipe import Recipe
 from treadle.user_calls import started
-from treadle.user_code import UserFunction, name_of
+from treadle.user_code import UserFunction, absolute_score, file_of, judge_file, name_of, score_name
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +56,12 @@ class Metric:
     """A named task metric or reward, which gives each reply a score."""
 
     name: str
-    function: Any  # a user's function, a reward model, or an `AgainstReference`
+    function: Any  # a user's function, a reward model, a `Judge` or an `AgainstReference`
     role: str  # "metric" or "reward", for messages
 
     def check(self, prompt: Prompt) -> None:
-        """Raise InputError if this is a built-in metric that can't score the row."""
-        if self.is_built_in and (objection := self.function.objection(prompt)):
+        """Raise InputError if this is a built-in metric or a judge that can't score the row."""
+        if (self.is_built_in or self.is_judge) and (objection := self.function.objection(prompt)):
             if not prompt.reference and (task := unsupervised_row_advice(by_name(prompt.fields, prompt.place))):
                 raise InputError(f"{prompt.place}: {task}")
             raise InputError(
@@ -71,8 +75,13 @@ class Metric:
         return isinstance(self.function, AgainstReference)
 
     @property
+    def is_judge(self) -> bool:
+        """Whether the scores are model-labelled. A score of None then means a verdict that could not be read."""
+        return isinstance(self.function, Judge)
+
+    @property
     def parameters(self) -> list[inspect.Parameter]:
-        return [] if self.is_built_in else list(inspect.signature(self.function).parameters.values())
+        return [] if self.is_built_in or self.is_judge else list(inspect.signature(self.function).parameters.values())
 
     def begin(self, call: Call) -> Callable[[], list[float | None]]:
         """Start scoring some replies, and return a function that waits for their scores.
@@ -81,6 +90,8 @@ class Metric:
         """
         if self.is_built_in:
             return lambda: [self.function.score(prompt, reply) for prompt, reply in call.rows]
+        if self.is_judge:
+            return lambda: self.function.score(call.rows)
         with self._naming_row(call):
             result = self._begin(call)
 
@@ -127,24 +138,36 @@ class Metric:
 
 
 def find_metrics(
-    wanted: Sequence[str | Callable], load: Callable[[str, str], Any], key: str, role: str = "metric"
+    wanted: Sequence[str | Callable],
+    load: Callable[[str, str], Any],
+    key: str,
+    role: str = "metric",
+    *,
+    recipe: Recipe | None = None,
 ) -> list[Metric]:
-    """Return a `Metric` for each built-in name, `FILE.py:name` or function in `wanted`.
+    """Return a `Metric` for each built-in name, `FILE.py:name`, `judge:FILE` or function in `wanted`.
 
-    `load` imports a function from its file, and `key` is the recipe key or flag that error messages name.
+    `load` imports a function from its file, and `key` is the recipe key or flag that error messages name. `recipe`
+    gives a judge its cache, and a local one its device and precision.
     """
     metrics: list[Metric] = []
     for each in wanted:
         if not isinstance(each, str):
             metric = Metric(name_of(each), each, role)
+        elif judge_file(each):
+            file = Path(file_of(absolute_score(each, key)))
+            metric = Metric(score_name(each), Judge(file, recipe or Recipe()), role)
+        elif each.lower() == MACRO_F1 and role == "reward":
+            raise InputError(f"{key}: {MACRO_F1} scores a whole set of rows, and no single sample. Use exact_match.")
         elif ":" in each or each.endswith(".py"):
             metric = Metric(each.rpartition(":")[2], load(each, key), role)
         elif each.lower() in NAMES:
             metric = Metric(each.lower(), AgainstReference(each.lower()), role)
         else:
             others = "FILE.py:name, or a reward model's folder" if role == "reward" else "or FILE.py:name"
-            raise InputError(f"{key}: there is no {role} {each}. Use {', '.join(NAMES)}, {others}.")
-        if not (metric.is_built_in or callable(metric.function)) or inspect.isclass(metric.function):
+            names = ", ".join(name for name in NAMES if name != MACRO_F1 or role != "reward")
+            raise InputError(f"{key}: there is no {role} {each}. Use {names}, judge:FILE.yaml, {others}.")
+        if not (metric.is_built_in or metric.is_judge or callable(metric.function)) or inspect.isclass(metric.function):
             raise InputError(f"{key}: {metric.name} must be a function, such as one of (completions, **columns).")
         taken = {other.name for other in metrics} | (OWN_FIELDS if role == "metric" else set())
         if metric.name in taken or metric.name.endswith("_stderr"):
@@ -161,6 +184,7 @@ class MetricScores:
     tokens: int = 0
     truncated: int = 0
     rows: int = 0
+    judges: Collection[str] = ()  # the metrics whose None is a verdict that could not be read
 
     def add(self, reply: Reply, scores: Mapping[str, float | None]) -> None:
         for name, value in scores.items():
@@ -170,24 +194,51 @@ class MetricScores:
 
     @property
     def means(self) -> dict[str, float | None]:
-        """The mean score of each metric, or None for a metric that skipped every row."""
-        return {name: statistics.fmean(values) if values else None for name, values in self._unskipped().items()}
+        """The mean score of each metric, or None for one that skipped every row. `macro_f1` has its own average."""
+        means = {name: statistics.fmean(values) if values else None for name, values in self._unskipped().items()}
+        return means | ({MACRO_F1: labels.macro_f1()} if (labels := self._written_labels()) else {})
 
     @property
     def standard_errors(self) -> dict[str, float | None]:
-        return {name: standard_error(values) for name, values in self._unskipped().items()}
+        errors = {name: standard_error(values) for name, values in self._unskipped().items()}
+        return errors | ({MACRO_F1: labels.standard_error()} if (labels := self._written_labels()) else {})
+
+    @property
+    def by_row(self) -> dict[str, Sequence[float | None]]:
+        """Each metric's values by row, for a paired test. Their mean is the metric's entry in `means`."""
+        return {**self.scores, **({MACRO_F1: labels.pseudo_values()} if (labels := self._written_labels()) else {})}
+
+    @property
+    def labels(self) -> list[LabelPair]:
+        """Each row's expected and predicted label under `macro_f1`. A label that is no class is given as None."""
+        return labels.pairs if (labels := self._written_labels()) else []
+
+    @property
+    def classes(self) -> list[ClassRow]:
+        """The table of `macro_f1` by class, which is empty without that metric."""
+        return labels.table() if (labels := self._written_labels()) else []
+
+    @property
+    def unreadable(self) -> dict[str, int]:
+        """The number of each judge's verdicts that could not be read."""
+        return {name: self.scores[name].count(None) for name in self.judges}
 
     @property
     def lengths(self) -> dict[str, float]:
         return {"reply_tokens": self.tokens / self.rows, "truncated_share": self.truncated / self.rows}
 
+    def _written_labels(self) -> WrittenLabels | None:
+        pairs = [score.labels for score in self.scores.get(MACRO_F1, ()) if isinstance(score, LabelScore)]
+        return WrittenLabels(pairs) if pairs else None
+
     def _unskipped(self) -> dict[str, list[float]]:
         return {name: [value for value in values if value is not None] for name, values in self.scores.items()}
 
     def fields(self) -> dict[str, float | None]:
-        """Return the means, standard errors and reply lengths as fields for a line of metrics.jsonl."""
+        """Return the means, standard errors, unreadable verdicts and reply lengths as fields of metrics.jsonl."""
         errors = {f"{name}_stderr": error for name, error in self.standard_errors.items()}
-        return self.means | errors | self.lengths
+        unreadable = {f"{name}_unreadable": count for name, count in self.unreadable.items()}
+        return self.means | errors | unreadable | self.lengths
 
 
 @dataclass
@@ -201,7 +252,10 @@ class MetricScorer:
     columns: dict[str, None] = field(default_factory=dict)
 
     def survey(self, prompts: Iterable[Prompt], context: int | None) -> None:
-        """Check that every metric can score every row, and record what the rows hold. This needs no model."""
+        """Check that every metric can score every row, record what the rows hold, and prepare any judge.
+
+        This does not need the model whose replies are to be scored.
+        """
         first = ""
         for prompt in surveyed(prompts, context, "are judged on an empty reply"):
             for metric in self.metrics:
@@ -219,10 +273,18 @@ class MetricScorer:
                         f"{first}: the {metric.role} {metric.name} takes {each.name}, which no row has. "
                         f"It can take {', '.join(known)}."
                     )
+        for metric in self.metrics if self.rows else ():
+            if metric.is_judge:
+                metric.function.prepare()
+
+    def no_scores(self) -> MetricScores:
+        """Return an empty record for these metrics' scores."""
+        judges = [metric.name for metric in self.metrics if metric.is_judge]
+        return MetricScores({metric.name: [] for metric in self.metrics}, judges=judges)
 
     def verdict(self, answered: Iterable[Answered], keep: Callable[[Prompt, Reply, dict], None]) -> MetricScores:
         """Score the replies with every metric. `keep` is called with each prompt, its reply and the reply's scores."""
-        verdict, rows = MetricScores({metric.name: [] for metric in self.metrics}), iter(answered)
+        verdict, rows = self.no_scores(), iter(answered)
         while some := list(islice(rows, ROWS_IN_A_CALL)):
             results = [metric.begin(Call(some, self.columns, _placeholder_keywords(metric))) for metric in self.metrics]
             by_row = zip(*(result() for result in results), strict=True)
@@ -231,7 +293,8 @@ class MetricScorer:
                 verdict.add(reply, scores)
         for name, of_metric in verdict.scores.items():
             if skipped := of_metric.count(None):
-                log.info("%s skipped %d of %d rows.", name, skipped, verdict.rows)
+                outcome = "gave no readable verdict for" if name in verdict.judges else "skipped"
+                log.info("%s %s %d of %d rows.", name, outcome, skipped, verdict.rows)
         return verdict
 
 

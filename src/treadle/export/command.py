@@ -1,6 +1,8 @@
 """`treadle export`, which writes any model that treadle can open as a Hugging Face folder or a GGUF file."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +12,16 @@ import torch
 
 from treadle.checkpoint import trained_prompts
 from treadle.checkpoint.metadata import ModelMetadata
+from treadle.data.store.encoding import cache_of
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, import_extra
+from treadle.export.card import CARD, merged_card
 from treadle.export.folder import ModelWriter, added_or_edited, companion_files
 from treadle.export.formats import unsupported_reasons
 from treadle.export.gguf import tensors as gguf_file
 from treadle.export.gguf.vocabulary import Vocabulary
 from treadle.export.hub import Destination
+from treadle.export.merging import Merge, checked_weights
 from treadle.export.publishable import publishable
 from treadle.export.surviving_update import AdapterUpdate
 from treadle.export.weight_files import FILE_BYTES
@@ -36,7 +41,7 @@ DTYPES = {"hf": tuple(FOLDER_DTYPES), "gguf": gguf_file.DTYPES}  # the first of 
 
 
 def export_model(
-    model: Location,
+    model: Location | Sequence[Location],
     format: str,
     out: Location,
     *,
@@ -45,12 +50,18 @@ def export_model(
     overrides: Overrides | None = None,
     push: str | None = None,
     public: bool = False,
+    weights: Sequence[float] | None = None,
 ) -> Path:
     """Write `model` to `out` in the format `hf` or `gguf`, with any adapter merged, and return the path.
 
     `dtype` is the type in which the float weights are stored. `push` names a repository on the Hugging Face Hub to
     upload the export to. Without `public`, that repository must be private or new.
+
+    `model` may be a list of adapters of one base. The export is then the base plus each adapter's update times its
+    entry in `weights`, which by default are equal and add up to 1.
     """
+    models = [model] if isinstance(model, str | os.PathLike) else list(model)
+    weights = checked_weights(weights, len(models))
     format, out = format.lower(), Path(out).expanduser().resolve()
     if format not in DTYPES:
         raise InputError(f"--format must be hf or gguf, not {format}.")
@@ -64,7 +75,10 @@ def export_model(
         gguf_file.require_quantiser(dtype)
     with logs.console(info_on_stdout=True):
         destination = None if push is None else Destination.find(push, public, format)
-        saved = Saved.find(model, command_settings(overrides, "export"))
+        settings = command_settings(overrides, "export")
+        saved, *_ = inputs = [Saved.find(each, settings) for each in models]
+        if merge := Merge(inputs, weights, cache_of(settings.data)) if weights else None:
+            merge.check()
         if destination and saved.chat_format.settings.system:
             log.warning(
                 "The system prompt goes to the Hub too, as the chat template's default. To leave it out, add "
@@ -72,7 +86,7 @@ def export_model(
             )
         with writing(out):
             recover_folder(out)
-        _check_destination(out, format, saved, overwrite)
+        _check_destination(out, format, inputs, overwrite)
         layout = TernaryLayout.of(saved.config)
         reasons = unsupported_reasons(saved.config, saved.tokenizer, layout, saved.trust_remote_code, saved.is_chat)
         if reasons[format]:
@@ -89,19 +103,23 @@ def export_model(
         update = AdapterUpdate() if dtype != "f32" else None
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
-            network = saved.weights(partial(keep_on_disk, out.parent), *[update.note_base] if update else [])
+            load = merge.model if merge else saved.weights
+            network = load(partial(keep_on_disk, out.parent), update.note_base if update else lambda model: None)
+        if merge:
+            saved = replace(saved, metadata=merge.metadata()) if format == "hf" else saved
+            terms = (f"{weight:g} times {each.path}" for each, weight in zip(inputs, merge.weights, strict=True))
+            log.info("Added to the base: %s.", ", ".join(terms))
         if format == "gguf":
             _write_gguf(saved, network, out, dtype)
         else:
             _write_folder(saved, network, out, FOLDER_DTYPES[dtype])
-        if Readers.of(permission_files(saved.path)).restrict(out):
-            log.info(
-                "Not everyone can read %s, so the export's permissions are restricted in the same way.", saved.path
-            )
+        if Readers.of(file for each in inputs for file in permission_files(each.path)).restrict(out):
+            paths = " and ".join(each.path for each in inputs)
+            log.info("Not everyone can read %s, so the export's permissions are restricted in the same way.", paths)
         if update:
             rounded = ((each, partial(each.to, FOLDER_DTYPES[dtype])) for each in network.parameters())
             update.report(gguf_file.as_stored(network, out) if format == "gguf" else rounded, dtype)
-        if saved.in_4bit:
+        if any(each.in_4bit for each in inputs):
             log.info("The adapter is merged into the float base, and not the 4-bit one that it trained on.")
         size = sum(path.stat().st_size for path in (out.rglob("*") if out.is_dir() else [out]))
         log.info("Wrote %s (%.1f MB)", out, size / 1e6)
@@ -128,20 +146,22 @@ def _write_folder(saved: Saved, network: Any, out: Path, dtype: torch.dtype) -> 
         chat_format=saved.chat_format.settings.to_dict(),
     )
     files = companion_files(saved.base, saved.tokenizer) | companion_files(saved.path, saved.tokenizer)
+    files |= {CARD: merged_card(metadata).encode()} if metadata.merged else {}
     writer = ModelWriter(
         network, saved.chat_format, None, metadata, FILE_BYTES[1], dtype, with_latent=False, files=files
     )
     writer.save(out, metadata.step, network.get_parameter, Ranks())
 
 
-def _check_destination(out: Path, format: str, saved: Saved, overwrite: bool) -> None:
+def _check_destination(out: Path, format: str, inputs: Sequence[Saved], overwrite: bool) -> None:
     """Raise InputError unless `out` is new, an empty folder, or an unedited export that may be overwritten."""
     if out.exists() and out.is_dir() != (format == "hf"):
         kind, example = ("folder", out.with_suffix("")) if format == "hf" else ("file", out / "model.gguf")
         raise InputError(f"--out must name a {kind} for {format}, such as {example}.")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if any(Path(source).resolve().is_relative_to(out) for source in filter(None, (saved.path, saved.base))):
+    sources = (source for saved in inputs for source in (saved.path, saved.base) if source)
+    if any(Path(source).resolve().is_relative_to(out) for source in sources):
         raise InputError(f"{out} holds the model that is being exported. Set another --out.")
     if not (ModelMetadata.read(out).exported if out.is_dir() else gguf_file.is_export(out)):
         raise InputError(f"{out} exists and is not an earlier export. Set another --out.")

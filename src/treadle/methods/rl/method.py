@@ -26,7 +26,7 @@ from treadle.model.loading.locating import absolute_if_local
 from treadle.recipe import Recipe
 from treadle.recipe.descriptions import RL_HEADLINE
 from treadle.types import RolloutSettings, Traits
-from treadle.user_code import absolute_reference
+from treadle.user_code import absolute_score, score_name
 
 
 class RewardModels(FrozenModel):
@@ -77,23 +77,25 @@ class ReinforcementLearning(Method):
         return [RewardModels(self.recipe, "rl.rewards", names)] if (names := reward_models(self.code)) else []
 
     def not_inherited(self) -> list[str]:
+        """Return `rl.rewards` if it names code, or a judge, whose file may send data and a key to any address."""
         return ["rl.rewards"] if any(":" in name for name in self.code) else []
 
     def as_compared(self) -> dict[str, Any]:
-        return {"rl.rewards": [Path(name.rpartition(":")[2]).name for name in self.code], "rl.reward_seconds": None}
+        return {"rl.rewards": [Path(score_name(name)).name for name in self.code], "rl.reward_seconds": None}
 
     def load(self, job: Job, find: Callable, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> None:
         """Load the reward functions and models, and check that every row has the fields that they read."""
         if not self.code:
             raise InputError(
-                "No reward. Add rl.rewards=final_number, or name another metric, FILE.py:name or a reward model's "
-                "folder. A resumed run must name its own functions again."
+                "No reward. Add rl.rewards=final_number, or name another metric, FILE.py:name, judge:FILE.yaml or a "
+                "reward model's folder. A resumed run must name its own functions again, and its judges."
             )
         version, settings = job.corpus.chat_format.version, self._settings
         models = {
             name: RewardModel(name, self.recipe.model, device, dtype, version) for name in reward_models(self.code)
         }
-        judge = MetricScorer(find_metrics([models.get(name, name) for name in self.code], find, "rl.rewards", "reward"))
+        wanted = [models.get(name, name) for name in self.code]
+        judge = MetricScorer(find_metrics(wanted, find, "rl.rewards", "reward", recipe=self.recipe))
         sources = [part.rows(False, False) for part in chain(*job.corpus.parts.values())]
         judge.survey((prompt_of(rows.row(slot)) for rows in sources for slot in range(len(rows))), None)
         self._rewards = Rewards(judge, settings.weights or [1.0] * len(self.code), settings.reward_seconds, ranks)
@@ -106,5 +108,5 @@ class ReinforcementLearning(Method):
 
 def _absolute_reward(name: str) -> str:
     if ":" in name:
-        return absolute_reference(name, "rl.rewards")
+        return absolute_score(name, "rl.rewards")
     return absolute_if_local(name) if reward_models([name]) else name

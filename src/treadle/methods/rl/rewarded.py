@@ -49,7 +49,7 @@ class Rewarded(Running):
         self.run.ranks.on_main(partial(self._write_rollouts, step, samples))
         for each in (each for group in samples for each in group):
             for name in (name for name in self.rewards.names if each.scores[name] is None):
-                if not self.skipped[name]:
+                if not self.skipped[name] and name not in self.rewards.judges:  # A judge gives its own warning.
                     log.info(
                         "%s returned None for %s, so it is left out of that sample's sum.", name, each.prompt.place
                     )
@@ -88,7 +88,8 @@ class Rewarded(Running):
 
     def conclude(self) -> None:
         for name, count in self.skipped.items():
-            log.info("%s gave None for %s.", name, counted(count, "sample"))
+            outcome = "no readable verdict" if name in self.rewards.judges else "None"
+            log.info("%s gave %s for %s.", name, outcome, counted(count, "sample"))
         if self.had_signal == {False}:
             log.warning(
                 "Nothing was learnt in this launch: each prompt's samples all had one reward, or none. Read %s, and "
@@ -122,6 +123,8 @@ class Rewarded(Running):
             samples.append([Sample(*group[at], own[at], value, next(logged)) for at, value in enumerate(advantage_of)])
         metrics = {name: _mean(samples, name) for name in ("reward", *self.rewards.names)} | reply_figures(groups)
         metrics["no_signal_share"] = statistics.fmean(not any(each.advantage for each in group) for group in samples)
+        for name in self.rewards.judges:
+            metrics[f"{name}_unreadable"] = sum(each[name] is None for each in scored.scores)
         return samples, metrics | {
             name: mean for name, mean in scored.means_of_figures().items() if name not in metrics
         }

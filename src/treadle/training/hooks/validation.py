@@ -166,7 +166,7 @@ class Validate:
         if task := self.tasks.get(split):
             verdict = task.verdict(self.run, split, step)
             line |= {name: value for name, value in verdict.fields().items() if name not in line}  # RL's lengths stay
-            units = units | {name: as_units(scores) for name, scores in verdict.scores.items()}
+            units = units | {name: as_units(scores) for name, scores in verdict.by_row.items()}
         line |= {"is_training_score": True} if self.run.scored[split].is_training_score else {}
         return Validation(line, units)
 
