@@ -36,6 +36,12 @@ def keep(digests: np.ndarray, run: RunFolder, cache: Path, derived_from: Sequenc
     """
     if name := name_of(digests):
         _write(digests, run.trained_prompts / f"{name}.safetensors")
+        keep_in_cache(digests, cache, derived_from)
+
+
+def keep_in_cache(digests: np.ndarray, cache: Path, derived_from: Sequence[Path]) -> None:
+    """Store the prompt digests in the cache alone, as for a model that no single run made."""
+    if name := name_of(digests):
         build_once(cache / "prompts" / name, lambda folder: _write(digests, folder / CACHED), derived_from=derived_from)
 
 

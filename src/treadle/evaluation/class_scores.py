@@ -1,4 +1,4 @@
-"""Precision, recall and F1 by class, and their macro average, for a classifier's labels or labels that a model writes."""
+"""Precision, recall and F1 by class, and their macro average, for the labels that a model predicts or writes."""
 
 import re
 import statistics

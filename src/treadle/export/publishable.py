@@ -9,6 +9,7 @@ from typing import Any
 from treadle.checkpoint.metadata import ModelMetadata
 from treadle.recipe.parsing import leaves, overridden
 from treadle.recipe.schema import METHOD_SECTIONS
+from treadle.user_code import JUDGE, judge_file
 
 # These keys and sections say how the weights were trained, and reveal nothing about a person, project or machine.
 PUBLISHED = (
@@ -42,6 +43,11 @@ def publishable(recipe: dict[str, Any]) -> dict[str, Any]:
     return overridden({}, kept)
 
 
+def published_name(model: str) -> str:
+    """Return a Hub id as it is, or the end of a model's absolute path."""
+    return _last_name(model)
+
+
 def stages_of(metadata: ModelMetadata) -> list[dict[str, Any]]:
     """Return the recipe and step of each training stage of a model, for a run that starts from it to record."""
     own = [{"recipe": publishable(metadata.recipe), "step": metadata.step}] if metadata.recipe else []
@@ -52,6 +58,8 @@ def _last_name(value: Any) -> Any:
     """Cut an absolute path, or a data source's path, to its last component. `final` and `best` keep their parent."""
     if isinstance(value, dict):  # a data source
         return {"path": _last_name(value["path"])} | {key: value[key] for key in SOURCE_KEYS if value.get(key)}
+    if isinstance(value, str) and (file := judge_file(value)):
+        return f"{JUDGE}./{file.name}"
     if not isinstance(value, str) or not Path(value).is_absolute():
         return value
     path = Path(value)

@@ -69,7 +69,10 @@ def format_with_stderr(line: Line, key: str) -> str:
     value, error = line.get(key), line.get(f"{key}_stderr")
     if not isinstance(value, int | float):
         return "not scored"
-    return f"{value:.4f}" + (f" ± {error:.4f}" if isinstance(error, int | float) else "")
+    text = f"{value:.4f}" + (f" ± {error:.4f}" if isinstance(error, int | float) else "")
+    if (unreadable := line.get(f"{key}_unreadable")) is None:  # Only a judge has this field.
+        return text
+    return f"{text} (model-labelled, {unreadable:,.0f} unreadable)" if unreadable else f"{text} (model-labelled)"
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -17,6 +17,7 @@ import torch
 
 from treadle import hardware
 from treadle.errors import InputError, first_line
+from treadle.evaluation.judge import parameters_of_judges
 from treadle.methods import method_of
 from treadle.methods.context.job import Job
 from treadle.model.assembly import build_model, takes_packed
@@ -560,7 +561,8 @@ def _examine_models(
     footprint = replace(
         footprints[model],
         companions=tuple(footprints[each] for each in companions),
-        in_reward_models=sum(each.resident_parameters() for each in method.frozen_models()),
+        in_reward_models=sum(each.resident_parameters() for each in method.frozen_models())
+        + parameters_of_judges([*recipe.eval.metrics, *method.code], recipe),
         start_weights=footprints[model].trainable * method.traits.keeps_start_weights,
     )
     members = [

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from treadle.metrics.records import task_metrics
-from treadle.recipe.descriptions import loss_label, metric_label
+from treadle.recipe.descriptions import judge_names, loss_label, metric_label
 from treadle.report.runs import Run
 
 
@@ -30,4 +30,7 @@ def _labels(run: Run, sets_of_rows: list[str]) -> Labels:
         rows = f", rows {ascii_uppercase[number] if number < len(ascii_uppercase) else number + 1}"
     rows += ", a training score" if valid and valid[-1].get("is_training_score") else ""
     names = dict.fromkeys(name for line in valid for name in task_metrics(line))
-    return Labels(loss_label(run.keys), rows, {name: metric_label(run.keys, name) + rows for name in names})
+    metrics, judges = {name: metric_label(run.keys, name) for name in names}, judge_names(run.keys)
+    for name in (name for name in names if name.removeprefix("greedy_").removeprefix("rewards/") in judges):
+        metrics[name] += ", model-labelled"
+    return Labels(loss_label(run.keys), rows, {name: label + rows for name, label in metrics.items()})

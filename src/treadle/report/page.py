@@ -13,7 +13,7 @@ import jinja2
 
 from treadle.errors import InputError
 from treadle.metrics.records import best_model_key, comparable_validations, format_with_stderr, task_metrics
-from treadle.recipe.descriptions import headline_metrics
+from treadle.recipe.descriptions import headline_metrics, judge_names
 from treadle.recipe.parsing import to_yaml
 from treadle.report.charts import MOST_POINTS, charts, colour_of
 from treadle.report.measures import Labels, labels_of
@@ -32,6 +32,7 @@ def render(runs: Sequence[Run]) -> str:
         runs=[(run, colour_of(number), summaries[number], to_yaml(run.recipe)) for number, run in enumerate(runs)],
         title=" · ".join(run.name for run in runs),
         columns=columns,
+        judges=list(dict.fromkeys(name for run in runs for name in judge_names(run.keys))),
         differences=_differences(runs),
         charts=charts(runs),
         replies=[_replies(run, MOST_REPLIES if len(runs) == 1 else 10) for run in runs],

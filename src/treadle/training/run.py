@@ -173,7 +173,7 @@ def _inputs(recipe: Recipe, sources: Sources) -> list[str | Path]:
     frozen = (name for each in method.frozen_models() for name in each.names)
     models = recipe.model.path, recipe.lora.start_from if recipe.lora else None, *frozen
     functions = recipe.method or "", *recipe.hooks, *recipe.eval.metrics, *method.code
-    code = (reference.rpartition(":")[0] for reference in functions)
+    code = map(user_code.file_of, functions)
     return [*files, *filter(None, (*code, *models, recipe.tokenizer.path, recipe.tokenizer.chat_template))]
 
 
@@ -181,7 +181,7 @@ def _hooks_and_metrics(request: Request, recipe: Recipe, find: Callable) -> tupl
     if recipe.objective:  # A mistyped name should not wait until the data is tokenised.
         find(recipe.objective, "objective")
     hooks = [*(find(reference, "hooks") for reference in recipe.hooks), *request.hooks]
-    metrics = find_metrics(recipe.eval.metrics, find, "eval.metrics")
+    metrics = find_metrics(recipe.eval.metrics, find, "eval.metrics", recipe=recipe)
     return [UserFunction.of("hook", hook, "run") for hook in hooks], metrics
 
 

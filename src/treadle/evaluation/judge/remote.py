@@ -129,7 +129,7 @@ class RemoteModel:
         return Answer(failure="what came back is no chat completion")
 
     def _without_key(self, text: str) -> str:
-        """Return a server's text without the key. A placeholder as short as "x" is no secret, and occurs in any text."""
+        """Return a server's text without the key. A key of under 8 characters is a placeholder, and is left."""
         return re.sub(re.escape(self._key) if self._key and self._key[7:] else "(?!)", "[the key]", text)
 
     def _lasting(self, problem: str, remedy: str) -> MetricError:

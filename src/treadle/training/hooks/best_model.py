@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
@@ -15,13 +16,15 @@ from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.shards import Checkpoint
 from treadle.evaluation.against_reference import RULES_VERSION
 from treadle.evaluation.held_out import Units
+from treadle.evaluation.judge import Judge
 from treadle.files import digest, free_name, sha256
 from treadle.methods import Method
 from treadle.methods.context.run_context import RunContext
 from treadle.metrics.records import Line, best_model_key
+from treadle.recipe import Recipe
 from treadle.report.best_scores import FILE, BestScores
 from treadle.training.hooks.saved_weights import load_best_weights, restore
-from treadle.user_code import FROM_PYTHON, code_digest
+from treadle.user_code import FROM_PYTHON, code_digest, judge_file, score_name
 
 log = logging.getLogger(__name__)
 
@@ -44,19 +47,18 @@ def measure_of(method: Method, rows: str, passed: Mapping[str, Callable]) -> str
     placeholder that stands for each in the recipe.
     """
     key, settings = method.recipe.best_measure, method.recipe.eval
-    names = [
-        name for name in settings.metrics if name.rpartition(":")[2].lower() == key.removeprefix("greedy_").lower()
-    ]
+    definition = partial(_definition, passed=passed, recipe=method.recipe)
+    names = [name for name in settings.metrics if score_name(name).lower() == key.removeprefix("greedy_").lower()]
     if names and (key.startswith("greedy_") or names[0] not in method.code):
-        return digest(
-            key, rows, _definition(names[0], passed), settings.metric_rows, settings.max_tokens, settings.stop
-        )
+        return digest(key, rows, definition(names[0]), settings.metric_rows, settings.max_tokens, settings.stop)
     names = [*method.code, *filter(None, [method.recipe.method])]
-    return digest(key, rows, [_definition(name, passed) for name in names], settings.temperature)
+    return digest(key, rows, list(map(definition, names)), settings.temperature)
 
 
-def _definition(name: str, passed: Mapping[str, Callable]) -> str | int:
-    """Return a value that changes when the named function's code does, or when the built-in metrics' rules do."""
+def _definition(name: str, passed: Mapping[str, Callable], recipe: Recipe) -> str | int:
+    """Return a value that changes with the named function's code, the named judge, or the built-in metrics' rules."""
+    if rubric := judge_file(name):
+        return Judge(rubric, recipe).definition
     if name in passed:
         return code_digest(passed[name])
     # Code from Python that was not passed again has no file. The run refuses it when it loads the code.
