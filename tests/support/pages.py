@@ -1,6 +1,7 @@
 """Follow a page of the docs as a reader would: save its files, and run its Python blocks and `treadle` commands."""
 
 import io
+import json
 import re
 import shlex
 from contextlib import redirect_stdout
@@ -47,6 +48,8 @@ def follow(page, cli, *, model, text, rows):
         elif language == "sh":
             for line in re.findall(r"(?m)^treadle (.*)", content.replace("\\\n", "")):
                 words = shlex.split(line)
+                if words[0] == "select":
+                    _make_selectable(Path(words[1]))
                 with mock.patch("sys.stdin", io.StringIO("wool\n")):  # for `treadle chat`
                     code, out, err = cli(*_shortened(words))
                 assert code == 0, (words, err)
@@ -60,6 +63,14 @@ def _run_script(source, rows):
         exec(source, {})
     for file in set(Path().glob("*.jsonl")) - earlier:
         file.write_text("".join(file.read_text().splitlines(keepends=True)[:rows]))
+
+
+def _make_selectable(file):
+    """Mark a stand-in model's samples as ended, and every other one as right, since it gets none right by itself."""
+    rows = [json.loads(line) for line in file.read_bytes().splitlines()]
+    for number, sample in (each for row in rows for each in enumerate(row["prediction_samples"])):
+        sample.update(prediction_ended=True, prediction_scores=dict.fromkeys(sample["prediction_scores"], number % 2))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def _shortened(words):
