@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from treadle.errors import InputError as InputError
     from treadle.errors import TreadleError as TreadleError
     from treadle.evaluation.command import evaluate as evaluate
+    from treadle.evaluation.comparison.differences import Comparison as Comparison
     from treadle.evaluation.harness import evaluate_tasks as evaluate_tasks
     from treadle.evaluation.held_out import Score as Score
     from treadle.evaluation.predictions.command import predict as predict
+    from treadle.evaluation.selection.command import Selection as Selection
+    from treadle.evaluation.selection.command import select as select
     from treadle.export.command import export_model as export_model
     from treadle.inference.chat import Chat as Chat
     from treadle.inference.chat import generate as generate
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from treadle.planning.commands.plan import plan as plan
     from treadle.recipe import Recipe as Recipe
     from treadle.report import write_report as write_report
+    from treadle.report.comparison import compare as compare
     from treadle.training.launch import train as train
     from treadle.training.sweep import sweep as sweep
 
@@ -38,6 +42,9 @@ _PUBLIC_NAMES = {  # by the module that defines them
     "planning.commands.plan": ("plan",),
     "planning.commands.inspection": ("inspect", "tokenize"),
     "evaluation.command": ("evaluate",),
+    "evaluation.comparison.differences": ("Comparison",),
+    "evaluation.selection.command": ("select", "Selection"),
+    "report.comparison": ("compare",),
     "evaluation.harness": ("evaluate_tasks",),
     "evaluation.held_out": ("Score",),
     "inference.chat": ("generate", "Chat"),

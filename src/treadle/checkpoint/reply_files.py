@@ -11,7 +11,7 @@ from treadle.files import write_text, writing
 
 SAMPLES_VERSION = 1
 REPLIES_VERSION = 1
-ROLLOUTS_VERSION = 1
+ROLLOUTS_VERSION = 2  # Version 2 added the whole prompt, and the reply as a parsed message.
 
 
 def write_samples(folder: RunFolder, step: int, samples: list[dict[str, str]]) -> None:
@@ -44,6 +44,6 @@ def read_replies(file: Path) -> list[dict[str, Any]]:
 def read_rollouts(file: Path) -> list[dict[str, Any]]:
     with suppress(ValueError, KeyError, TypeError):
         rows = list(map(json.loads, file.read_bytes().splitlines() if file.exists() else ()))
-        if all(row["format_version"] == ROLLOUTS_VERSION for row in rows):
+        if all(row["format_version"] in (1, ROLLOUTS_VERSION) for row in rows):
             return rows
     raise InputError(f"{file} was written by a newer treadle, or is damaged. Upgrade treadle, or delete it.")

@@ -1,6 +1,7 @@
 """The `treadle` command line. Each command imports its modules only when it runs, so that `--help` is instant."""
 
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -58,6 +59,21 @@ Choices = Annotated[
 TOP_P_HELP = "Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this."
 AdvisedTopP = Annotated[float | None, typer.Option(help=f"{TOP_P_HELP} Default: the model's own.")]
 SOURCE_HELP = "The data, all of which is used: a path, or {path: ..., columns: ...}."
+METRIC_HELP = (
+    "A metric for generated replies: exact_match, contains, final_number, math, json_match, tool_calls, macro_f1, "
+    "judge:FILE.yaml or FILE.py:name. Repeat it for several."
+)
+Metrics = Annotated[list[str] | None, typer.Option(help=METRIC_HELP)]
+Samples = Annotated[int, typer.Option(help="The number of replies to draw for each row.")]
+SamplesTemperature = Annotated[
+    float | None, typer.Option(help="The sampling temperature. Default: 0, which is greedy, or 1 with --samples.")
+]
+SamplesSeed = Annotated[int, typer.Option(help="The random seed for sampling, if the temperature is above 0.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out file.")]
+ModelsAndOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[MODEL]... [KEY=VALUE]...", help="Any further models, and recipe keys to set."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -133,6 +149,8 @@ _add_shortcut(
     "grpo",
     "RL from rewards (GRPO, Dr. GRPO, RLOO): treadle grpo model.path=MODEL data.train=FILE rl.rewards=final_number",
 )
+_add_shortcut("reward", "Train a reward model on pairs: treadle reward model.path=MODEL data.train=pairs.jsonl")
+_add_shortcut("classify", "Train a classifier on labels: treadle classify model.path=MODEL data.train=tickets.csv")
 
 
 @app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("plan"))
@@ -236,15 +254,22 @@ def sweep(
 @app.command("eval", epilog=common_keys("eval"))
 def evaluate(
     model: ModelName,
-    overrides: Overrides = None,
+    overrides: ModelsAndOverrides = None,
     data: Annotated[str | None, typer.Option(help=SOURCE_HELP)] = None,
-    metric: Annotated[
-        list[str] | None,
+    metric: Metrics = None,
+    samples: Samples = 1,
+    temperature: SamplesTemperature = None,
+    top_p: Annotated[float, typer.Option(help=TOP_P_HELP)] = 1.0,
+    seed: SamplesSeed = 0,
+    out: Annotated[
+        str | None,
         typer.Option(
-            help="A metric for generated replies: exact_match, contains, final_number, math, json_match, tool_calls "
-            "or FILE.py:name. Repeat it for several."
+            metavar="FILE",
+            help="A .jsonl file for each row's replies and scores. Several models also get a report beside it, "
+            "or only the report if FILE ends in .html.",
         ),
     ] = None,
+    overwrite: Overwrite = False,
     max_tokens: Annotated[
         int | None,
         typer.Option(help="The most tokens in a reply. Default: 256, or more to fit the references; or a task's own."),
@@ -265,9 +290,10 @@ def evaluate(
     template_args: TemplateArgs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's loss and task metrics on a file, or its scores in lm-evaluation-harness."""
-    from treadle.cli.views import show_score, show_tasks
+    """Measure a model's loss and task metrics on a file, compare several models, or run lm-evaluation-harness."""
+    from treadle.cli.scores import show_comparison, show_score, show_tasks
 
+    models, overrides = _models_and_overrides(model, overrides)
     overrides = _with_template_args(overrides, template_args)
     flags = {
         "include_path": include_path,
@@ -284,25 +310,44 @@ def evaluate(
             raise InputError("--metric and --stop are for --data. A task has its own.")
         if schema is not None or choices is not None:
             raise InputError("--schema and --choices are for --data. A task reads its replies in its own way.")
+        if models[1:]:
+            raise InputError(f"--tasks takes one model, and {models[1]} is no key=value. Run each model in turn.")
+        if (samples, temperature, top_p, seed, out, overwrite) != (1, None, 1, 0, None, False):
+            raise InputError("--samples, --temperature, --top-p, --seed, --out and --overwrite are for --data.")
         from treadle.evaluation.harness import evaluate_tasks
 
         return show_tasks(evaluate_tasks(model, tasks, overrides, max_tokens=max_tokens, **task_options), as_json)
     if task_options:
         raise InputError(f"--{next(iter(task_options)).replace('_', '-')} is for --tasks. Leave it out.")
     from treadle.evaluation import command
+    from treadle.report.comparison import compare
 
-    with redirect_stdout(sys.stderr):  # a user's metric may print
-        score = command.evaluate(
-            model,
-            _source(str(data)),
-            overrides,
-            metrics=metric or (),
-            max_tokens=max_tokens,
-            stop=stop or (),
-            schema=schema,
-            choices=choices,
-        )
+    options: dict[str, Any] = {
+        "metrics": metric or (),
+        "samples": samples,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+        "max_tokens": max_tokens,
+        "stop": stop or (),
+        "schema": schema,
+        "choices": choices,
+        "out": out,
+        "overwrite": overwrite,
+    }
+    if models[1:]:
+        with redirect_stdout(sys.stderr):  # a user's metric may print
+            comparison = compare(models, _source(str(data)), overrides, **options)
+        return show_comparison(comparison, as_json)
+    with redirect_stdout(sys.stderr):
+        score = command.evaluate(model, _source(str(data)), overrides, **options)
     show_score(score, as_json)
+
+
+def _models_and_overrides(first: str, words: list[str] | None) -> tuple[list[str], list[str]]:
+    """Divide a command's arguments into models and `key=value` overrides. A model's folder may have = in its name."""
+    more = [word for word in words or () if "=" not in word or os.path.exists(word)]  # noqa: PTH110
+    return [first, *more], [word for word in words or () if word not in more]
 
 
 @app.command(epilog=common_keys("predict"))
@@ -314,18 +359,20 @@ def predict(
     max_tokens: Annotated[
         int | None, typer.Option(help="The most tokens to generate. Default: 256, or more to fit the references.")
     ] = None,
-    temperature: Temperature = 0.0,
+    samples: Samples = 1,
+    metric: Metrics = None,
+    temperature: SamplesTemperature = None,
     top_p: Annotated[float, typer.Option(help=TOP_P_HELP)] = 1.0,
     stop: Stop = None,
     schema: SchemaFile = None,
     choices: Choices = None,
-    seed: Annotated[int, typer.Option(help="The random seed for sampling, if the temperature is above 0.")] = 0,
+    seed: SamplesSeed = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue rows of plain text, even with a chat model.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out file.")] = False,
+    overwrite: Overwrite = False,
     nproc: Nproc = None,
     template_args: TemplateArgs = None,
 ) -> None:
-    """Generate a model's reply to each row of a file. Run the same command again to resume."""
+    """Generate, and if asked score, a model's replies to each row. Run the same command again to resume."""
     from treadle.evaluation.predictions import command
 
     command.predict(
@@ -343,7 +390,46 @@ def predict(
         raw=raw,
         overwrite=overwrite,
         nproc=nproc,
+        samples=samples,
+        metrics=metric or (),
     )
+
+
+@app.command()
+def select(
+    file: Annotated[
+        str, typer.Argument(help="Scored samples from `predict` or `eval`, or an RL run's folder or its rollouts/.")
+    ],
+    out: Annotated[str, typer.Option(metavar="FILE.jsonl", help="The file of training data to write.")],
+    best: Annotated[bool, typer.Option("--best", help="Keep each prompt's best reply, for `finetune`.")] = False,
+    pairs: Annotated[bool, typer.Option("--pairs", help="Pair the best reply with the worst, for `dpo`.")] = False,
+    metric: Annotated[str | None, typer.Option(help="The score to go by, if the samples have several.")] = None,
+    min_score: Annotated[
+        float | None, typer.Option(help="The lowest score that a kept or chosen reply may have.")
+    ] = None,
+    per_prompt: Annotated[int, typer.Option(help="The most replies, or pairs, to keep for one prompt.")] = 1,
+    data: Annotated[
+        str | None, typer.Option(help="Where the run's training data is now, if its rollouts lack their prompts.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn scored samples into training data: the best replies, or pairs of a better and a worse one."""
+    from treadle.cli.scores import show_selection
+    from treadle.evaluation.selection import command
+
+    selection = command.select(
+        file,
+        out,
+        best=best,
+        pairs=pairs,
+        metric=metric,
+        min_score=min_score,
+        per_prompt=per_prompt,
+        data=None if data is None else _source(data),
+        overwrite=overwrite,
+    )
+    show_selection(selection, pairs, as_json)
 
 
 def _with_template_args(overrides: list[str] | None, template_args: str | None) -> list[str]:
@@ -467,9 +553,12 @@ def report(
 @app.command(epilog=common_keys("export"))
 def export(
     model: ModelName,
-    format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp.")],
     out: Annotated[str, typer.Option(help="The folder or file to write.")],
-    overrides: Overrides = None,
+    overrides: ModelsAndOverrides = None,
+    format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp.")] = "hf",
+    weights: Annotated[
+        str | None, typer.Option(metavar="A,B", help="The weight of each adapter, when several are merged: 0.7,0.3.")
+    ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
@@ -485,10 +574,25 @@ def export(
         bool, typer.Option("--public", help="Let --push create a public repository, or upload to one.")
     ] = False,
 ) -> None:
-    """Export a model for other tools to load, with LoRA merged and ternary weights packed."""
+    """Export a model for other tools, with LoRA merged and ternary weights packed, or merge several adapters."""
+    models, overrides = _models_and_overrides(model, overrides)
+    try:
+        numbers = None if weights is None else [float(each) for each in weights.split(",")]
+    except ValueError:
+        raise InputError(f"--weights takes numbers with commas between, such as 0.7,0.3, not {weights!r}.") from None
     from treadle.export.command import export_model
 
-    export_model(model, format, out, dtype=dtype, overwrite=overwrite, overrides=overrides, push=push, public=public)
+    export_model(
+        models if models[1:] else model,
+        format,
+        out,
+        dtype=dtype,
+        overwrite=overwrite,
+        overrides=overrides,
+        push=push,
+        public=public,
+        weights=numbers,
+    )
 
 
 @app.command()

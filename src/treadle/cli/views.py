@@ -1,7 +1,6 @@
-"""Printing the results of `inspect`, `plan`, `eval`, `sweep` and `doctor` at a terminal."""
+"""Printing the results of `inspect`, `plan`, `sweep` and `doctor` at a terminal."""
 
 import json
-import math
 from datetime import timedelta
 from itertools import accumulate, groupby
 from typing import Any
@@ -16,7 +15,6 @@ from treadle.metrics.records import format_with_stderr, task_metrics
 from treadle.wording import counted
 
 SHOWN_TOKENS = 2048
-LOSS_FIGURES = ("loss", "perplexity", "bits_per_byte", "target_tokens")
 
 
 def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
@@ -93,51 +91,6 @@ def _time(seconds: float | None, peak_flops: float, share_of_peak: float, link_b
     return f"about {timedelta(seconds=round(min(seconds, 1e12)))}, at {speeds}"
 
 
-def show_score(score: Any, as_json: bool) -> None:
-    """Print the result of `treadle eval --data`, as a table or as JSON."""
-    if as_json:
-        return print(json.dumps(_score_fields(score)))
-    columns = [_score_texts(each) for each in (score, score.unseen) if each]
-    rows = [[name, *(texts.get(name, "") for texts in columns)] for name in columns[0]]
-    if score.unseen:
-        print(f"The model was trained on {counted(score.seen_rows, 'row')} of this file.")
-        rows.insert(0, ["", "whole file", "unseen rows"])
-    elif score.is_training_score:
-        print("These are training scores: the model was trained on every prompt of this file.")
-    _print_columns(rows)
-
-
-def _score_fields(score: Any) -> dict[str, Any]:
-    fields = {name: None if math.isnan(score.loss) else getattr(score, name) for name in LOSS_FIGURES}
-    if means := {name: score.metrics[name] for name in score.standard_errors}:
-        fields |= {"metrics": means, "standard_errors": score.standard_errors}
-        fields |= {"reply_tokens": score.reply_tokens, "truncated_share": score.truncated_share}
-    if score.seen_rows:
-        fields |= {"seen_rows": score.seen_rows, "is_training_score": score.is_training_score}
-        fields["unseen"] = score.unseen and _score_fields(score.unseen)
-    return fields
-
-
-def _score_texts(score: Any) -> dict[str, str]:
-    fields = _score_fields(score)
-    line = fields.get("metrics", {}) | {f"{name}_stderr": error for name, error in score.standard_errors.items()}
-    figures = {name: fields.get(name) for name in ("reply_tokens", "truncated_share", *LOSS_FIGURES)}
-    texts = {name: format_with_stderr(line, name) for name in score.standard_errors}
-    return texts | {name: f"{round(value, 4):,}" for name, value in figures.items() if value is not None}
-
-
-def show_tasks(tasks: dict[str, dict[str, Any]], as_json: bool) -> None:
-    """Print the scores from lm-evaluation-harness, as a table or as JSON."""
-    if as_json:
-        return print(json.dumps({"tasks": tasks}, default=float))
-    rows = [["task", "metric", "filter", "value"]]
-    for task, figures in tasks.items():
-        for name, _, kind in (key.partition(",") for key in figures if "_stderr," not in key):
-            line = {"value": figures[f"{name},{kind}"], "value_stderr": figures.get(f"{name}_stderr,{kind}")}
-            rows.append([task, name, kind, format_with_stderr(line, "value")])
-    _print_columns(rows)
-
-
 def show_ranking(ranking: Any) -> None:
     """Print the runs of a sweep as a table, with the best first."""
     keys, first = list(ranking.trials[0].settings), ranking.trials[0]
@@ -159,7 +112,7 @@ def show_ranking(ranking: Any) -> None:
             ]
         )
     print()
-    _print_columns(rows)
+    print_columns(rows)
     if ranking.unranked_because:
         print(printable(f"\nThe runs are not ranked, as {ranking.unranked_because}"))
     elif first.best:
@@ -170,7 +123,7 @@ def show_ranking(ranking: Any) -> None:
         print(printable(f"The report is {ranking.report}"))
 
 
-def _print_columns(rows: list[list[str]]) -> None:
+def print_columns(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))

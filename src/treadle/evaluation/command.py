@@ -1,14 +1,19 @@
 """`treadle eval`, which measures a saved model's loss and task metrics on a data source."""
 
+import gc
 import logging
 import math
+from collections import abc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
-from itertools import chain, repeat
-from typing import Any
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from treadle import hardware, user_code
 from treadle.checkpoint import trained_prompts
@@ -23,17 +28,31 @@ from treadle.data.store.prompts import USUAL_REPLY_TOKENS, Prompt, default_reply
 from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
+from treadle.evaluation.comparison.figures import RowFigures, figure_names, row_figures, summary
+from treadle.evaluation.heads.command import HeadEvaluation
 from treadle.evaluation.held_out import MICRO_BATCH_TOKENS, Score, score
-from treadle.evaluation.task_metrics import Answered, MetricScorer, MetricScores, find_metrics
+from treadle.evaluation.predictions.rows import (
+    FIELDS,
+    SAMPLE_FIELDS,
+    Sample,
+    json_line,
+    require_free_fields,
+    require_new,
+    sample_fields,
+    written_whole,
+)
+from treadle.evaluation.predictions.sampling import Drawn, drawn, score_rows, temperature_for
+from treadle.evaluation.task_metrics import Metric, MetricScorer, find_metrics
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import Generator
 from treadle.inference.reply_shape import Schema, shape_of
-from treadle.inference.sampler import Reply, Sampling, stop_strings
+from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.metrics import logs
 from treadle.metrics.display import RowProgress
 from treadle.model.loading.config import row_length
 from treadle.model.next_token import NextToken
+from treadle.privacy import Readers
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides
 
@@ -54,6 +73,56 @@ SCORING_KEYS = (
 )
 ROWS_AT_ONCE = 256
 NO_LOSS = Score(math.nan, math.nan, None, 0, {})
+MODEL, SEEN = "prediction_model", "prediction_trained_on"  # the fields that `--out` has beside those of `predict`
+
+
+@dataclass(frozen=True)
+class Replies:
+    """How the replies of an evaluation are drawn and scored. These are the options of `evaluate`."""
+
+    metrics: Sequence[str | Callable] | str | Callable
+    samples: int
+    temperature: float | None
+    top_p: float
+    seed: int
+    max_tokens: int | None
+    stop: str | Sequence[str]
+    schema: Schema | None
+    choices: str | Sequence[str] | None
+
+    @property
+    def wanted(self) -> list[str | Callable]:
+        return [self.metrics] if isinstance(self.metrics, str) or callable(self.metrics) else list(self.metrics)
+
+    def sampling(self) -> Sampling:
+        """Check the options, and return those that say how one reply is generated."""
+        given = {
+            "--max-tokens and --stop are": self.max_tokens is not None or self.stop,
+            "--schema and --choices are": self.schema is not None or self.choices is not None,
+            "--samples and --temperature are": self.samples != 1 or self.temperature is not None,
+            "--top-p and --seed are": self.top_p != 1 or self.seed,
+        }
+        if not self.wanted and (flags := next(filter(given.get, given), None)):
+            raise InputError(f"{flags} for replies, which only a metric needs. Add --metric NAME.")
+        sampling = Sampling(
+            USUAL_REPLY_TOKENS if self.max_tokens is None else self.max_tokens,
+            temperature_for(self.samples, self.temperature),
+            self.top_p,
+            stop=stop_strings(self.stop),
+            shape=shape_of(self.schema, self.choices),
+        )
+        if sampling.is_greedy and given["--top-p and --seed are"]:
+            raise InputError("--top-p and --seed have no effect on greedy replies. Add --samples N or --temperature T.")
+        return sampling
+
+
+class Evaluated(NamedTuple):
+    """One model's score, and its figures for each row."""
+
+    score: Score
+    rows: list[RowFigures]
+    metrics: list[str]
+    readers: Readers  # who can read the data
 
 
 def evaluate(
@@ -66,48 +135,156 @@ def evaluate(
     stop: str | Sequence[str] = (),
     schema: Schema | None = None,
     choices: str | Sequence[str] | None = None,
+    samples: int = 1,
+    temperature: float | None = None,
+    top_p: float = 1.0,
+    seed: int = 0,
+    out: Location | None = None,
+    overwrite: bool = False,
 ) -> Score:
     """Score a model on every row of `data`. `model` is a run, checkpoint, model or adapter folder, or a Hub id.
 
     `metrics` score the model's greedy replies. Each is a built-in name, `FILE.py:name` or a function. `max_tokens` is
     256 by default, or more if the reference replies need more. `schema`, a JSON Schema or its file, or else `choices`
     holds each reply to a shape.
+
+    Several `samples` for each row are drawn at a `temperature` of 1 by default, and add pass@k and majority vote.
+    `out` is a .jsonl file that gets each row with its replies and their scores.
     """
-    wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-    if not wanted and (max_tokens is not None or stop):
-        raise InputError("--max-tokens and --stop are for replies, which only a metric needs. Add --metric NAME.")
-    if not wanted and (schema is not None or choices is not None):
-        raise InputError("--schema and --choices are for replies, which only a metric needs. Add --metric NAME.")
-    shape = shape_of(schema, choices)
-    sampling = Sampling(USUAL_REPLY_TOKENS if max_tokens is None else max_tokens, stop=stop_strings(stop), shape=shape)
-    with restoring_process(), logs.console(), user_code.loader() as load:
+    if isinstance(model, list | tuple):
+        raise InputError("evaluate takes one model. For several, use treadle.compare.")
+    replies = Replies(metrics, samples, temperature, top_p, seed, max_tokens, stop, schema, choices)
+    path = None if out is None else Path(out).expanduser().absolute()
+    return evaluate_each([model], data, overrides, replies, path, overwrite)[0].score
+
+
+def evaluate_each(
+    models: Sequence[Location],
+    data: Location | dict[str, Any],
+    overrides: Overrides | None,
+    replies: Replies,
+    out: Path | None,
+    overwrite: bool,
+    keep: Callable[[Prompt, list[Sample]], None] = lambda prompt, samples: None,
+) -> list[Evaluated]:
+    """Check the data against every model, and then load and score the models one after another.
+
+    Every row is written to `out` with its samples, and passed to `keep`, once for each model.
+    """
+    sampling = replies.sampling()
+    _check_out(out, overwrite, has_metrics=bool(replies.wanted))
+    with restoring_process(), logs.console(), user_code.loader() as load, ExitStack() as stack:
         recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS).replace({"data.valid": data})
-        located, judge = locate_all(recipe.data), MetricScorer(find_metrics(wanted, load, "--metric"))
-        generator = Generator(saved := Saved.find(model, recipe), recipe)
-        check_tokenizer(saved.chat_format, shape)
-        trained_digests = trained_prompts.find(saved.path, saved.metadata.training_set, cache_of(recipe.data))
+        located = locate_all(recipe.data)
+        files = [file for source in located["valid"] for file in source.files]
+        if out:
+            require_new(out, overwrite, files)
+        metrics, readers = find_metrics(replies.wanted, load, "--metric", recipe=recipe), Readers.of(files)
+        added = (*FIELDS, *SAMPLE_FIELDS, MODEL, SEEN) if out else ()
+        waiting = [_Entrant.checked(model, recipe, located, metrics, sampling, added) for model in models]
+        if waiting[1:] and not metrics and not all(isinstance(each, HeadEvaluation) for each in waiting):
+            raise InputError("Models are compared by the scores of their replies. Add --metric NAME.")
+        file, results = stack.enter_context(written_whole(out, readers)) if out else None, []
 
-        def prompts() -> Iterator[Prompt]:
-            read, cache = generator.prompter.read, cache_of(recipe.data)
-            return chain.from_iterable(read(source, cache, to_judge=True) for source in located["valid"])
+        def write(name: str, prompt: Prompt, samples: list[Sample], is_seen: bool) -> None:
+            keep(prompt, samples)
+            if file:
+                judges = [metric.name for metric in metrics if metric.is_judge]
+                about = {MODEL: name, SEEN: is_seen}
+                file.write(json_line(prompt.fields | sample_fields(prompt, samples, judges) | about))
 
-        if wanted:
-            judge.survey(prompts(), generator.context)
-            if not judge.rows:
+        for model in models:
+            if models[1:]:
+                log.info("Scoring %s", model)
+            result, rows = waiting.pop(0).scored(replies, sampling, partial(write, str(model)))
+            results.append(Evaluated(result, rows, [metric.name for metric in metrics], readers))
+            if waiting:  # The next model needs this one's memory.
+                gc.collect()
+                torch.cuda.empty_cache()
+        return results
+
+
+def _check_out(out: Path | None, overwrite: bool, has_metrics: bool) -> None:
+    if out is None and overwrite:
+        raise InputError("--overwrite is for the file that --out names. Leave it out.")
+    if out and not has_metrics:
+        raise InputError("--out is for the scores of replies, which only a metric gives. Add --metric NAME.")
+    if out and out.suffix.lower() not in (".jsonl", ".ndjson"):
+        raise InputError("End --out in .jsonl for the scores by row, or with several models in .html for the report.")
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    """A model that has been found and checked against the data, and whose weights are not loaded yet."""
+
+    generator: Generator
+    recipe: Recipe
+    located: Sources
+    scorer: MetricScorer
+
+    @classmethod
+    def checked(
+        cls,
+        model: Location,
+        recipe: Recipe,
+        located: Sources,
+        metrics: Sequence[Metric],
+        sampling: Sampling,
+        added_fields: Sequence[str],
+    ) -> "_Entrant | HeadEvaluation":
+        """Find a model and check every row. No row may have one of `added_fields` already."""
+        if (saved := Saved.find(model, recipe, may_score=True)).head:
+            return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(metrics))
+        entrant = cls(Generator(saved, recipe), recipe, located, MetricScorer(metrics))
+        check_tokenizer(saved.chat_format, sampling.shape)
+
+        def free_prompts() -> Iterator[Prompt]:
+            for prompt in entrant.prompts():
+                require_free_fields(prompt, added_fields)
+                yield prompt
+
+        if metrics:
+            entrant.scorer.survey(free_prompts(), entrant.generator.context)
+            if not entrant.scorer.rows:
                 raise InputError(f"{located['valid'][0]} is empty. Point to a file with rows in it.")
-        if judge.all_have_replies:
-            result = _loss(generator, recipe, located, trained_digests)
+        return entrant
+
+    def prompts(self) -> Iterator[Prompt]:
+        read, cache = self.generator.prompter.read, cache_of(self.recipe.data)
+        return chain.from_iterable(read(source, cache, to_judge=True) for source in self.located["valid"])
+
+    def scored(
+        self, replies: Replies, sampling: Sampling, keep: Callable[[Prompt, list[Sample], bool], None]
+    ) -> tuple[Score, list[RowFigures]]:
+        """Return the model's score, and its figures by row. `keep` also gets whether the row was trained on."""
+        generator, scorer, saved = self.generator, self.scorer, self.generator.saved
+        trained_digests = trained_prompts.find(saved.path, saved.metadata.training_set, cache_of(self.recipe.data))
+        if saved.metadata.training_set and not len(trained_digests):
+            log.warning("The prompts that %s was trained on are not on record here, so none is left out.", saved.path)
+        if scorer.all_have_replies:
+            result = _loss(generator, self.recipe, self.located, trained_digests)
         else:
             log.info("No loss is measured, as not every row has a reply to learn.")
             generator.prompter.report_unread()
             result = NO_LOSS
-        if not wanted:
-            return result
-        if max_tokens is None:
-            sampling = replace(sampling, max_tokens=default_reply_tokens(judge.longest_reference))
-        return _with_metrics(
-            result, judge, _generate_replies(generator, prompts(), judge.rows, sampling), trained_digests
-        )
+        rows: list[RowFigures] = []
+        if not scorer.metrics:
+            return result, rows
+        if replies.max_tokens is None:
+            sampling = replace(sampling, max_tokens=default_reply_tokens(scorer.longest_reference))
+        answered = drawn(generator.sampler, self.prompts(), count(), sampling, replies.samples, replies.seed)
+
+        def add(prompt: Prompt, samples: list[Sample]) -> None:
+            is_seen = bool(are_seen(np.array([prompt.digests], np.uint64), trained_digests)[0])
+            rows.append(row_figures(scorer.metrics, samples, is_seen))
+            keep(prompt, samples, is_seen)
+
+        with closing(_with_progress(answered, scorer.rows)) as shown:
+            whole = score_rows(scorer, shown, replies.samples, add)
+        if whole.truncated:
+            log.warning("%d of %d replies were cut short by --max-tokens or the context.", whole.truncated, whole.rows)
+        result = _with_metrics(result, scorer.metrics, replies.samples, rows)
+        return replace(result, unreadable=dict(whole.unreadable)), rows
 
 
 def _loss(generator: Generator, recipe: Recipe, located: Sources, trained_digests: np.ndarray) -> Score:
@@ -151,34 +328,24 @@ def _loss(generator: Generator, recipe: Recipe, located: Sources, trained_digest
     return replace(result, seen_rows=seen, unseen=unseen, is_training_score=is_training_score)
 
 
-def _with_metrics(
-    result: Score, judge: MetricScorer, answered: Iterator[Answered], trained_digests: np.ndarray
-) -> Score:
+def _with_metrics(result: Score, metrics: Sequence[Metric], samples: int, rows: Sequence[RowFigures]) -> Score:
     """Return `result` with the task metrics added, for all rows and for those that the model was not trained on."""
-    of_unseen = MetricScores({metric.name: [] for metric in judge.metrics})
+    names = figure_names([metric.name for metric in metrics], samples, rows)
+    judges = tuple(metric.name for metric in metrics if metric.is_judge)
 
-    def keep(prompt: Prompt, reply: Reply, scores: dict) -> None:
-        if not are_seen(np.array([prompt.digests], np.uint64), trained_digests)[0]:
-            of_unseen.add(reply, scores)
+    def joined(loss: Score, of_rows: Sequence[RowFigures]) -> Score:
+        fields = summary(names, of_rows)
+        fields["metrics"] = loss.metrics | fields["metrics"]
+        return replace(loss, samples=samples, model_labelled=judges, **fields)
 
-    def joined(loss: Score, verdict: MetricScores) -> Score:
-        lengths: dict[str, Any] = verdict.lengths
-        return replace(loss, metrics=loss.metrics | verdict.means, standard_errors=verdict.standard_errors, **lengths)
-
-    whole = judge.verdict(answered, keep)
-    if whole.truncated:
-        log.warning("%d of %d replies were cut short by --max-tokens or the context.", whole.truncated, whole.rows)
-    seen = whole.rows - of_unseen.rows
-    unseen = joined(result.unseen or NO_LOSS, of_unseen) if seen and of_unseen.rows else None
-    return replace(joined(result, whole), seen_rows=seen, unseen=unseen, is_training_score=not of_unseen.rows)
+    new = [row for row in rows if not row.is_seen]
+    seen = len(rows) - len(new)
+    unseen = joined(result.unseen or NO_LOSS, new) if seen and new else None
+    return replace(joined(result, rows), seen_rows=seen, unseen=unseen, is_training_score=not new)
 
 
-def _generate_replies(
-    generator: Generator, prompts: Iterator[Prompt], rows: int, sampling: Sampling
-) -> Iterator[Answered]:
-    """Generate a reply to each prompt while showing progress, and yield the prompt with its reply."""
-    answered = generator.sampler.answer(prompts, repeat(0), sampling)
+def _with_progress(answered: Iterator[Drawn], rows: int) -> abc.Generator[Drawn, None, None]:
     with closing(RowProgress(0, rows)) as tally:
-        for reply, prompt in answered:
-            tally.add(len(reply.ids))
-            yield prompt, reply
+        for prompt, replies in answered:
+            tally.add(sum(len(reply.ids) for reply in replies))
+            yield prompt, replies

@@ -36,6 +36,10 @@ class Score:
     seen_rows: int = 0  # the number of rows that the model was trained on, in any stage
     unseen: "Score | None" = None  # the score of the other rows alone, if some rows were seen and some not
     is_training_score: bool = False  # whether the model was trained on every row
+    samples: int = 1  # the number of replies to each row
+    classes: list[Any] = field(default_factory=list)  # with the metric macro_f1, a `ClassRow` for each class
+    model_labelled: tuple[str, ...] = ()  # the task metrics whose scores a judge gave
+    unreadable: dict[str, int] = field(default_factory=dict)  # by judge, the verdicts that could not be read
 
 
 Units = dict[str, list[tuple[float, float] | None]]

@@ -13,6 +13,7 @@ import numpy as np
 
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.chat.messages import as_message
+from treadle.data.chat.prompt_rows import as_prompt_row
 from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document, Items, Tokens
 from treadle.data.formats.turns import Call, Turn, is_turn
@@ -54,6 +55,7 @@ class Prompt:
     reference_calls: list[dict[str, Any]] = field(default_factory=list)  # each with a name and arguments
     reference_tokens: int = 0  # how many tokens a model needs to write the reference, with any reasoning
     digests: tuple[int, ...] = ()
+    as_row: dict[str, Any] | None = None  # the whole prompt as the fields of a row, if it is a chat
 
     @property
     def summary(self) -> dict[str, str]:
@@ -143,7 +145,9 @@ class Prompter:
 
     def _from_text(self, row: Document) -> Prompt:
         digests = prompt_digests.of_chat([Turn("user", row.text)])
-        return Prompt(row.place, self.of_text(row.text, row.place), row.text, is_plain_text=True, digests=digests)
+        ids, chat = self.of_text(row.text, row.place), Chat(row.place, [Turn("user", row.text)], [])
+        as_row = as_prompt_row(chat, self.chat_format) if self.is_chat else None
+        return Prompt(row.place, ids, row.text, is_plain_text=True, digests=digests, as_row=as_row)
 
     def _from_chat(self, chat: Chat, is_listed: bool, to_judge: bool) -> Prompt:
         last = max((number for number, turn in enumerate(chat.turns) if turn.role == "assistant"), default=None)
@@ -171,6 +175,7 @@ class Prompter:
                 self._ids_of(f"{reply.reasoning}{reply.content}{said or reference * bool(calls)}", chat.place)
             ),
             digests=prompt_digests.of_chat(chat.turns) if is_reply else prompt_digests.of_turns(turns, None),
+            as_row=as_prompt_row(replace(chat, turns=turns), self.chat_format),
         )
 
     def _was_taken_as_templated(self, turns: list[Turn], is_listed: bool) -> bool:

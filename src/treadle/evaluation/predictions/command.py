@@ -1,15 +1,16 @@
 """`treadle predict`: batch inference that writes each row of a data source together with the model's reply."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from treadle import hardware
+from treadle import hardware, user_code
 from treadle.data.sources.locating import locate
 from treadle.data.store.encoding import cache_of, content_key
 from treadle.data.store.prompts import USUAL_REPLY_TOKENS, Prompt, default_reply_tokens, surveyed
@@ -18,8 +19,12 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
-from treadle.evaluation.predictions.file import FIELDS, PredictionsFile
-from treadle.files import digest, seed_for
+from treadle.evaluation.predictions.file import PredictionsFile
+from treadle.evaluation.predictions.rows import FIELDS, SAMPLE_FIELDS, Sample, require_free_fields
+from treadle.evaluation.predictions.sampling import Drawn, definition_of, drawn, score_rows, temperature_for
+from treadle.evaluation.predictions.scores import predict_scores
+from treadle.evaluation.task_metrics import MetricScorer, find_metrics
+from treadle.files import digest
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import SAMPLING_KEYS, Generator
 from treadle.inference.reply_shape import Schema, shape_of
@@ -37,6 +42,23 @@ log = logging.getLogger(__name__)
 ROWS_IN_A_ROUND = 8  # the number of results that each rank sends to the main rank at a time
 
 
+@dataclass(frozen=True)
+class _Order:
+    """What the caller has asked of each row."""
+
+    sampling: Sampling
+    max_tokens: int | None  # the caller's own limit; if it is None, the one in `sampling` rises to fit the references
+    samples: int
+    metrics: Sequence[str | Callable]
+    seed: int
+    raw: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each row gets one reply and no scores."""
+        return self.samples == 1 and not self.metrics
+
+
 def predict(
     model: Location,
     data: Location | dict[str, Any],
@@ -44,7 +66,7 @@ def predict(
     overrides: Overrides | None = None,
     *,
     max_tokens: int | None = None,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_p: float = 1.0,
     stop: str | Sequence[str] = (),
     seed: int = 0,
@@ -53,15 +75,20 @@ def predict(
     nproc: int | None = None,
     schema: Schema | None = None,
     choices: str | Sequence[str] | None = None,
+    samples: int = 1,
+    metrics: Sequence[str | Callable] | str | Callable = (),
 ) -> Path:
     """Write each row of `data` to `out` as a line of JSON, with the model's reply in the field `prediction`.
 
     Repeating an interrupted call resumes it. `max_tokens` is 256 by default, or more if the rows' reference replies
     need more. `schema`, a JSON Schema or its file, or else `choices` holds each prediction to a shape.
+
+    With several `samples`, the replies are listed in `prediction_samples`, and `temperature` is 1 by default instead
+    of 0. Each of `metrics` scores every reply, as in `evaluate`.
     """
     sampling = Sampling(
         USUAL_REPLY_TOKENS if max_tokens is None else max_tokens,
-        temperature,
+        temperature_for(samples, temperature),
         top_p,
         stop=stop_strings(stop),
         shape=shape_of(schema, choices),
@@ -73,24 +100,15 @@ def predict(
         )
     if len(settings.data.test) != 1:
         raise InputError("predict takes one source: a file, a folder or a glob.")
-    on_ranks(partial(_predict_on_rank, model, settings, path, sampling, max_tokens, seed, raw, overwrite), nproc)
+    wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
+    order = _Order(sampling, max_tokens, samples, wanted, seed, raw)
+    on_ranks(partial(_predict_on_rank, model, settings, path, order, overwrite), nproc)
     return path
 
 
-def _predict_on_rank(
-    model: Location,
-    settings: Recipe,
-    out: Path,
-    sampling: Sampling,
-    max_tokens: int | None,
-    seed: int,
-    raw: bool,
-    overwrite: bool,
-) -> None:
-    """Answer this rank's share of the rows, and on the main rank write all of the replies to `out`.
-
-    `max_tokens` is the caller's own limit. If it is None, the limit in `sampling` rises to fit the references.
-    """
+def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order, overwrite: bool) -> None:
+    """Answer this rank's share of the rows. The main rank scores all of the replies, and writes them to `out`."""
+    sampling, seed, raw = order.sampling, order.seed, order.raw
     with restoring_process(), ExitStack() as stack:
         ranks, _ = stack.enter_context(joining.joined(settings.train.device, needs_group=False))
         stack.enter_context(logs.console(speak=ranks.is_main))
@@ -98,10 +116,18 @@ def _predict_on_rank(
         sampling.warn_of_unused_settings()
         if _is_within(out, settings.data.test[0].path) or out.resolve() in {file.resolve() for file in source.files}:
             raise InputError(f"{out} is part of --data. Set --out to a new file outside it.")
-        generator = ranks.together(lambda: Generator(Saved.find(model, settings), settings, raw, ranks=ranks))
+        if (saved := ranks.together(partial(Saved.find, model, settings, may_score=True))).head:
+            if order != _Order(Sampling(USUAL_REPLY_TOKENS), None, 1, [], 0, False):
+                raise InputError(f"{model} gives scores, and writes no replies. Leave out the options for replies.")
+            return predict_scores(saved, settings, source, out, overwrite, ranks)
+        generator = ranks.together(lambda: Generator(saved, settings, raw, ranks=ranks))
         ranks.together(partial(check_tokenizer, generator.saved.chat_format, sampling.shape))
         read = partial(generator.prompter.read, source, cache)
-        total, prompts_digest, longest = ranks.on_main(lambda: _survey(read(), str(source), generator, raw))
+        load, wanted = stack.enter_context(user_code.loader()), order.metrics if ranks.is_main else ()
+        scorer = ranks.together(lambda: MetricScorer(find_metrics(wanted, load, "--metric", recipe=settings)))
+        total, prompts_digest, longest = ranks.on_main(lambda: _survey(read(), str(source), generator, order))
+        if order.metrics:
+            ranks.on_main(lambda: scorer.survey(read(), None))
         inputs = ranks.on_main(lambda: (content_key(source, cache), generator.saved.fingerprint(cache)))
 
         def key_of(sampling: Sampling) -> str:
@@ -110,13 +136,14 @@ def _predict_on_rank(
             shape = [sampling.shape.grammar] if sampling.shape else []
             settings_used = plain, None if sampling.is_greedy else seed, settings.model.config
             formats = ["4-bit"] * generator.saved.in_4bit + ["int8"] * generator.in_int8
-            return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats, *shape)
+            scoring = [] if order.is_plain else [order.samples, list(map(definition_of, scorer.metrics))]
+            return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats, *shape, *scoring)
 
-        file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files))))
+        file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files), order.is_plain)))
         # A file that was begun with the default of 256 tokens is resumed with that limit.
-        if max_tokens is None and (overwrite or not ranks.on_main(partial(file.was_begun_for, key_of(sampling)))):
+        if order.max_tokens is None and (overwrite or not ranks.on_main(lambda: file.was_begun_for(key_of(sampling)))):
             sampling = replace(sampling, max_tokens=default_reply_tokens(longest))
-        if (done := ranks.on_main(partial(file.open, key_of(sampling), read, overwrite))) == total:
+        if (done := ranks.on_main(lambda: file.open(key_of(sampling), read, overwrite))) == total:
             ranks.on_main(file.finish)
             return log.info("%s already has all %s.", out, counted(total, "prediction"))
         if done:
@@ -124,14 +151,12 @@ def _predict_on_rank(
         sampler = ranks.together(generator.load)
         hardware.tune_allocator(generator.device)
         numbers = range(done + ranks.rank, total, ranks.world_size)
-        answered = sampler.answer(read(numbers), (seed_for(seed, number) for number in numbers), sampling)
-        own_results = ((prompt.fields, reply) for reply, prompt in answered)
-        tally, cut = stack.enter_context(closing(RowProgress(done, total))) if ranks.is_main else None, 0
-        for fields, reply in _in_file_order(own_results, ranks):
-            if tally:
-                file.write(fields, reply)
-                tally.add(len(reply.ids))
-                cut += bool(reply.ids) and not reply.ended
+        rows = _in_file_order(drawn(sampler, read(numbers), numbers, sampling, order.samples, seed), ranks)
+        cut = 0
+        if ranks.is_main:
+            cut = _write(rows, file, scorer, order.samples, stack.enter_context(closing(RowProgress(done, total))))
+        else:
+            deque(rows, maxlen=0)  # Reading the rows is what sends this rank's to the main one.
         ranks.on_main(file.finish)
         if cut:
             message = "%s cut short, by --max-tokens %d or the model's context."
@@ -139,25 +164,42 @@ def _predict_on_rank(
         log.info("The predictions are in %s", out)
 
 
+def _write(rows: Iterable[Drawn], file: PredictionsFile, scorer: MetricScorer, samples: int, tally: RowProgress) -> int:
+    """Score the rows' replies and write them to the file, and return how many were cut short."""
+    judges, cut = [metric.name for metric in scorer.metrics if metric.is_judge], 0
+
+    def write(prompt: Prompt, scored: list[Sample]) -> None:
+        nonlocal cut
+        file.write(prompt, scored, judges)
+        tally.add(sum(len(reply.ids) for reply, _ in scored))
+        cut += sum(bool(reply.ids) and not reply.ended for reply, _ in scored)
+
+    if scorer.metrics:
+        score_rows(scorer, rows, samples, write)
+    else:
+        for prompt, replies in rows:
+            write(prompt, [Sample(reply, {}) for reply in replies])
+    return cut
+
+
 def _is_within(file: Path, source: str) -> bool:
     """Return whether `file` lies in the folder, or matches the glob, that `source` names."""
     return file.resolve().is_relative_to(Path(source).resolve()) or file.match(str(Path(source).absolute()))
 
 
-def _survey(prompts: Iterator[Prompt], name: str, generator: Generator, raw: bool) -> tuple[int, str, int]:
+def _survey(prompts: Iterator[Prompt], name: str, generator: Generator, order: _Order) -> tuple[int, str, int]:
     """Check every row, before any weights are loaded.
 
     Return the number of rows, a digest of their prompts, and the number of tokens in the longest reference.
     """
     total, running, has_text, longest = 0, "", False, 0
     for prompt in surveyed(prompts, generator.context, "get a null prediction"):
-        if taken := next((name for name in FIELDS if name in prompt.fields), None):
-            raise InputError(f"{prompt.place}: the row has a {taken} already, which would be lost. Rename that field.")
+        require_free_fields(prompt, FIELDS if order.is_plain else (*FIELDS, *SAMPLE_FIELDS))
         longest = max(longest, prompt.reference_tokens)
         total, running, has_text = total + 1, digest(running, prompt.ids), has_text or prompt.is_plain_text
     if not total:
         raise InputError(f"{name} is empty. Point to a file with rows in it.")
-    if raw and not has_text:
+    if order.raw and not has_text:
         raise InputError("--raw is for rows of plain text. Leave it out, or give the source columns: {text: FIELD}.")
     generator.prompter.report_unread()
     return total, running, longest

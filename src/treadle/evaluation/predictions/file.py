@@ -5,22 +5,20 @@ A hidden sidecar file beside it holds a key: a digest of the model, data and set
 
 import fcntl
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treadle.data.chat.messages import as_tool_call
 from treadle.data.store.prompts import Prompt
 from treadle.errors import InputError
+from treadle.evaluation.predictions.rows import CONTENT, SAMPLES_VERSION, Sample, json_line, reply_fields, sample_fields
 from treadle.files import sync, write_text, writing
-from treadle.inference.sampler import Reply
 from treadle.privacy import Readers
 
-FIELDS = ("prediction", "prediction_ended", "prediction_reasoning", "prediction_tool_calls")
 # The version is stored in the sidecar file. Rows of version 1 have only the field `prediction`, with all of the reply's
-# text.
-FORMAT_VERSION = 2
+# text. A file with one unscored reply for each row has version 2, and any other has `SAMPLES_VERSION`.
+PLAIN_VERSION = 2
 
 
 class PredictionsFile:
@@ -29,8 +27,10 @@ class PredictionsFile:
     Predictions that overwrite earlier ones go to a hidden file, which replaces the old file once it is complete.
     """
 
-    def __init__(self, path: Path, readers: Readers) -> None:
+    def __init__(self, path: Path, readers: Readers, is_plain: bool = True) -> None:
+        """`is_plain` says that each row has one reply and no scores."""
         self._path = self._written = path
+        self._new_version = PLAIN_VERSION if is_plain else SAMPLES_VERSION
         self._readers, self._open_files = readers, ExitStack()
         self._file: BinaryIO | None = None
         self._version: int | None = None
@@ -50,7 +50,7 @@ class PredictionsFile:
                 self._file = self._locked(self._written)
             if not self._file.tell() or (overwrite and not _stored_version(self._written, key)):
                 self._file.truncate(0)
-                write_text(_sidecar_of(self._written), _sidecar_text(FORMAT_VERSION, key))
+                write_text(_sidecar_of(self._written), _sidecar_text(self._new_version, key))
             self._version = _stored_version(self._written, key)
             if not self._version:
                 raise InputError(
@@ -60,20 +60,20 @@ class PredictionsFile:
             self._readers.restrict(_sidecar_of(self._written))
             return self._count_complete_rows(self._file, read(), overwrite)
 
-    def write(self, fields: dict[str, Any], reply: Reply) -> None:
-        assert self._file
-        values = (
-            reply.content if reply.ids else None,
-            reply.ended,
-            reply.reasoning,
-            list(map(as_tool_call, reply.calls)),
-        )
-        # The first two fields are in every row, and the others only where there is something in them.
-        added = {name: value for name, value in zip(FIELDS, values, strict=True) if value or name in FIELDS[:2]}
+    def write(self, prompt: Prompt, samples: Sequence[Sample], judges: Sequence[str] = ()) -> None:
+        """Append a row. `judges` names the metrics whose scores a model gave."""
+        reply = samples[0].reply
         if self._version == 1:  # A resumed file keeps the format that it was begun in.
-            added = {FIELDS[0]: reply.text if reply.ids else None}
+            added: dict[str, Any] = {CONTENT: reply.text if reply.ids else None}
+        else:
+            added = reply_fields(reply) if self._version == PLAIN_VERSION else sample_fields(prompt, samples, judges)
+        self.append(prompt.fields | added)
+
+    def append(self, row: dict[str, Any]) -> None:
+        """Append a row's own fields, followed by those of its prediction."""
+        assert self._file
         with writing(self._path):
-            self._file.write(_line(fields | added))
+            self._file.write(json_line(row))
             self._file.flush()
 
     def finish(self) -> None:
@@ -129,19 +129,10 @@ def _sidecar_text(version: int, key: str) -> str:
 def _stored_version(path: Path, key: str) -> int | None:
     """Return the format version of the file's rows, or None if the file was not begun for `key`."""
     note = _sidecar_of(path).read_bytes() if _sidecar_of(path).exists() else None
-    return next((version for version in (1, FORMAT_VERSION) if note == _sidecar_text(version, key).encode()), None)
-
-
-def _line(row: dict[str, Any]) -> bytes:
-    """Return a row as one line of strict JSON, in which NaN and infinity become null."""
-    text = json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda nan: None), ensure_ascii=False)
-    # These characters are escaped, because `str.splitlines` would end a line at each of them.
-    return (
-        text.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}).encode(errors="backslashreplace")
-        + b"\n"
-    )
+    versions = 1, PLAIN_VERSION, SAMPLES_VERSION
+    return next((version for version in versions if note == _sidecar_text(version, key).encode()), None)
 
 
 def _belongs_to(line: bytes, prompt: Prompt) -> bool:
     """Return whether a stored line begins with the fields of this prompt's row."""
-    return line.startswith(_line(prompt.fields | {FIELDS[0]: 0}).removesuffix(b"0}\n"))
+    return line.startswith(json_line(prompt.fields | {CONTENT: 0}).removesuffix(b'": 0}\n'))

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.checkpoint.reply_files import reply_row, write_replies, write_rollouts
+from treadle.data.chat.messages import as_message
+from treadle.data.formats.turns import Turn
 from treadle.data.store.prompts import Prompt
 from treadle.evaluation.held_out import Score, Units, as_units
 from treadle.evaluation.rewards import Rewards
@@ -133,11 +135,17 @@ class Rewarded(Running):
         rows = [
             reply_row(each.prompt.summary, each.reply.text, each.reply.ended, each.scores)
             | {"group": number, "advantage": each.advantage}
+            | {"prompt_row": each.prompt.as_row, "message": as_message(_turn_of(each.reply))}
+            | ({"model_labelled": list(self.rewards.judges)} if self.rewards.judges else {})
             | ({"logged": each.logged} if each.logged else {})
             for number, group in enumerate(samples)
             for each in group
         ]
         write_rollouts(self.run.folder, step, rows)
+
+
+def _turn_of(reply: Reply) -> Turn:
+    return Turn("assistant", reply.content, reply.reasoning, reply.calls)
 
 
 def _mean(groups: Sequence[Sequence[Sample]], name: str) -> float | None:

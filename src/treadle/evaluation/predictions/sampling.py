@@ -1,0 +1,65 @@
+"""Drawing several samples for each row of data, and scoring them, as `predict` and `eval` both do."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from treadle.data.store.prompts import Prompt
+from treadle.errors import InputError
+from treadle.evaluation.against_reference import RULES_VERSION
+from treadle.evaluation.predictions.rows import Sample
+from treadle.evaluation.task_metrics import Metric, MetricScorer, MetricScores
+from treadle.files import seed_for
+from treadle.inference.engine.requests import GREEDY_BELOW
+from treadle.inference.sampler import Reply, Sampler, Sampling
+from treadle.user_code import code_digest
+
+MOST_SAMPLES = 4096  # for one row
+
+Drawn = tuple[Prompt, list[Reply]]
+
+
+def temperature_for(samples: int, temperature: float | None) -> float:
+    """Check the number of samples, and return the temperature: by default 0 for one sample, and 1 for several."""
+    if not isinstance(samples, int) or not 1 <= samples <= MOST_SAMPLES:
+        raise InputError(f"--samples must be a whole number from 1 to {MOST_SAMPLES:,}, not {samples!r}.")
+    if temperature is None:
+        return float(samples > 1)
+    if samples > 1 and 0 <= temperature <= GREEDY_BELOW:
+        raise InputError("At --temperature 0, all of a row's samples would be the same. Leave it out, or raise it.")
+    return temperature
+
+
+def definition_of(metric: Metric) -> tuple[str, str | int]:
+    """Return a metric's name, with a value that changes when its code, its rubric or the built-in rules do."""
+    if metric.is_judge:
+        return metric.name, metric.function.definition
+    return metric.name, RULES_VERSION if metric.is_built_in else code_digest(metric.function)
+
+
+def drawn(
+    sampler: Sampler, prompts: Iterable[Prompt], numbers: Iterable[int], sampling: Sampling, samples: int, seed: int
+) -> Iterator[Drawn]:
+    """Yield each prompt with its replies. `numbers` are the rows' places in their data, from which their seeds come.
+
+    A row's first replies are the same however many more are drawn.
+    """
+    repeated = (prompt for prompt in prompts for _ in range(samples))
+    seeds = (seed_for(seed, row, each) if each else seed_for(seed, row) for row in numbers for each in range(samples))
+    answered = sampler.answer(repeated, seeds, sampling)
+    while of_row := list(islice(answered, samples)):
+        yield of_row[0][1], [reply for reply, _ in of_row]
+
+
+def score_rows(
+    scorer: MetricScorer, rows: Iterable[Drawn], samples: int, keep: Callable[[Prompt, list[Sample]], None]
+) -> MetricScores:
+    """Score every reply, and call `keep` with each row as soon as all of its samples have their scores."""
+    of_row: list[Sample] = []
+
+    def collect(prompt: Prompt, reply: Reply, scores: dict) -> None:
+        of_row.append(Sample(reply, scores))
+        if len(of_row) == samples:
+            keep(prompt, of_row.copy())
+            of_row.clear()
+
+    return scorer.verdict(((prompt, reply) for prompt, replies in rows for reply in replies), collect)

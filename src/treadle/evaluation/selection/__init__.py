@@ -1,0 +1,1 @@
+"""`treadle select`, which turns scored samples into training data."""
