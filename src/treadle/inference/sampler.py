@@ -1,7 +1,6 @@
 """The sampler, which answers a stream of prompts through the engine and turns the tokens into parsed replies."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, tee
@@ -12,7 +11,7 @@ from treadle.data.store.prompts import Prompt, Prompter
 from treadle.errors import InputError, TreadleError
 from treadle.inference.constraints import Constraints, ReplyConstraint
 from treadle.inference.engine import Engine
-from treadle.inference.engine.requests import GREEDY_BELOW, Constraint, Delta, TokenRequest
+from treadle.inference.engine.requests import GREEDY_BELOW, HOTTEST, Constraint, Delta, TokenRequest
 from treadle.inference.reply_shape import ReplyShape
 from treadle.inference.served import Served
 
@@ -31,8 +30,10 @@ class Sampling:
     shape: ReplyShape | None = None  # the schema or the choices that a reply is held to
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1 or not 0 <= self.temperature < math.inf:
-            raise InputError("--max-tokens must be at least 1, and --temperature at least 0.")
+        if self.max_tokens < 1 or not 0 <= self.temperature <= HOTTEST:
+            raise InputError(
+                f"--max-tokens must be at least 1, and --temperature at least 0 and at most {HOTTEST:,.0f}."
+            )
         if not 0 < self.top_p <= 1 or self.top_k < 0:
             raise InputError("--top-p must be above 0 and at most 1, and top_k at least 0.")
         if not all(isinstance(text, str) and text for text in self.stop):

@@ -221,7 +221,10 @@ def test_int8_weights_on_request(tmp_path, finetune, monkeypatch):
 
 @pytest.mark.parametrize("changes", [{}, {"ternary.norm": "all", "ternary.head": True}], ids=str)
 def test_ternary_weights_stay_in_two_bits_on_a_cpu(changes, ternarize, monkeypatch):
-    model, ours, expected = native_and_not(ternarize({"train.steps": 2} | changes).output, FP32, monkeypatch)
+    run = ternarize({"train.steps": 2} | changes).output
+    _, ours, expected = native_and_not(run, ["train.precision=bf16", "train.device=cpu"], monkeypatch)
+    torch.testing.assert_close(ours, expected, atol=0.1, rtol=0)
+    model, ours, expected = native_and_not(run, FP32, monkeypatch)
     torch.testing.assert_close(ours, expected, atol=helpers.TERNARY_TOLERANCE, rtol=0)
     assert model.served.wrapped.model.model.layers[0].mlp.up_proj.weight.nbytes == 48 * 64 // 4
 

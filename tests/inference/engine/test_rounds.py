@@ -7,13 +7,14 @@ import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 import treadle
+import treadle.methods
 from tests.inference.engine.test_engine import answers, drain
 from tests.inference.engine.test_graphs import assert_same
 from tests.inference.test_sampler import FP32
 from tests.support import helpers
 from treadle import Engine, TokenRequest
 from treadle.inference import served
-from treadle.inference.sampler import Sampler
+from treadle.inference.sampler import Request, Sampler, Sampling
 
 UNITS = 3  # that FSDP gathers in a tiny model: two blocks, and what lies outside them
 
@@ -79,3 +80,26 @@ def test_the_cache_is_dropped_when_the_weights_change(resident_bytes, tiny_model
         assert 0 < engine._cache.nbytes <= resident_bytes if resident_bytes else engine._cache.nbytes == 0
         for parameter in saved.wrapped.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+
+
+def two_rounds_of_which_one_rank_misses_the_first(recipe):
+    """The weights fit for the first round only. Returns the replies of the second."""
+    found = []
+
+    class Twice(treadle.methods.Method):
+        def start(self, run):
+            requests = [Request([5, 6, 7])]
+            list(run.sampler.sample(requests[: run.ranks.rank], Sampling(3)))
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(served, "GATHERED_SHARE", 0)
+                found.extend(reply.ids for reply in run.sampler.sample(requests, Sampling(3)))
+            return super().start(run)
+
+    treadle.train(recipe, method=Twice)
+    return found
+
+
+def test_ranks_stay_in_step_when_the_weights_stop_fitting(finetuning, jobs):
+    recipe = helpers.recipe("finetune", finetuning, {"train.steps": 1, "parallel.backend": "fsdp"})
+    first, second = jobs[2].call(two_rounds_of_which_one_rank_misses_the_first, recipe)
+    assert first == second and len(first[0]) == 3

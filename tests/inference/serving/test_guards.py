@@ -61,6 +61,7 @@ def replies(http):
         ({"colour": "red"}, "colour"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": 1e39}, "temperature"),
         ({"n": 129}, "n"),
         ({"n": True}, "n"),
         ({"max_completion_tokens": 4}, "max_tokens"),
@@ -223,6 +224,20 @@ def test_bad_arguments_are_refused_before_weights_load(server, tiny_model, cli, 
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(treadle.InputError, match="uvicorn is not installed"):
         treadle.serve(tiny_model(), port=0)
+
+
+def test_a_chat_without_a_limit_stays_in_the_batch_and_within_the_limit_on_log_probabilities(tmp_path, monkeypatch):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    limit = {"original_max_position_embeddings": 48}
+    folder = helpers.save_tiny_model("phi3", tmp_path, rope_parameters=rope | limit, **limit)
+    monkeypatch.setattr(limits, "MOST_LOGPROBS", 30)
+    with serving(folder, name="tiny") as url:
+        body = {"model": "tiny", "messages": [{"role": "user", "content": "wool"}], "ignore_eos": True}
+        plain, scored = (
+            httpx.post(f"{url}/v1/chat/completions", json=body | more, timeout=60).json()["usage"]
+            for more in ({}, {"logprobs": True, "top_logprobs": 2})
+        )
+    assert plain["total_tokens"] == 48 and scored["completion_tokens"] == 10
 
 
 def test_stopping_tells_open_requests(tiny_model, monkeypatch):

@@ -59,7 +59,7 @@ class Engine:
         self.context = context_length(config)
         self.computed_tokens = 0  # the number of tokens that have gone through the model
         self.version = 0
-        self._longest_cached = longest_packed(config) if cached else 0
+        self.longest_cached = longest_packed(config) if cached else 0
         self._cache = KvCache(served.device)
         self._cast = CastWeights(served.wrapped.model, served.wrapped.compute_dtype)
         self._passes: dict[str | None, Passes] = {None: Passes(served, self._cache)}
@@ -98,7 +98,7 @@ class Engine:
             self._deltas.append(Delta(number, finish="length", version=self.version))
             return number
         self._sequences[number] = sequence = Sequence(number, request, length + max(1, room))
-        takes_cache = wrapped.packed and sequence.longest <= self._longest_cached
+        takes_cache = wrapped.packed and sequence.longest <= self.longest_cached
         (self._waiting if takes_cache else self._uncached).append(sequence)
         return number
 
@@ -175,9 +175,11 @@ class Engine:
     def _new_scheduler(self) -> Scheduler:
         """Make a scheduler for as many sequences as the free memory allows."""
         cache, served = self._cache, self.served
-        if not cache.pools and not cache.states:
+        # Ranks that share weights take this pass together, although some may know the shapes from an earlier round.
+        if served.any_busy(is_new := not cache.pools and not cache.states):
             (shapes := self._passes[None].dummy_pass()).free()
-            cache.pools, cache.states = shapes.pools, shapes.states
+            if is_new:
+                cache.pools, cache.states = shapes.pools, shapes.states
         sharing = served.ranks.local_size if served.device.type == "cpu" else 1
         room = int(CACHE_SHARE * (hardware.available_memory(served.device) / sharing + cache.nbytes))
         batch = max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES))
@@ -185,9 +187,8 @@ class Engine:
         slots = (room - (batch + KEPT_STATES) * cache.row_bytes) // slot_bytes
         rows = max(cache.rows, min(batch, len(self._waiting)) + KEPT_STATES)
         if (resident := served.resident_bytes - self._cast.nbytes - rows * cache.row_bytes) > 0:
-            slots = min(
-                slots, resident // slot_bytes
-            )  # A larger cache would be freed after the round, with its graphs.
+            # A larger cache would be freed after the round, with its graphs.
+            slots = min(slots, resident // slot_bytes)
         slots = max(slots, cache.slots)
         step_tokens, spare = PROMPT_TOKENS[served.device.type], self.spare_bytes // slot_bytes
         self._scheduler = Scheduler(batch, slots, step_tokens, bool(cache.states), spare)

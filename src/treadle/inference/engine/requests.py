@@ -9,6 +9,7 @@ import numpy as np
 from treadle.errors import InputError
 
 GREEDY_BELOW = 1e-5  # the temperature up to which decoding is greedy
+HOTTEST = 1e6  # Tokens are equally likely long before this temperature, and a far higher one would overflow.
 
 Finish = Literal["stop", "length", "error"] | None
 """Why a reply has ended, if it has."""
@@ -44,8 +45,8 @@ class TokenRequest:
     def __post_init__(self) -> None:
         if not self.prompt or min(self.max_tokens, self.top_k, self.alternatives) < 0:
             raise InputError("A request needs a prompt of at least one token, and its counts can't be negative.")
-        if not (0 <= self.temperature < np.inf and 0 < self.top_p <= 1):
-            raise InputError("A request's temperature must be at least 0, and its top_p above 0 and at most 1.")
+        if not (0 <= self.temperature <= HOTTEST and 0 < self.top_p <= 1):
+            raise InputError(f"The temperature must be from 0 to {HOTTEST:,.0f}, and top_p above 0 and at most 1.")
 
     @property
     def is_greedy(self) -> bool:

@@ -39,6 +39,7 @@ class Model:
     name: str
     adapter: str | None  # its name in the engine
     context: int | None
+    longest_cached: float  # the length past which a sequence goes through `generate`, alone
     spelling: Spelling
     text: Mode
     chat: Mode | None  # None if the model only continues text
@@ -86,6 +87,7 @@ def load_models(found: Mapping[str, Generator]) -> tuple[Engine, dict[str, Model
             name,
             None if each is first else name,
             each.context,
+            engine.longest_cached,
             Spelling(each.saved.tokenizer),
             _mode(each, served[name], is_chat=False),
             _mode(each, served[name], is_chat=True) if each.is_chat else None,

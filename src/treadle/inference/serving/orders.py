@@ -81,7 +81,7 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
         mode,
         [prompt],
         shape,
-        max_tokens=_max_tokens(parameters, model.context or UNBOUNDED_CHAT_TOKENS),
+        max_tokens=_max_tokens(parameters, _default_chat_tokens(parameters, model, len(prompt))),
         alternatives=parameters.top_logprobs if parameters.logprobs else None,
     )
     chat_format = mode.prompter.chat_format
@@ -147,6 +147,16 @@ def _requests(
             )
             for index, prompt in enumerate(each for each in prompts for _ in range(parameters.n))
         ]
+
+
+def _default_chat_tokens(parameters: ChatParameters, model: Model, prompt_tokens: int) -> int:
+    """Return the longest reply to a chat that states no limit: the context, unless that has a cost of its own."""
+    most = model.context or UNBOUNDED_CHAT_TOKENS
+    if prompt_tokens < model.longest_cached:  # A request that might pass this length can't run in the batch.
+        most = int(min(most, model.longest_cached - prompt_tokens))
+    if parameters.logprobs:
+        most = min(most, limits.MOST_LOGPROBS // (parameters.n * (1 + (parameters.top_logprobs or 0))))
+    return most
 
 
 def _max_tokens(parameters: Parameters, default: int) -> int:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from treadle.inference.engine.requests import HOTTEST
 from treadle.inference.serving import limits
 from treadle.inference.serving.limits import ApiError
 
@@ -67,7 +68,7 @@ class Parameters(_Strict):
     model: str | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=HOTTEST)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1, lt=1 << 31)
     seed: int | None = None

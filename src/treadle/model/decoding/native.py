@@ -16,7 +16,7 @@ from treadle.model.attention.kv_cache import CacheStep, KvCache, Scoring, Span
 from treadle.model.cpu import kernels
 from treadle.model.cpu.few_rows import FLOAT_DTYPES, Block, Blocks, Matrix
 from treadle.model.cpu.fused_layers import is_swiglu
-from treadle.model.cpu.matmul import is_plain_linear
+from treadle.model.cpu.matmul import autocast, is_plain_linear
 from treadle.model.decoding.compact_weights import PackedTernary
 from treadle.model.heads.chunked_loss import Head
 from treadle.model.quantization import int8
@@ -37,7 +37,7 @@ class NativeDecoder:
     def __init__(self, wrapped: ModelWithLoss, blocks: Sequence[Block]) -> None:
         self._backbone, self._blocks = backbone(wrapped.model), Blocks(blocks)
         self._is_fp32 = wrapped.compute_dtype is torch.float32
-        self._head = _head_of(wrapped.model.get_output_embeddings())
+        self._head = _head_of(wrapped.model.get_output_embeddings(), wrapped.compute_dtype)
 
     @classmethod
     def of(cls, wrapped: ModelWithLoss, device: torch.device) -> "NativeDecoder | None":
@@ -57,7 +57,7 @@ class NativeDecoder:
             isinstance(each, int8.Int8Linear | PackedTernary) for each in inner.modules()
         )
         error = (decoder.logits_of(step, ids)(slice(-1, None)) - expected).norm() / expected.float().norm()
-        if error > (TOLERANCE if is_exact else ROUNDED_TOLERANCE):
+        if expected.isfinite().all() and not error <= (TOLERANCE if is_exact else ROUNDED_TOLERANCE):
             log.info(
                 "The native CPU decoder is not used: in the self-check, it changes the logits by %.1f%%.", 100 * error
             )
@@ -111,12 +111,12 @@ def _block_of(layer: Any, matrices: Sequence[Any], scoring: Scoring) -> Block:
     return Block(matrices, gains, scoring.window, scoring.scale, layer.input_layernorm.variance_epsilon)
 
 
-def _head_of(head: Any) -> Callable[[Tensor], Tensor]:
+def _head_of(head: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """Return the function from normalised hidden states to logits."""
     if held := getattr(head, "int8_copy", None):
         matrix = int8.as_matrix(*held)
         return lambda hidden: matrix.product(hidden)[:, : head.out_features]
-    if type(head) is not Head:  # a ternary head
-        return head
+    if type(head) is not Head:  # a ternary head, whose quantised weights are in the compute type
+        return autocast(head.weight.device, dtype)(head.forward)
     rows = getattr(head, "token_adapter", None)
     return Matrix((rows(head.weight) if rows else head.weight).contiguous(), head.bias).product
