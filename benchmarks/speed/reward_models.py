@@ -19,17 +19,12 @@ SLOWER_PEERS = {
 }
 
 
-def write_race(path, steps, pairs_per_step):
-    """Write the pairs of an untimed first step, and of `steps` timed ones."""
-    return write_pairs(path, (1 + steps) * pairs_per_step)
-
-
 def race(model, steps, pairs_per_step, peers, scratch):
     import torch
 
     from treadle.hardware import has_bf16
 
-    settings = {"model": model, "data": write_race(scratch / "race.jsonl", steps, pairs_per_step)}
+    settings = {"model": model, "data": write_pairs(scratch / "race.jsonl", (1 + steps) * pairs_per_step)}
     settings |= {"pairs_per_step": pairs_per_step, "bf16": has_bf16(torch.device("cpu")), "device": "cpu"}
     python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "reward_with_treadle.py", settings)

@@ -68,6 +68,7 @@ class Served:
             stack.enter_context(model.register_forward_pre_hook(before))
             stack.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
             # A rank whose reply has ended must go on gathering for the others, but only if the weights are sharded now.
-            model.generate = partial(model.generate, synced_gpus=self.sharded is not None)
-            stack.callback(delattr, model, "generate")
+            if hasattr(model, "generate"):  # A model with a score head has none.
+                model.generate = partial(model.generate, synced_gpus=self.sharded is not None)
+                stack.callback(delattr, model, "generate")
             yield model

@@ -75,7 +75,7 @@ def checked_head(values, kind="auto"):
 @pytest.mark.parametrize(
     ("values", "kind", "labels"),
     [
-        (["Billing", "billing ", "Billing", "late  Delivery"], "single", ("Billing", "late Delivery")),
+        (["Billing", "billing ", "Billing", "\uff42illing.", "late  Delivery"], "single", ("Billing", "late Delivery")),
         ([10, 2, "2.0", 2, 1], "single", ("1", "2", "10")),
         (["Home, garden", "Toys"], "single", ("Home, garden", "Toys")),
         ([["a"], ["b"]], "single", ("a", "b")),

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import treadle
 from tests.methods.heads import plain
+from tests.model.architectures import tiny
 from tests.support import helpers
 from tests.support.helpers import arguments, column
 from treadle.errors import InputError
@@ -183,3 +184,28 @@ def test_what_a_head_cannot_do_is_refused_before_training(kind, changes, message
     with pytest.raises(InputError, match=message):
         train(kind, {key: tiny_model(value) if key == "model.path" else value})
     assert not (tmp_path / "run/recipe.yaml").exists()
+
+
+@exhaustive
+def test_two_ranks_predict_what_one_does(train, jobs, tmp_path):
+    run, data = train("multi"), tmp_path / "multi.jsonl"
+    both = jobs[2].call(treadle.predict, run, data, tmp_path / "two.jsonl")[0]
+    alone = treadle.predict(run, data, tmp_path / "one.jsonl")
+    assert_close(plain.predicted("multi", both), plain.predicted("multi", alone))
+
+
+def test_a_hook_can_call_the_classifier(recipe_for):
+    shapes = []
+    recipe = recipe_for("single", {"train.steps": 1})
+    treadle.train(recipe, hooks=lambda run: shapes.append(run.model(torch.tensor([[5, 6]])).logits.shape))
+    assert shapes == [(1, 3)]
+
+
+@exhaustive
+@pytest.mark.parametrize("changes", [{}, FULL], ids=str)
+def test_a_model_with_a_vision_tower_takes_a_head(changes, train, rows_of, tmp_path):
+    run = train("single", changes | {"model.path": tiny.save_tiny("qwen3_5", tmp_path / "base"), "train.steps": 1})
+    export = treadle.export_model(run, "hf", tmp_path / "export")
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(export), AutoTokenizer.from_pretrained(export)
+    ours = plain.predicted("single", treadle.predict(run, tmp_path / "single.jsonl", tmp_path / "out.jsonl"))
+    assert_close(ours, plain.scores(model, tokenizer, rows_of["single"]).softmax(1))

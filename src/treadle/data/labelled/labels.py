@@ -43,9 +43,9 @@ def number_in(cell: Cell) -> float | None:
 
 
 def label_key(name: str) -> str:
-    """Return what all spellings of one label have in common. `Billing` is `billing`, and `1.0` is `1`."""
+    """Return what all spellings of one label have in common. `Billing.` is `billing`, and `1.0` is `1`."""
     name = re.sub(r"^([-+]?\d+)\.0+$", r"\1", " ".join(name.split()))
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name.removesuffix(".") or name).casefold()
 
 
 def head_for(uses: Uses, kind: str, labels: Sequence[str] | None) -> ScoreHead:

@@ -36,7 +36,7 @@ from treadle.model.loading.adapter_files import (
 )
 from treadle.model.loading.config import Companion, Models, context_length, preset_config, row_length, stored_config
 from treadle.model.loading.locating import absolute_if_local, local_model
-from treadle.model.loading.score_head import head_of, no_vocabulary, with_score_head
+from treadle.model.loading.score_head import head_in_files, head_of, no_vocabulary, with_score_head
 from treadle.model.loading.snapshots import origin_of
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import variant_of
@@ -166,15 +166,15 @@ def models_of(recipe: Recipe, tokenizer: Any = None) -> Models:
             raise no_vocabulary(path, their_head)
     if head := method_of(recipe).traits.head:
         config = with_score_head(config, head)
-    elif stored := _starting_head(recipe, config):
+    elif stored := _starting_head(recipe, head_of(vars(config))):
         raise no_vocabulary(starting_metadata(recipe)[0], stored)
     return Models(config, companions, row_length(recipe, config))
 
 
-def _starting_head(recipe: Recipe, config: Any) -> ScoreHead | None:
-    """Return the score head of the adapter or the model that the run starts from. `config` is the model's own."""
+def _starting_head(recipe: Recipe, of_model: ScoreHead | None) -> ScoreHead | None:
+    """Return the score head of the adapter that the run starts from, or else that of its model."""
     adapter = recipe.lora and recipe.lora.start_from
-    return (adapter_head(adapter) if adapter else None) or head_of(vars(config))
+    return (adapter_head(adapter) if adapter else None) or of_model
 
 
 def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None = None) -> Job:
@@ -198,6 +198,8 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     method = method_of(recipe)
     if head := method.traits.head:
         models = replace(models, config=with_score_head(models.config, head))
+        if model.path and not checkpoint and _starting_head(recipe, head_in_files(model.path)) not in (None, head):
+            log.warning("The model's own score head has other outputs than this run needs, so a new one replaces it.")
     reply_tokens = sampling.max_tokens if (sampling := method.traits.sampling) else 0
     models = replace(models, longest_example=min(corpus.longest_example + reply_tokens, corpus.lengths.example))
     largest = max(source.store.largest_id for source in corpus.sources)
