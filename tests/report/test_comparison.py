@@ -67,6 +67,7 @@ def test_bad_options_are_refused_before_any_weights_load(cli, tiny_model, chats,
     assert "--weights takes numbers" in cli("export", other, other, "--weights", "a,b", "--out", tmp_path / "x")[2]
 
 
+@pytest.mark.exhaustive
 def test_trained_rows_leave_the_pair(cli, tiny_model, finetune, pairs, tmp_path):
     run = finetune({"data.split": [100, 0, 0], "train.steps": 1}).output
     rows = [*pairs[:3], *({"question": f"new {number}", "answer": "a"} for number in range(2))]
@@ -76,6 +77,7 @@ def test_trained_rows_leave_the_pair(cli, tiny_model, finetune, pairs, tmp_path)
     assert "These are training scores" in cli(*command, write_jsonl(tmp_path / "seen.jsonl", rows[:3]))[1]
 
 
+@pytest.mark.exhaustive
 def test_the_page_shows_replies_as_text_in_a_browser(tiny_model, pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(page_module, "MOST_CELLS", 6)
     rows = [{"question": f"<b>{pair['question']}", "note": MARKUP} for pair in pairs[:8]]

@@ -133,6 +133,7 @@ def test_a_released_runs_prompts_are_recovered_from_its_unchanged_data(cli, tmp_
     assert pair["rejected"][0]["content"] == helpers.rollouts(run)[0]["reply"]
 
 
+@pytest.mark.exhaustive
 def test_new_rollouts_need_nothing_but_themselves(finetuning, tmp_path):
     def odd(completion_ids):
         return [sum(token % 2 for token in ids) for ids in completion_ids]
