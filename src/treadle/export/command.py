@@ -76,7 +76,7 @@ def export_model(
     with logs.console(info_on_stdout=True):
         destination = None if push is None else Destination.find(push, public, format)
         settings = command_settings(overrides, "export")
-        saved, *_ = inputs = [Saved.find(each, settings) for each in models]
+        saved, *_ = inputs = [Saved.find(each, settings, may_score=True) for each in models]
         if merge := Merge(inputs, weights, cache_of(settings.data)) if weights else None:
             merge.check()
         if destination and saved.chat_format.settings.system:
