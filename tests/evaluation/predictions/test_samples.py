@@ -115,3 +115,21 @@ def test_reasoning_tools_and_template_arguments_reach_the_training_data(tmp_path
     text = tokenizer.decode(treadle.inspect(recipe)["examples"][0]["input_ids"])
     prompt = tokenizer.apply_chat_template(question, tools=TOOLS, add_generation_prompt=True, tokenize=False)
     assert text.rstrip() == prompt + says
+
+
+@pytest.mark.exhaustive
+def test_a_judges_scores_are_called_model_labelled_wherever_they_go(cli, tiny_model, pairs, tmp_path):
+    model = helpers.save_tiny_model("llama", tmp_path / "judge", max_position_embeddings=2048)
+    (file := tmp_path / "kind.yaml").write_text(
+        json.dumps({"model": str(model), "rubric": "Is it kind?", "scale": [1, 5]})
+    )
+    data, out = write_jsonl(tmp_path / "rows.jsonl", pairs[:2]), tmp_path / "samples.jsonl"
+    options = "--data", data, "--samples", 2, "--choices", "a,b", "--metric", f"judge:{file}"
+    code, _, err = cli("predict", tiny_model(), *options, "--out", out)
+    assert code == 0 and read(out)[0]["prediction_model_labelled"] == ["kind"], err
+    assert "already has all 2" in cli("predict", tiny_model(), *options, "--out", out)[2]
+    assert (
+        "by kind (model-labelled)" in cli("select", out, "--best", "--min-score", 0, "--out", tmp_path / "b.jsonl")[1]
+    )
+    printed = cli("eval", tiny_model(), tiny_model("qwen2"), *options, "--out", tmp_path / "page.html")[1]
+    assert "kind (model-labelled)" in printed and "kind (model-labelled)" in (tmp_path / "page.html").read_text()
