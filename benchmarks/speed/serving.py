@@ -32,7 +32,9 @@ def running(command, log):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with log.open("w") as output:
-        process = subprocess.Popen([*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output)
+        process = subprocess.Popen(
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output
+        )
     try:
         address, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
         while not is_up(address):

@@ -36,7 +36,7 @@ class ModelMetadata:
     training_set: str | None = None  # the name under which `trained_prompts` stores the digests of its prompts
     against_float: list[dict[str, Any]] = field(default_factory=list)  # a ternary model's perplexities, by text
     # Format version 4 added these fields, and is written only for a model that has one of them.
-    head: dict[str, Any] | None = None  # the `kind` and `labels` of a score head
+    head: dict[str, Any] | None = None  # a score head's `kind` and `labels`, and the fields that its data had
     merged: dict[str, Any] | None = None  # for an export of several adapters: their base, names, weights and steps
 
     @classmethod

@@ -555,7 +555,10 @@ def export(
     model: ModelName,
     out: Annotated[str, typer.Option(help="The folder or file to write.")],
     overrides: ModelsAndOverrides = None,
-    format: Annotated[str, typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp.")] = "hf",
+    format: Annotated[
+        str | None,
+        typer.Option(help="hf for a Hugging Face folder, or gguf for llama.cpp. Default: by --out's ending."),
+    ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="A,B", help="The weight of each adapter, when several are merged: 0.7,0.3.")
     ] = None,
@@ -580,6 +583,7 @@ def export(
         numbers = None if weights is None else [float(each) for each in weights.split(",")]
     except ValueError:
         raise InputError(f"--weights takes numbers with commas between, such as 0.7,0.3, not {weights!r}.") from None
+    format = format or ("gguf" if out.lower().endswith(".gguf") else "hf")
     from treadle.export.command import export_model
 
     export_model(

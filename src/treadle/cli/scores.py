@@ -123,7 +123,7 @@ def show_comparison(comparison: Any, as_json: bool) -> None:
         print(f"With fewer than {FEW_ROWS} rows, the intervals are only a rough guide.")
     if comparison.report:
         print(printable(f"The rows on which they differ are in {comparison.report}"))
-    else:
+    elif comparison.scores[0].reply_tokens is not None:  # A model with a score head has no replies to show.
         print("To see the rows on which they differ, add --out FILE.html.")
 
 

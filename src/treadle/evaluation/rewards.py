@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.distributed.ranks import Ranks
 from treadle.evaluation.task_metrics import OWN_FIELDS, ROWS_IN_A_CALL, Answered, Call, MetricScorer
+from treadle.inference.reward_model import RewardModel
 
 RESERVED_FIELDS = OWN_FIELDS | {
     "reward",
@@ -86,12 +87,13 @@ class Rewards:
         return Scored(*([each for part in parts for each in getattr(part, name)] for name in vars(Scored())))
 
     def total(self, scores: dict[str, float | None]) -> float | None:
-        """Return the weighted sum of a sample's rewards, or None if it has none or a judge's verdict is unreadable.
+        """Return the weighted sum of a sample's rewards, or None if it has none or a model could not score it.
 
-        A function's None says that it does not apply to the row. A judge's says only that its score is unknown, and
-        dropping that term would count it as a zero beside the other samples of the group.
+        A function's None says that it does not apply to the row. A judge's or a reward model's says only that
+        its score is unknown, and dropping that term would count it as a zero beside the other samples of the group.
         """
-        if any(scores[name] is None for name in self.judges):
+        by_models = (each for each in self.judge.metrics if each.is_judge or isinstance(each.function, RewardModel))
+        if any(scores[field_of(metric.name)] is None for metric in by_models):
             return None
         pairs = zip(self.weights, scores.values(), strict=True)
         terms = [weight * score for weight, score in pairs if score is not None]

@@ -15,15 +15,19 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from treadle import hardware
 from treadle.data.chat.messages import as_message, as_tool_call
 from treadle.data.formats.turns import Turn
 from treadle.data.formats.unread import unsupervised_row_advice
 from treadle.data.sources.fields import by_name, field_name
 from treadle.data.store.prompts import Prompt, surveyed
+from treadle.distributed.joining import local_rank
 from treadle.errors import InputError, MetricError, TreadleError
 from treadle.evaluation.against_reference import NAMES, AgainstReference
 from treadle.evaluation.class_scores import MACRO_F1, ClassRow, LabelPair, LabelScore, WrittenLabels
 from treadle.evaluation.judge import Judge
+from treadle.inference.reward_files import RewardFiles
+from treadle.inference.reward_model import RewardModel, reward_models
 from treadle.inference.sampler import Reply
 from treadle.recipe import Recipe
 from treadle.user_calls import started
@@ -163,6 +167,8 @@ def find_metrics(
             metric = Metric(each.rpartition(":")[2], load(each, key), role)
         elif each.lower() in NAMES:
             metric = Metric(each.lower(), AgainstReference(each.lower()), role)
+        elif key == "--metric" and recipe and reward_models([each]):
+            metric = Metric(name_of(model := _reward_model(each, recipe)), model, role)
         else:
             others = "FILE.py:name, or a reward model's folder" if role == "reward" else "or FILE.py:name"
             names = ", ".join(name for name in NAMES if name != MACRO_F1 or role != "reward")
@@ -174,6 +180,14 @@ def find_metrics(
             raise InputError(f"{key}: the name {metric.name} is taken. Give each {role} a name of its own.")
         metrics.append(metric)
     return metrics
+
+
+def _reward_model(name: str, recipe: Recipe) -> RewardModel:
+    """Load a reward model as a command's metric, on this rank's device."""
+    config, train = RewardFiles.find(name, recipe.model).config(), recipe.train
+    return RewardModel(
+        name, recipe.model, *hardware.device_and_dtype(train.device, train.precision, config, local_rank())
+    )
 
 
 @dataclass

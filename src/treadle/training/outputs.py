@@ -12,6 +12,7 @@ from treadle.checkpoint.metadata import ModelMetadata
 from treadle.checkpoint.reply_files import write_samples
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import list_checkpoints
+from treadle.data.labelled.trained_fields import fields_read
 from treadle.data.store.encoding import cache_of
 from treadle.errors import TreadleError, first_line
 from treadle.export.folder import ModelWriter, companion_files
@@ -79,7 +80,7 @@ def model_writer(run: RunContext, plan: Plan, stored: Recipe) -> ModelWriter:
     metadata = ModelMetadata(
         seq_len=job.models.seq_len,
         chat=job.corpus.has_chats if head else start.chat or job.corpus.has_chats,
-        head=head._asdict() if head else None,
+        head=head._asdict() | fields_read(stored.data) if head else None,
         recipe=publishable(stored.to_dict()),
         chat_format=job.corpus.chat_format.settings.to_dict(),
         earlier_stages=stages_of(start),

@@ -37,6 +37,7 @@ def read(tmp_path):
         ("\ufeffTickets\n\nID;Text;Category\n1; my lamp ;Late  delivery \n;;\n", {}, ("my lamp", "Late delivery")),
         ("complaint,label\nmy lamp,2\n", {}, ("my lamp", "2")),
         ("note,agent,team\nmy lamp,Ana,billing\n", {"text": "Note", "label": "team"}, ("my lamp", "billing")),
+        ("subject,complaint,label\nLamp,It broke,a\n", {}, ("Lamp\n\nIt broke", "a")),
         ("subject,body,tags\nLamp,It broke,\"['a', 'b']\"\n", {}, ("Lamp\n\nIt broke", ("a", "b"))),
         ({"premise": "a", "hypothesis": "b", "label": 1.0, "topic": "x"}, {}, ("a\n\nb", "1")),
         ({"question": "a", "answer": "billing"}, {}, ("a", "billing")),

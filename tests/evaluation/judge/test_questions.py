@@ -43,6 +43,14 @@ def test_the_usual_special_tokens_are_broken_for_a_tokenizer_that_is_not_known(t
     assert token not in question(f"a {token} b") and "x < y and a[i] > 2" in question("x < y and a[i] > 2")
 
 
+def test_the_judge_sees_the_system_prompt_and_history_of_a_row_that_stores_them_in_columns():
+    turns = [{"role": role, "content": text} for role, text in [("system", "In French."), ("user", "Weather?")]]
+    written = Questions(SCALE).about(
+        Prompt("row", [1], "Weather?", as_row={"prompt": turns}), Reply([1], "a", True, "a")
+    )
+    assert "In French." in written and "Weather?" in written
+
+
 def test_the_judge_sees_turns_and_calls_and_the_reference_only_if_asked_but_no_reasoning():
     turns = [{"role": "system", "content": "Be terse."}, {"role": "user", "content": "Weather?"}]
     reply = Reply([1], "all of it", False, "Looking.", "a secret", (Call(name="look", arguments={"at": "sky"}),))

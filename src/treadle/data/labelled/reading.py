@@ -139,8 +139,10 @@ class LabelledItems(Items):
         if pair := next((pair for pair in TEXT_PAIRS if set(pair) <= set(names)), None):
             return (*headings, *pair)
         found = ["text"] if "text" in names else [name for name in TEXTS if name in names]
-        if not found and not headings:  # A row's only other field must be its text.
-            found = [name for name in names if name not in _ROW_NAMES and not name.endswith(("_id", " id"))]
+        if not found:  # A row's only other field must be its text.
+            found = [
+                name for name in names if name not in (*_ROW_NAMES, *headings) and not name.endswith(("_id", " id"))
+            ]
         if len(found) > 1 or not (found or headings):
             raise InputError(f"{place}: the row has {', '.join(names)}, and which is the text is unclear. {_NAME_THEM}")
         return (*headings, *found)

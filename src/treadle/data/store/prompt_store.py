@@ -18,6 +18,7 @@ from treadle.types import Row
 
 log = logging.getLogger(__name__)
 
+EXTRAS_VERSION = 2  # Version 2 added the whole prompt as the fields of a row.
 PROMPT_SHAPES = PROMPTS, PLAIN_PROMPTS = "prompts", "plain prompts"  # store shapes with and without a chat template
 
 
@@ -28,8 +29,9 @@ def open_prompts(source: Located, prompter: Prompter, encoder: Encoder) -> tuple
     root = os.path.commonpath([Path(file).parent for file in source.files]) + os.sep
     names = [str(file).removeprefix(root) for file in source.files]
     version, settings = prompter.chat_format.version, prompter.chat_format.settings
-    kept_tokens = [settings.special_tokens] if version > 2 else []  # these stay in the text of references
-    key = digest(version, PROMPTS, encoder.key, prompter.is_chat, prompter.ignored, contents, names, *kept_tokens)
+    # The special tokens stay in the text of references. A run that began on an earlier version keeps its store.
+    newer = [settings.special_tokens, EXTRAS_VERSION] if version > 2 else []
+    key = digest(version, PROMPTS, encoder.key, prompter.is_chat, prompter.ignored, contents, names, *newer)
     folder = build_once(
         encoder.cache / "stores" / key,
         partial(_compile, source, root, prompter, encoder.cache),

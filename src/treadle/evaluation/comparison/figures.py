@@ -4,7 +4,7 @@ Samples of one row are not independent of each other, so every standard error is
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,8 +14,18 @@ from treadle.evaluation.comparison.votes import winners
 from treadle.evaluation.predictions.rows import Sample
 from treadle.evaluation.task_metrics import Metric, standard_error
 
-Value = float | list[LabelPair]
-"""A row's part in a figure: a number, or for macro-F1 the labels of each of its samples."""
+
+class Pooled(NamedTuple):
+    """A row's part in a figure of a score head that is no mean over rows, and so depends on which rows are taken."""
+
+    expected: Any
+    predicted: Any
+    merit: float  # how good this row's prediction is by itself
+    pseudo_values: Callable[[list, list], list]  # of the figure, given all that is expected and all that is predicted
+
+
+Value = float | list[LabelPair] | Pooled
+"""A row's part in a figure: a number, or for the macro-F1 of written labels those of each of its samples."""
 
 
 class RowFigures(NamedTuple):
@@ -64,8 +74,11 @@ def as_numbers(values: Sequence[Value]) -> list[float]:
 
     Macro-F1 is no mean over rows, so a row then stands for the mean of its samples' jackknife pseudo-values.
     """
+    if pooled := [value for value in values if isinstance(value, Pooled)]:
+        found = pooled[0].pseudo_values([row.expected for row in pooled], [row.predicted for row in pooled])
+        return [value or 0.0 for value in found]  # R² has no value if the targets are all equal.
     if not (labels := labels_in(values)):
-        return [value for value in values if not isinstance(value, list)]
+        return [value for value in values if not isinstance(value, list | Pooled)]
     pseudo_values = iter(labels.pseudo_values())
     return [statistics.fmean(islice(pseudo_values, len(value))) for value in values if isinstance(value, list)]
 
@@ -78,6 +91,8 @@ def labels_in(values: Sequence[Value]) -> WrittenLabels | None:
 
 def share_right(value: Value) -> float:
     """Return a row's own score, which for macro-F1 is the share of its samples that have the right label."""
+    if isinstance(value, Pooled):
+        return value.merit
     return statistics.fmean(wanted == given for wanted, given in value) if isinstance(value, list) else value
 
 

@@ -11,12 +11,13 @@ from treadle.checkpoint import trained_prompts
 from treadle.data.compiled import Lengths, Part
 from treadle.data.corpus import Corpus
 from treadle.data.labelled.labels import Labels
+from treadle.data.labelled.trained_fields import with_trained_columns, with_trained_ignores
 from treadle.data.scored_kinds import LabelledExamples, ScoredPairs
 from treadle.data.sources.locating import Sources
 from treadle.data.store.encoding import cache_of
 from treadle.data.store.prompt_digests import are_seen
 from treadle.errors import InputError
-from treadle.evaluation.comparison.figures import RowFigures
+from treadle.evaluation.comparison.figures import RowFigures, Value
 from treadle.evaluation.heads.measures import Measured, measured
 from treadle.evaluation.held_out import Score
 from treadle.inference.saved import Saved
@@ -48,6 +49,8 @@ class HeadEvaluation:
             )
         if key := next(filter(recipe.stated_keys().__contains__, _FOR_TOKENS), None):
             raise InputError(f"{key} has no effect on a model with a score head. Leave it out.")
+        recipe = with_trained_ignores(recipe, head := saved.metadata.head)
+        located = {split: [with_trained_columns(each, head) for each in sources] for split, sources in located.items()}
         scorer, trained = Scorer(saved, recipe), saved.metadata.training_set
         cut, context, is_reward = scorer.cut_length, scorer.generator.context, scorer.head.kind == "reward"
         corpus = Corpus(
@@ -97,7 +100,10 @@ def _row_figures(parts: list[Part], whole: Measured, is_seen: np.ndarray) -> lis
     for part in parts:
         own = [RowFigures({}, frozenset(), False, 0, 0)] * part.compiled.documents
         for number, at in zip(part.examples // part.compiled.examples_in_a_row, scored, strict=False):
-            values = {name: value for name, each in whole.by_row.items() if (value := each[at]) is not None}
-            own[number] = own[number]._replace(values={**values}, is_seen=bool(is_seen[at]))
+            values: dict[str, Value] = {
+                name: value for name, each in whole.by_row.items() if (value := each[at]) is not None
+            }
+            pooled = {name: each[at] for name, each in whole.pooled.items() if name in values}
+            own[number] = own[number]._replace(values=values | pooled, is_seen=bool(is_seen[at]))
         rows += own
     return rows

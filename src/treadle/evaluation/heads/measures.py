@@ -13,6 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from treadle.data.labelled.labels import Labels
 from treadle.evaluation.class_scores import ClassRow, class_table, macro_f1
+from treadle.evaluation.comparison.figures import Pooled
 from treadle.evaluation.held_out import Score
 from treadle.evaluation.task_metrics import standard_error
 from treadle.inference.scorer import Scored
@@ -30,6 +31,7 @@ class Measured(NamedTuple):
     score: Score
     by_row: ByRow
     classes: list[ClassRow]
+    pooled: dict[str, list[Pooled]]  # the rows of the figures that are no means, for comparing a subset of them
 
 
 def pair_terms(rewards: Tensor, margin: float = 0.0, center: float = 0.0) -> dict[str, Tensor]:
@@ -54,11 +56,13 @@ def label_terms(kind: str, scores: Tensor, targets: Tensor) -> dict[str, Tensor]
 def measured(head: ScoreHead, sources: Mapping[str, Scored], margin: float = 0.0, center: float = 0.0) -> Measured:
     """Return the figures of all sources together. `margin` and `center` are those of a reward model's loss."""
     scores, classes = np.concatenate([each.scores for each in sources.values()]), list[ClassRow]()
+    pooled: dict[str, list[Pooled]] = {}
     if head.kind == "reward":
         terms = pair_terms(torch.from_numpy(scores), margin, center)
         by_row: ByRow = {name: values.tolist() for name, values in terms.items()}
     else:
-        by_row, classes = _of_labels(head, scores, [row["label"] for each in sources.values() for row in each.extras])
+        cells = [row["label"] for each in sources.values() for row in each.extras]
+        by_row, classes, pooled = _of_labels(head, scores, cells)
     kept = {name: [value for value in values if value is not None] for name, values in by_row.items()}
     means = {name: statistics.fmean(values) if values else None for name, values in kept.items()}
     loss, losses, by_source = means.pop("loss"), iter(by_row["loss"]), {}
@@ -68,21 +72,29 @@ def measured(head: ScoreHead, sources: Mapping[str, Scored], margin: float = 0.0
             by_source[name] = statistics.fmean(known)
     errors = {name: standard_error(kept[name]) if np.isfinite(scores).all() else None for name in means}
     score = Score(math.nan if loss is None else loss, None, None, len(scores), by_source, means, errors)
-    return Measured(score, by_row, classes)
+    return Measured(score, by_row, classes, pooled)
 
 
-def _of_labels(head: ScoreHead, scores: np.ndarray, cells: Sequence) -> tuple[ByRow, list[ClassRow]]:
+def _of_labels(
+    head: ScoreHead, scores: np.ndarray, cells: Sequence
+) -> tuple[ByRow, list[ClassRow], dict[str, list[Pooled]]]:
     labels = Labels(head)
     targets = labels.targets(cells)
     losses = label_terms(head.kind, torch.from_numpy(scores), torch.from_numpy(targets))["loss"].tolist()
     if head.kind == "number":
-        return {"loss": losses, "r2": _r2_by_row(scores[:, 0].astype(float), targets[:, 0].astype(float))}, []
+        numbers = targets[:, 0].tolist(), scores[:, 0].tolist()
+        rows = [Pooled(wanted, given, -loss, _r2_by_row) for wanted, given, loss in zip(*numbers, losses, strict=True)]
+        return {"loss": losses, "r2": _r2_by_row(*numbers)}, [], {"r2": rows}
     if head.kind == "single":  # A label that the head lacks has no probability, and so no loss.
         losses = [loss if is_known else None for loss, is_known in zip(losses, targets.sum(1), strict=True)]
     expected, predicted = [set(labels.names(cell)) for cell in cells], [set(labels.predicted(s)) for s in scores]
     right: list[float | None] = [float(wanted == given) for wanted, given in zip(expected, predicted, strict=True)]
     by_row = {"loss": losses, "accuracy": right, "macro_f1": _macro_f1_by_row(expected, predicted)}
-    return by_row, class_table(expected, predicted)
+    rows = [
+        Pooled(wanted, given, wanted == given, _macro_f1_by_row)
+        for wanted, given in zip(expected, predicted, strict=True)
+    ]
+    return by_row, class_table(expected, predicted), {"macro_f1": rows}
 
 
 def _pseudo_values(figure: float, without_each_row: np.ndarray) -> list[float | None]:
@@ -109,8 +121,9 @@ def _macro_f1_by_row(expected: list[set[str]], predicted: list[set[str]]) -> lis
     return _pseudo_values(macro_f1(expected, predicted), np.array(without))
 
 
-def _r2_by_row(predicted: np.ndarray, expected: np.ndarray) -> list[float | None]:
+def _r2_by_row(targets: list[float], predictions: list[float]) -> list[float | None]:
     """Return the rows' parts in R², the share of the variance that is explained. Equal targets leave it undefined."""
+    expected, predicted = np.array(targets), np.array(predictions)
     errors, spreads, count = (predicted - expected) ** 2, (expected - expected.mean()) ** 2, len(expected)
     if expected.min() == expected.max():
         return [None] * count

@@ -33,7 +33,8 @@ class Questions:
     def about(self, prompt: Prompt, reply: Reply) -> str:
         """Return the question about a reply. The judge sees its answer and tool calls, and not its reasoning."""
         parts = [("tools", _as_json(prompt.tools))] if prompt.tools else []
-        for turn in prompt.turns or [{"role": "user", "content": prompt.text}]:
+        turns = prompt.as_row["prompt"] if prompt.as_row else prompt.turns
+        for turn in turns or [{"role": "user", "content": prompt.text}]:
             parts.append((re.sub(r"\W", "_", turn["role"]), _with_calls(turn["content"], turn.get("tool_calls", []))))
         if self._settings.reference:
             parts.append(("reference", prompt.reference.rpartition("</think>")[2]))

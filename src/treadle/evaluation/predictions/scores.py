@@ -16,6 +16,7 @@ from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document
 from treadle.data.labelled.labels import Labels
 from treadle.data.labelled.reading import LabelledItems
+from treadle.data.labelled.trained_fields import with_trained_columns, with_trained_ignores
 from treadle.data.sources.fields import field_name
 from treadle.data.sources.locating import Located
 from treadle.data.sources.readers import records
@@ -53,6 +54,8 @@ class _Row(NamedTuple):
 
 def predict_scores(saved: Saved, settings: Recipe, source: Located, out: Path, overwrite: bool, ranks: Ranks) -> None:
     """Score this rank's share of the rows, and on the main rank write all of the results to `out`."""
+    trained = saved.metadata.head
+    settings, source = with_trained_ignores(settings, trained), with_trained_columns(source, trained)
     scorer, cache = Scorer(saved, settings, ranks), cache_of(settings.data)
 
     def rows() -> Iterator[_Row]:
@@ -137,7 +140,7 @@ def _survey(rows: Iterator[_Row], scorer: Scorer) -> tuple[int, int, str]:
             else:
                 longest = max(longest, *map(len, group))
     if unscored:
-        message = "%s empty, tied or longer than the model's context, and get a null prediction. The first is %s."
+        message = "%s empty, tied or longer than the model's context, so the prediction is null. The first is %s."
         log.warning(message, counted(len(unscored), "row is", "rows are"), unscored[0])
     return total, longest, running
 
