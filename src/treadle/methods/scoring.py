@@ -44,6 +44,6 @@ class Scoring(Running):
             name: gathered_scores(model, batcher.first_rows(rows, count), head.group_size, run.device, run.ranks)
             for name, (rows, count) in run.scored[split].sources.items()
         }
-        score, by_row, _ = measured(head, sources, self._margin, self._center)
+        score, by_row, *_ = measured(head, sources, self._margin, self._center)
         errors = {f"{name}_stderr": error for name, error in score.standard_errors.items()}
         return replace(score, metrics=score.metrics | errors), {name: as_units(each) for name, each in by_row.items()}
