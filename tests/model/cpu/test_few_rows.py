@@ -10,6 +10,8 @@ from treadle.model.decoding.compact_weights import PackedTernary
 from treadle.model.quantization import int8
 from treadle.model.quantization.ternary.layers import make_ternary
 
+pytestmark = pytest.mark.usefixtures("build")
+
 SHAPES = [(1, 300, 257), (9, 77, 1001), (37, 513, 130), (128, 64, 1025), (200, 1024, 66)]
 
 

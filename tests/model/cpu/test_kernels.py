@@ -1,7 +1,5 @@
 """The CPU kernels, against torch and transformers."""
 
-import ctypes
-import subprocess
 from functools import cache
 
 import pytest
@@ -21,20 +19,6 @@ from treadle.model.wrapper import ModelWithLoss
 
 BUILD = kernels.library.__wrapped__
 DTYPES = st.sampled_from(kernels.DTYPES)
-
-
-@pytest.fixture(scope="module", params=["native", "AVX2", "SSE"])
-def build(request, tmp_path_factory):
-    """The narrower vectors too, which this CPU would otherwise never run."""
-    flags = {"native": [], "AVX2": ["-mno-avx512f"], "SSE": ["-mno-avx"]}[request.param]
-    assert kernels.library(), "these tests need g++"
-    with pytest.MonkeyPatch.context() as patch:
-        if flags and torch.cpu.get_capabilities()["architecture"] == "x86_64":
-            file = tmp_path_factory.mktemp("build") / "kernels.so"
-            subprocess.run([*kernels.COMMAND, *flags, *kernels.FOLDER.glob("*.cpp"), "-o", file], check=True)
-            library = ctypes.CDLL(file)
-            patch.setattr(kernels, "library", lambda: library)
-        yield
 
 
 def assert_matches(function, reference, shapes, dtype, size=1):
