@@ -49,6 +49,7 @@ def mixed_requests(count=3, **options):
 @torch.no_grad()
 def test_log_probabilities_are_those_of_transformers_and_of_the_trainer(name, tiny_model):
     model = treadle.load(tiny_model(name), FP32)
+    assert bool(model.engine.longest_cached) == (name != "bloom"), "also when it is loaded without gradients"
     theirs = AutoModelForCausalLM.from_pretrained(tiny_model(name), attn_implementation="eager")
     requests = mixed_requests(alternatives=3, scores_prompt=True) + mixed_requests(alternatives=3)
     numbers = [model.engine.submit(request) for request in requests]

@@ -9,8 +9,8 @@ from treadle.model.cpu import kernels
 
 
 @cache
-def library_without(flag, tmp_path_factory):
-    file = tmp_path_factory.mktemp("build") / "kernels.so"
+def library_without(flag, folder):
+    file = folder / f"kernels{flag}.so"
     subprocess.run([*kernels.COMMAND, flag, *kernels.FOLDER.glob("*.cpp"), "-o", file], check=True)
     return ctypes.CDLL(file)
 
@@ -23,6 +23,6 @@ def build(request, tmp_path_factory):
     is_native = request.param == torch.backends.cpu.get_cpu_capability()
     with pytest.MonkeyPatch.context() as patch:
         if flag and not is_native and torch.cpu.get_capabilities()["architecture"] == "x86_64":
-            library = library_without(flag, tmp_path_factory)
+            library = library_without(flag, tmp_path_factory.getbasetemp())
             patch.setattr(kernels, "library", lambda: library)
         yield

@@ -50,7 +50,8 @@ def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> st
     if type(fast.get_output_embeddings()) is not nn.Linear:
         return "its head is not a plain linear layer"
     try:
-        actual = _results(ModelWithLoss(fast, True, torch.float32), batch)
+        with torch.enable_grad():
+            actual = _results(ModelWithLoss(fast, True, torch.float32), batch)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:
