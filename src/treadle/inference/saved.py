@@ -26,6 +26,7 @@ from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
 from treadle.model.architecture import config_for_tensors, has_score_head
 from treadle.model.cpu import kernels
+from treadle.model.cpu.matmul import use_fastest_linears
 from treadle.model.decoding.cache_check import takes_narrow_weights
 from treadle.model.decoding.compact_weights import make_int8_for_inference, make_ternary_for_inference, narrow
 from treadle.model.decoding.shared_weights import sharing_copy
@@ -264,6 +265,8 @@ class Saved:
             make_int8_for_inference(models, device, dtype, self.trust_remote_code)
         if narrows:
             narrow(module for model in models for name, module in model.named_modules() if "lora_" not in name)
+            for model in models:
+                use_fastest_linears(model)  # These take weights that are narrower than their inputs.
 
     def _require_int8_support(self) -> None:
         if self.in_4bit or TernaryLayout.of(self.config) or (self.base and not self._is_plain_lora):
