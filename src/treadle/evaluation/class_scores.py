@@ -57,6 +57,14 @@ def macro_f1(expected: Sequence[Collection[str]], predicted: Sequence[Collection
     return statistics.fmean([row.f1 for row in class_table(expected, predicted)] or [0.0])
 
 
+def pseudo_values_of(figure: float, without_each_row: np.ndarray) -> list:
+    """Return the jackknife's pseudo-values of a figure that is no mean, shifted so that their mean is the figure.
+
+    Their standard error is the figure's, and two validations of the same rows can be compared by them, row by row.
+    """
+    return (figure + (len(without_each_row) - 1) * (without_each_row.mean() - without_each_row)).tolist()
+
+
 def written_labels(prompt: Prompt, reply: Reply) -> LabelPair:
     """Return the row's reference label and the label that its reply writes, which is None if the reply is empty.
 
@@ -124,8 +132,7 @@ class WrittenLabels:
         """
         cells = np.arange(len(self._counts))
         without = np.array([self._macro_f1(self._counts - (cells == cell)) for cell in cells])
-        without = without[self._cell_of_row.reshape(-1)]
-        return (self.macro_f1() + (len(without) - 1) * (without.mean() - without)).tolist()
+        return pseudo_values_of(self.macro_f1(), without[self._cell_of_row.reshape(-1)])
 
     def _macro_f1(self, counts: np.ndarray) -> float:
         """Return the macro-F1 of a set of rows that has this many in each cell."""

@@ -30,7 +30,7 @@ from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.comparison.figures import RowFigures, figure_names, row_figures, summary
 from treadle.evaluation.heads.command import HeadEvaluation
-from treadle.evaluation.held_out import MICRO_BATCH_TOKENS, Score, score
+from treadle.evaluation.held_out import Score, score
 from treadle.evaluation.predictions.rows import (
     FIELDS,
     SAMPLE_FIELDS,
@@ -48,6 +48,7 @@ from treadle.inference.generation import Generator
 from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
+from treadle.inference.scorer import MICRO_BATCH_TOKENS, ROWS_AT_ONCE
 from treadle.metrics import logs
 from treadle.metrics.display import RowProgress
 from treadle.model.loading.config import row_length
@@ -71,7 +72,6 @@ SCORING_KEYS = (
     "train.micro_batch",
     "eval.micro_batch",
 )
-ROWS_AT_ONCE = 256
 NO_LOSS = Score(math.nan, math.nan, None, 0, {})
 MODEL, SEEN = "prediction_model", "prediction_trained_on"  # the fields that `--out` has beside those of `predict`
 

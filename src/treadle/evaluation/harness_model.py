@@ -23,11 +23,11 @@ from treadle.data.formats.shapes import Chat
 from treadle.data.formats.turns import read_turns
 from treadle.data.formats.unread import Unread
 from treadle.errors import InputError
-from treadle.evaluation.held_out import MICRO_BATCH_TOKENS
 from treadle.files import seed_for
 from treadle.inference.generation import Generator
 from treadle.inference.sampler import Request, Sampling
 from treadle.inference.saved import Saved
+from treadle.inference.scorer import MICRO_BATCH_TOKENS
 from treadle.metrics.display import RowProgress
 from treadle.model.heads.chunked_loss import MIN_CHUNK_ROWS
 from treadle.model.loading.config import row_length

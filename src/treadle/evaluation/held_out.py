@@ -17,7 +17,6 @@ from treadle.distributed.ranks import Ranks
 from treadle.types import Batch, Objective
 
 COUNTS = ("denominator", "targets", "bytes")
-MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the tokens in one pass, when a saved model is scored
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from treadle.data.formats.earlier_versions import FORMAT_VERSION
 from treadle.data.formats.turns import REASONING_FIELDS
 from treadle.inference.own_reward_model import OwnRewardModel
 from treadle.inference.reward_files import RewardFiles
+from treadle.inference.scorer import MICRO_BATCH_TOKENS
 from treadle.model.loading import adapter_files
 from treadle.model.loading.config import context_length
 from treadle.recipe.schema import Model
-
-MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the tokens in one forward pass, padding included
 
 
 def reward_models(rewards: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from treadle.model.heads.scores import scores_of
 from treadle.recipe import Recipe
 from treadle.types import Batch
 
-MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
+MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}  # the tokens in one pass, when a saved model is scored
 ROWS_AT_ONCE = 256
 
 

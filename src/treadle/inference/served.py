@@ -43,9 +43,13 @@ class Served:
         finally:
             self.wrapped.train(was_training)
 
-    def _fits(self, size: int) -> bool:
+    def available_memory(self) -> float:
+        """Return the bytes that this rank may still take. On a CPU, a node's ranks share what is free."""
         sharing = self.ranks.local_size if self.device.type == "cpu" else 1
-        return not self.ranks.any(size > GATHERED_SHARE * hardware.available_memory(self.device) / sharing)
+        return hardware.available_memory(self.device) / sharing
+
+    def _fits(self, size: int) -> bool:
+        return not self.ranks.any(size > GATHERED_SHARE * self.available_memory())
 
     def any_busy(self, is_busy: bool) -> bool:
         """Return whether this rank must run another forward pass, for itself or for ranks that share its weights."""

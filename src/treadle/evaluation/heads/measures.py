@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
 from treadle.data.labelled.labels import Labels
-from treadle.evaluation.class_scores import ClassRow, class_table, macro_f1
+from treadle.evaluation.class_scores import ClassRow, class_table, macro_f1, pseudo_values_of
 from treadle.evaluation.comparison.figures import Pooled
 from treadle.evaluation.held_out import Score
 from treadle.evaluation.task_metrics import standard_error
 from treadle.inference.scorer import Scored
 from treadle.types import ScoreHead
 
-TIE = 1e-4  # A smaller margin is rounding error, and counts as half right in the accuracy.
+TIE = 1e-4  # A smaller margin is rounding error, as in the first step, and counts as half right in the accuracy.
 
 ByRow = dict[str, list[float | None]]
 """For each figure, a value for each row, whose mean is the figure. A row that has no part in it has None."""
@@ -34,12 +34,17 @@ class Measured(NamedTuple):
     pooled: dict[str, list[Pooled]]  # the rows of the figures that are no means, for comparing a subset of them
 
 
+def accuracy_of(margins: Tensor) -> Tensor:
+    """Return 1 for each margin that favours the right side, 0 for the wrong one, and a half for a tie."""
+    return (margins > TIE).float() + (margins.abs() <= TIE) / 2
+
+
 def pair_terms(rewards: Tensor, margin: float = 0.0, center: float = 0.0) -> dict[str, Tensor]:
     """Return each pair's Bradley-Terry loss, accuracy and margin. Each chosen reward is followed by its rejected."""
     chosen, rejected = rewards[0::2, 0], rewards[1::2, 0]
     losses, lead = -logsigmoid(chosen - rejected - margin), (chosen - rejected).detach()
     losses = losses + center * (chosen + rejected).square() if center else losses
-    return {"loss": losses, "accuracy": (lead > TIE).float() + (lead.abs() <= TIE) / 2, "margin": lead}
+    return {"loss": losses, "accuracy": accuracy_of(lead), "margin": lead}
 
 
 def label_terms(kind: str, scores: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -97,14 +102,6 @@ def _of_labels(
     return by_row, class_table(expected, predicted), {"macro_f1": rows}
 
 
-def _pseudo_values(figure: float, without_each_row: np.ndarray) -> list[float | None]:
-    """Return the jackknife's pseudo-values of a figure that is no mean, shifted so that their mean is the figure.
-
-    Their standard error is the figure's, and two validations of the same rows can be compared by them, row by row.
-    """
-    return (figure + (len(without_each_row) - 1) * (without_each_row.mean() - without_each_row)).tolist()
-
-
 def _macro_f1_by_row(expected: list[set[str]], predicted: list[set[str]]) -> list[float | None]:
     rows = list(zip(expected, predicted, strict=True))
     right = Counter(name for wanted, given in rows for name in wanted & given)
@@ -118,7 +115,7 @@ def _macro_f1_by_row(expected: list[set[str]], predicted: list[set[str]]) -> lis
             rest += (2 * (right[name] - is_right) / left if left else 0) - 2 * right[name] / named[name]
             classes -= not left
         without.append(rest / max(1, classes))
-    return _pseudo_values(macro_f1(expected, predicted), np.array(without))
+    return pseudo_values_of(macro_f1(expected, predicted), np.array(without))
 
 
 def _r2_by_row(targets: list[float], predictions: list[float]) -> list[float | None]:
@@ -130,4 +127,4 @@ def _r2_by_row(targets: list[float], predictions: list[float]) -> list[float | N
     r2, spread_without = 1 - errors.sum() / spreads.sum(), spreads.sum() - spreads * count / (count - 1)
     is_defined = spread_without > 1e-9 * spreads.sum()
     without = np.where(is_defined, 1 - (errors.sum() - errors) / np.where(is_defined, spread_without, 1), r2)
-    return _pseudo_values(r2, without)
+    return pseudo_values_of(r2, without)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle import hardware
 from treadle.errors import InputError, TreadleError
 from treadle.inference.engine import uncached
 from treadle.inference.engine.draws import NO_TOKEN, Draw, next_tokens
@@ -79,11 +78,6 @@ class Engine:
     def is_idle(self) -> bool:
         """Whether every request has ended or been cancelled, and `step` has nothing more to return."""
         return not self._sequences and not self._deltas
-
-    @property
-    def waiting(self) -> int:
-        """The number of requests that have not been started yet."""
-        return len(self._waiting) + len(self._uncached)
 
     def submit(self, request: TokenRequest) -> int:
         """Queue a request, and return the number by which its deltas name it."""
@@ -180,8 +174,7 @@ class Engine:
             (shapes := self._passes[None].dummy_pass()).free()
             if is_new:
                 cache.pools, cache.states = shapes.pools, shapes.states
-        sharing = served.ranks.local_size if served.device.type == "cpu" else 1
-        room = int(CACHE_SHARE * (hardware.available_memory(served.device) / sharing + cache.nbytes))
+        room = int(CACHE_SHARE * (served.available_memory() + cache.nbytes))
         batch = max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES))
         slot_bytes = max(1, cache.slot_bytes)
         slots = (room - (batch + KEPT_STATES) * cache.row_bytes) // slot_bytes

@@ -11,10 +11,9 @@ from torch.nn.functional import logsigmoid
 from treadle.data.batching.batches import mask_common_prefix, select_examples
 from treadle.distributed.mesh import DATA
 from treadle.distributed.ranks import Ranks
+from treadle.evaluation.heads.measures import accuracy_of
 from treadle.recipe.schema import Preference
 from treadle.types import Batch, Loss, Objective, to_device
-
-TIE = 1e-4  # A smaller margin is rounding error, as in the first step, and counts as half right in the accuracy.
 
 
 def reply_logprobs(model: nn.Module, batch: Batch, settings: Preference) -> Tensor:
@@ -51,8 +50,7 @@ class _PreferenceLoss(Objective):
         return logprobs - _tensor_for(batch, self._reference[[extras["number"] for extras in batch.extras]])
 
     def _summed(self, losses: Tensor, margins: Tensor) -> Loss:
-        right = (margins > TIE).float() + (margins.abs() <= TIE) / 2
-        terms = {"loss": losses, "accuracy": right, "margin": margins.detach()}
+        terms = {"loss": losses, "accuracy": accuracy_of(margins), "margin": margins.detach()}
         sums = {name: values.sum() for name, values in terms.items()}
         return Loss(sums["loss"], sums, terms)
 

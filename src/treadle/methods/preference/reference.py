@@ -24,10 +24,10 @@ from treadle.checkpoint.trained_prompts import name_of
 from treadle.data.batching.batches import Batcher
 from treadle.distributed.stopping import STOPPING_SIGNALS, Paused
 from treadle.errors import InputError, TreadleError
-from treadle.evaluation.held_out import MICRO_BATCH_TOKENS
 from treadle.files import digest, replacing, writing
 from treadle.inference.generation import Generator
 from treadle.inference.saved import Saved
+from treadle.inference.scorer import MICRO_BATCH_TOKENS
 from treadle.methods.context.frozen_models import FrozenModel
 from treadle.methods.context.run_context import RunContext
 from treadle.methods.method import Running
