@@ -43,6 +43,7 @@ class RewardModel:
         """
         folder, files = Path(name), RewardFiles.find(name, settings)
         self.__name__ = f"{folder.parent.name}/{folder.name}" if folder.name in ("final", "best") else folder.name
+        self.files = files
         config, metadata = files.config(), adapter_files.stored_metadata(files.path)
         self._own = OwnRewardModel(files.path, settings, device, dtype) if metadata.head else None
         if self._own:

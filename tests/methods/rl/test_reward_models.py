@@ -210,3 +210,17 @@ def test_an_adapter_that_cannot_score_is_refused(fault, message, tmp_path):
         file.unlink()
     with pytest.raises(treadle.InputError, match=message):
         scores(tmp_path / "judge", *PLAIN)
+
+
+def test_predictions_that_an_earlier_reward_model_scored_are_not_kept(tiny_model, chats, tmp_path):
+    def predict_with_weights_of(seed):
+        torch.manual_seed(seed)
+        config = helpers.tiny_config("llama", num_labels=1)
+        AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "judge")
+        make_tokenizer().save_pretrained(tmp_path / "judge")
+        treadle.predict(tiny_model(), chats, tmp_path / "out.jsonl", max_tokens=2, metrics=str(tmp_path / "judge"))
+
+    predict_with_weights_of(0)
+    predict_with_weights_of(0)
+    with pytest.raises(treadle.InputError, match="another model, data or settings"):
+        predict_with_weights_of(1)

@@ -136,7 +136,7 @@ def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order
             shape = [sampling.shape.grammar] if sampling.shape else []
             settings_used = plain, None if sampling.is_greedy else seed, settings.model.config
             formats = ["4-bit"] * generator.saved.in_4bit + ["int8"] * generator.in_int8
-            scoring = [] if order.is_plain else [order.samples, list(map(definition_of, scorer.metrics))]
+            scoring = [] if order.is_plain else [order.samples, [definition_of(each, cache) for each in scorer.metrics]]
             return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats, *shape, *scoring)
 
         file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files), order.is_plain)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 
 from treadle.data.store.prompts import Prompt
 from treadle.errors import InputError
@@ -10,6 +11,7 @@ from treadle.evaluation.predictions.rows import Sample
 from treadle.evaluation.task_metrics import Metric, MetricScorer, MetricScores
 from treadle.files import seed_for
 from treadle.inference.engine.requests import GREEDY_BELOW
+from treadle.inference.reward_model import RewardModel
 from treadle.inference.sampler import Reply, Sampler, Sampling
 from treadle.user_code import code_digest
 
@@ -29,8 +31,10 @@ def temperature_for(samples: int, temperature: float | None) -> float:
     return temperature
 
 
-def definition_of(metric: Metric) -> tuple[str, str | int]:
-    """Return a metric's name, with a value that changes when its code, its rubric or the built-in rules do."""
+def definition_of(metric: Metric, cache: Path) -> tuple[str, str | int]:
+    """Return a metric's name, with a value that changes when its code, rubric or weights or the built-in rules do."""
+    if isinstance(metric.function, RewardModel):
+        return metric.name, metric.function.files.fingerprint(cache)
     if metric.is_judge:
         return metric.name, metric.function.definition
     return metric.name, RULES_VERSION if metric.is_built_in else code_digest(metric.function)
