@@ -165,3 +165,26 @@ def cli(capsys):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def caller(inputs):
+    """The folder of a model that calls tools at random. `agents.py` and `tasks.jsonl` are beside it."""
+    from tests.support import callers
+
+    (inputs / "agents.py").write_text(callers.CODE)
+    callers.write_tasks(inputs / "tasks.jsonl")
+    return callers.save_caller(inputs / "caller")
+
+
+@pytest.fixture
+def playing(caller, inputs, tmp_path):
+    """Overrides for a quick `grpo` in episodes, which lack only the tools, environment or agent."""
+    own = {"output": str(tmp_path / "run"), "model.path": str(caller), "data.train": str(inputs / "tasks.jsonl")}
+    own |= {"rl.group_size": 4, "rl.max_tokens": 4, "rl.max_turns": 4, "train.steps": 3, "train.global_batch": 3}
+    return helpers.QUICK | own | {"data.split": [85, 15, 0], "lora.r": 4, "optim.lr": 3e-3}
+
+
+@pytest.fixture
+def play(playing):
+    return lambda changes=(), **options: treadle.train(helpers.recipe("grpo", playing, changes), **options)

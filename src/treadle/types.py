@@ -136,6 +136,13 @@ class Traits:
     scores_by_reward: bool = False  # whether the validation loss is a negated reward, and not a loss on examples
     headline: tuple[str, ...] = ()  # the metrics that say more than the loss, which progress lines show first
     head: ScoreHead | None = None  # If this is set, it replaces the head that predicts tokens.
+    episode_tokens: int | None = None  # If samples are episodes, this is the most tokens that one adds to its prompt.
+    updates: int = 1  # the number of optimizer steps on each step's batches
+
+    @property
+    def added_tokens(self) -> int:
+        """The most tokens that sampling adds to a prompt."""
+        return self.episode_tokens or (self.sampling.max_tokens if self.sampling else 0)
 
 
 SUPERVISED = Traits()

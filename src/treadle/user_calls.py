@@ -1,19 +1,25 @@
-"""Calling a user's reward or metric function, which may be async, with a time limit."""
+"""Calling a user's function, which may be async, with a time limit: on this thread, or on a worker."""
 
 import asyncio
+import ctypes
 import inspect
 import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.user_code import UserFunction
 
 SIGNAL = signal.SIGVTALRM  # not SIGALRM, with which answer checkers such as math-verify time themselves
+
+Outcome = Callable[[], Any]
+"""A finished call, as a function that returns its result or raises its error."""
 
 
 class _TimeIsUp(BaseException):
@@ -25,11 +31,11 @@ def started(user: UserFunction, keywords: dict[str, Any], seconds: float | None)
 
     A plain function runs to its end here. An async function runs on a background event loop.
     """
-    with _time_limit(user, seconds):
+    with time_limit(seconds, partial(_timeout_error, user, seconds)):
         result = user.guarded(lambda: user.function(**keywords))
     if not inspect.isawaitable(result):
         return lambda: result
-    future = asyncio.run_coroutine_threadsafe(_captured(result), _event_loop(os.getpid()))
+    future = on_event_loop(result)
 
     def wait() -> Any:
         try:
@@ -43,7 +49,51 @@ def started(user: UserFunction, keywords: dict[str, Any], seconds: float | None)
     return wait
 
 
-async def _captured(awaitable: Awaitable) -> Callable[[], Any]:
+def on_event_loop(awaitable: Awaitable) -> Future[Outcome]:
+    """Start to await a user's awaitable in the background. Cancelling the future cancels that."""
+    return asyncio.run_coroutine_threadsafe(_captured(awaitable), _event_loop(os.getpid()))
+
+
+def outcome_of(call: Callable[[], Any]) -> Outcome:
+    """Make a call now, and keep its result or its error for later. Only Ctrl-C gets through."""
+    try:
+        result = call()
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        return partial(_raise, error)
+    return lambda: result
+
+
+class Worker:
+    """A thread that makes plain calls in turn. It never keeps the process alive, even if a call hangs."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Outcome]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="treadle-worker", daemon=True)
+        self._thread.start()
+
+    def start(self, call: Callable[[], Any]) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        future.set_running_or_notify_cancel()
+        self._calls.put((call, future))
+        return future
+
+    def close(self, interrupt: bool = False) -> None:
+        """End the thread after its calls. With `interrupt`, the current one is ended as soon as it runs Python code."""
+        if interrupt:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_TimeIsUp)
+            )
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        with suppress(_TimeIsUp):
+            for call, future in iter(self._calls.get, None):
+                future.set_result(outcome_of(call))
+
+
+async def _captured(awaitable: Awaitable) -> Outcome:
     """Await a result, and return a function that returns the result or raises the awaitable's error.
 
     Errors must not be raised inside the event loop. A SystemExit would end the loop, and the function's own
@@ -73,8 +123,8 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
 
 
 @contextmanager
-def _time_limit(user: UserFunction, seconds: float | None) -> Iterator[None]:
-    """Interrupt the block and raise a TreadleError if it takes longer than `seconds`.
+def time_limit(seconds: float | None, error: Callable[[], Exception]) -> Iterator[None]:
+    """Interrupt the block and raise `error()` if it takes longer than `seconds`.
 
     The interruption is a signal, so that the user's function can stay on the main thread and use signals itself. On any
     other thread there is no limit.
@@ -109,7 +159,7 @@ def _time_limit(user: UserFunction, seconds: float | None) -> Iterator[None]:
         watcher.join()
         signal.signal(SIGNAL, before)
     if expired.is_set():
-        raise _timeout_error(user, seconds)
+        raise error()
 
 
 def _timeout_error(user: UserFunction, seconds: float | None) -> Exception:

@@ -176,7 +176,11 @@ def column(output, key="loss", split="train"):
 def curve(output):
     """All of metrics.jsonl that does not depend on the clock."""
     return [
-        {k: v for k, v in line.items() if k not in ("seconds", "tokens_per_s", "mfu", "peak_memory_bytes")}
+        {
+            k: v
+            for k, v in line.items()
+            if k not in ("seconds", "tokens_per_s", "mfu", "peak_memory_bytes", "waiting_seconds")
+        }
         for line in metrics(output, None)
     ]
 

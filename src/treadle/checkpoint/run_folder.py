@@ -30,6 +30,7 @@ class RunFolder:
         self.comparison, self.replies = path / "comparison.html", path / "replies"
         self.reference, self.rollouts_folder = path / "reference.safetensors", path / "rollouts"
         self.trained_prompts = path / "trained-prompts"
+        self.sent_weights = path / ".sent-weights"  # for a server to load; they are deleted once it has newer ones
         self.trackers = {name: path / name for name in ("tensorboard", "wandb", "mlflow")}
         # These stay in place when a run restarts. Rows are stored by checksum, so the old run still finds its own.
         self.rows, self.out_of_memory = path / "data", path / "out-of-memory.json"

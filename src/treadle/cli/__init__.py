@@ -68,6 +68,17 @@ Samples = Annotated[int, typer.Option(help="The number of replies to draw for ea
 SamplesTemperature = Annotated[
     float | None, typer.Option(help="The sampling temperature. Default: 0, which is greedy, or 1 with --samples.")
 ]
+Tools = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py:NAME", help="A function, or a list of them, for the model to call. Repeat for more."),
+]
+Environment = Annotated[
+    str | None, typer.Option(metavar="FILE.py:NAME", help="A class with `reset`, in which each row is an episode.")
+]
+Agent = Annotated[
+    str | None, typer.Option(metavar="FILE.py:NAME", help="An async function of a row and an OpenAI client.")
+]
+MaxTurns = Annotated[int | None, typer.Option(help="The most replies in an episode. Default: 10.")]
 SamplesSeed = Annotated[int, typer.Option(help="The random seed for sampling, if the temperature is above 0.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out file.")]
 ModelsAndOverrides = Annotated[
@@ -277,6 +288,10 @@ def evaluate(
     stop: Stop = None,
     schema: SchemaFile = None,
     choices: Choices = None,
+    tools: Tools = None,
+    environment: Environment = None,
+    agent: Agent = None,
+    max_turns: MaxTurns = None,
     tasks: Annotated[str | None, typer.Option(metavar="A,B", help="The lm-evaluation-harness tasks to run.")] = None,
     include_path: Annotated[str | None, typer.Option(help="A folder of your own harness tasks.")] = None,
     limit: Annotated[int | None, typer.Option(help="The most rows to score in each task.")] = None,
@@ -310,6 +325,8 @@ def evaluate(
             raise InputError("--metric and --stop are for --data. A task has its own.")
         if schema is not None or choices is not None:
             raise InputError("--schema and --choices are for --data. A task reads its replies in its own way.")
+        if tools or environment or agent or max_turns is not None:
+            raise InputError("--tools, --environment, --agent and --max-turns are for --data. A task has one turn.")
         if models[1:]:
             raise InputError(f"--tasks takes one model, and {models[1]} is no key=value. Run each model in turn.")
         if (samples, temperature, top_p, seed, out, overwrite) != (1, None, 1, 0, None, False):
@@ -334,6 +351,10 @@ def evaluate(
         "choices": choices,
         "out": out,
         "overwrite": overwrite,
+        "tools": tools or (),
+        "environment": environment,
+        "agent": agent,
+        "max_turns": max_turns,
     }
     if models[1:]:
         with redirect_stdout(sys.stderr):  # a user's metric may print
@@ -366,6 +387,10 @@ def predict(
     stop: Stop = None,
     schema: SchemaFile = None,
     choices: Choices = None,
+    tools: Tools = None,
+    environment: Environment = None,
+    agent: Agent = None,
+    max_turns: MaxTurns = None,
     seed: SamplesSeed = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue rows of plain text, even with a chat model.")] = False,
     overwrite: Overwrite = False,
@@ -392,6 +417,10 @@ def predict(
         nproc=nproc,
         samples=samples,
         metrics=metric or (),
+        tools=tools or (),
+        environment=environment,
+        agent=agent,
+        max_turns=max_turns,
     )
 
 
@@ -489,6 +518,9 @@ def serve(
         str | None, typer.Option(envvar="TREADLE_API_KEY", help="The key that clients must send as a bearer token.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name for clients. Default: MODEL as given.")] = None,
+    accept_weights: Annotated[
+        bool, typer.Option("--accept-weights", help="Let a run that has the key replace the weights, for rl.engine.")
+    ] = False,
     raw: Raw = False,
     template_args: TemplateArgs = None,
 ) -> None:
@@ -496,7 +528,17 @@ def serve(
     from treadle.inference import serving
 
     overrides = _with_template_args(overrides, template_args)
-    serving.serve(model, overrides, adapters=adapter or (), host=host, port=port, api_key=api_key, name=name, raw=raw)
+    serving.serve(
+        model,
+        overrides,
+        adapters=adapter or (),
+        host=host,
+        port=port,
+        api_key=api_key,
+        name=name,
+        raw=raw,
+        accept_weights=accept_weights,
+    )
 
 
 @app.command(epilog=common_keys("chat"))

@@ -11,7 +11,8 @@ COMMON_KEYS = {
     "finetune": f"{_INPUTS} data.system lora.r lora.alpha lora.targets model.load_in_4bit {_RUN}",
     "ternarize": f"{_INPUTS} ternary.scale ternary.calibration_tokens distill.teacher distill.weight {_RUN}",
     "dpo": f"{_INPUTS} preference.loss preference.beta preference.sft_weight lora.r {_RUN}",
-    "grpo": f"{_INPUTS} rl.rewards rl.group_size rl.max_tokens rl.temperature rl.kl rl.advantage lora.r {_RUN}",
+    "grpo": f"{_INPUTS} rl.rewards rl.tools rl.environment rl.group_size rl.max_tokens rl.temperature rl.kl "
+    f"rl.advantage rl.updates lora.r {_RUN}",
     "reward": f"{_INPUTS} reward.margin reward.center lora.r model.load_in_4bit {_RUN}",
     "classify": f"{_INPUTS} classify.kind classify.labels eval.best lora.r model.load_in_4bit {_RUN}",
     "plan": f"{_INPUTS} train.device train.global_batch train.micro_batch train.recompute parallel.offload "

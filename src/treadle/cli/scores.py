@@ -55,7 +55,7 @@ def _score_fields(score: Any) -> dict[str, Any]:
     fields = {name: None if math.isnan(score.loss) else getattr(score, name) for name in LOSS_FIGURES}
     if means := {name: score.metrics[name] for name in score.standard_errors}:
         fields |= {"metrics": means, "standard_errors": score.standard_errors}
-        fields |= {"reply_tokens": score.reply_tokens, "truncated_share": score.truncated_share}
+        fields |= {"reply_tokens": score.reply_tokens, "truncated_share": score.truncated_share, **score.episodes}
     optional = {
         "samples": score.samples if score.samples > 1 else None,
         "classes": [row._asdict() for row in score.classes],
@@ -72,7 +72,7 @@ def _score_fields(score: Any) -> dict[str, Any]:
 def _score_texts(score: Any) -> dict[str, str]:
     fields = _score_fields(score)
     line = fields.get("metrics", {}) | {f"{name}_stderr": error for name, error in score.standard_errors.items()}
-    figures = {name: fields.get(name) for name in ("reply_tokens", "truncated_share", *LOSS_FIGURES)}
+    figures = {name: fields.get(name) for name in ("reply_tokens", "truncated_share", *score.episodes, *LOSS_FIGURES)}
     texts = {_labelled(name, score): format_with_stderr(line, name) for name in score.standard_errors}
     return texts | {name: f"{round(value, 4):,}" for name, value in figures.items() if value is not None}
 

@@ -1,15 +1,21 @@
 """The kinds of example that a training method can ask for, besides the supervised ones of `CompiledSource`."""
 
-from typing import Any
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from treadle.data.batching.comparisons import Comparisons, usable_pairs
+from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.compiled import CompiledSource, Rows
 from treadle.data.formats.preferences import PAIRS
+from treadle.data.store import prompt_digests
 from treadle.data.store.extras import other_columns
 from treadle.data.store.prompt_store import open_prompts
+from treadle.data.store.prompts import Prompter
 from treadle.errors import InputError
+from treadle.recipe.schema import Data
 
 
 class WithColumns(CompiledSource):
@@ -84,3 +90,25 @@ class Prompts(CompiledSource):
     def shown(self, number: int) -> dict[str, Any]:
         assert self.extras
         return super().shown(number) | {"reference": self.extras[number]["reference"]}
+
+
+class EpisodePrompts(Prompts):
+    """The prompts that episodes begin with. `episode_prompts` gives the kind for the columns that its code reads."""
+
+    environment_reads: ClassVar[tuple[str, ...] | None] = None  # None if there are only tools
+    other_fields = "go only to your own code"
+
+    @classmethod
+    def prompter(cls, chat_format: ChatFormat, vocab_size: int, is_chat: bool, data: Data) -> Prompter:
+        prompter = super().prompter(chat_format, vocab_size, is_chat, data)
+        return replace(prompter, of_episodes=True, environment_reads=cls.environment_reads)
+
+    @cached_property
+    def identifying_column(self) -> int:
+        by_prompt = super().identifying_column
+        return max(by_prompt, prompt_digests.WITH_SYSTEM) if self.environment_reads else by_prompt
+
+
+@cache
+def episode_prompts(columns: tuple[str, ...] | None) -> type[EpisodePrompts]:
+    return type(EpisodePrompts.__name__, (EpisodePrompts,), {"environment_reads": columns})

@@ -47,6 +47,7 @@ class AgainstReference:
         if self.name == MACRO_F1:
             return LabelScore.of(prompt, reply)
         if reply.calls or prompt.reference_calls or self.name == TOOL_CALLS:
+            reply = reply._replace(calls=reply.all_calls)
             wanted = [Call(**call) for call in prompt.reference_calls] or _calls_from_json(prompt.reference)
             # A reply that was cut short might still have gone on to make a call.
             has_answered = bool(reply.calls or (reply.ended and reply.content.strip()))

@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-from collections import abc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treadle import hardware, user_code
+from treadle import hardware
 from treadle.checkpoint import trained_prompts
 from treadle.data.batching.batches import Batcher
 from treadle.data.chat.tokenizer import token_bytes
@@ -29,9 +28,11 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.comparison.figures import RowFigures, figure_names, row_figures, summary
+from treadle.evaluation.episodes import EpisodeOptions, Episodes, checked, loaded_code, played, scorer_for
 from treadle.evaluation.heads.command import HeadEvaluation
 from treadle.evaluation.held_out import Score, score
 from treadle.evaluation.predictions.rows import (
+    EPISODE,
     FIELDS,
     SAMPLE_FIELDS,
     Sample,
@@ -41,9 +42,10 @@ from treadle.evaluation.predictions.rows import (
     sample_fields,
     written_whole,
 )
-from treadle.evaluation.predictions.sampling import Drawn, drawn, score_rows, temperature_for
+from treadle.evaluation.predictions.sampling import answered, starts_of, sum_up_rows, temperature_for
 from treadle.evaluation.task_metrics import Metric, MetricScorer, find_metrics
 from treadle.inference.constraints import check_tokenizer
+from treadle.inference.episodes.player import Player
 from treadle.inference.generation import Generator
 from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Sampling, stop_strings
@@ -55,6 +57,7 @@ from treadle.model.loading.config import row_length
 from treadle.model.next_token import NextToken
 from treadle.privacy import Readers
 from treadle.recipe import Recipe
+from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.parsing import Overrides
 
 log = logging.getLogger(__name__)
@@ -89,12 +92,13 @@ class Replies:
     stop: str | Sequence[str]
     schema: Schema | None
     choices: str | Sequence[str] | None
+    episodes: EpisodeOptions
 
     @property
     def wanted(self) -> list[str | Callable]:
         return [self.metrics] if isinstance(self.metrics, str) or callable(self.metrics) else list(self.metrics)
 
-    def sampling(self) -> Sampling:
+    def sampling(self, has_episodes: bool) -> Sampling:
         """Check the options, and return those that say how one reply is generated."""
         given = {
             "--max-tokens and --stop are": self.max_tokens is not None or self.stop,
@@ -102,7 +106,7 @@ class Replies:
             "--samples and --temperature are": self.samples != 1 or self.temperature is not None,
             "--top-p and --seed are": self.top_p != 1 or self.seed,
         }
-        if not self.wanted and (flags := next(filter(given.get, given), None)):
+        if not self.wanted and not has_episodes and (flags := next(filter(given.get, given), None)):
             raise InputError(f"{flags} for replies, which only a metric needs. Add --metric NAME.")
         sampling = Sampling(
             USUAL_REPLY_TOKENS if self.max_tokens is None else self.max_tokens,
@@ -141,6 +145,10 @@ def evaluate(
     seed: int = 0,
     out: Location | None = None,
     overwrite: bool = False,
+    tools: Sequence[str | Callable] | str | Callable = (),
+    environment: Any = None,
+    agent: str | Callable | None = None,
+    max_turns: int | None = None,
 ) -> Score:
     """Score a model on every row of `data`. `model` is a run, checkpoint, model or adapter folder, or a Hub id.
 
@@ -150,10 +158,14 @@ def evaluate(
 
     Several `samples` for each row are drawn at a `temperature` of 1 by default, and add pass@k and majority vote.
     `out` is a .jsonl file that gets each row with its replies and their scores.
+
+    With `tools`, an `environment` or an `agent`, each sample is an episode of up to `max_turns` replies. The reward
+    that an environment or agent gives is then a metric too.
     """
     if isinstance(model, list | tuple):
         raise InputError("evaluate takes one model. For several, use treadle.compare.")
-    replies = Replies(metrics, samples, temperature, top_p, seed, max_tokens, stop, schema, choices)
+    episodes = EpisodeOptions(tools, environment, agent, max_turns)
+    replies = Replies(metrics, samples, temperature, top_p, seed, max_tokens, stop, schema, choices, episodes)
     path = None if out is None else Path(out).expanduser().absolute()
     return evaluate_each([model], data, overrides, replies, path, overwrite)[0].score
 
@@ -171,17 +183,24 @@ def evaluate_each(
 
     Every row is written to `out` with its samples, and passed to `keep`, once for each model.
     """
-    sampling = replies.sampling()
-    _check_out(out, overwrite, has_metrics=bool(replies.wanted))
-    with restoring_process(), logs.console(), user_code.loader() as load, ExitStack() as stack:
-        recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS).replace({"data.valid": data})
+    keys, passed = replies.episodes.as_keys()
+    recipe = command_settings(overrides, "eval", *RUNNING_KEYS, *SCORING_KEYS, *EPISODE_KEYS, options=keys)
+    recipe, sampling = recipe.replace({"data.valid": data}), replies.sampling(bool(recipe.episodes))
+    _check_out(out, overwrite, has_metrics=bool(replies.wanted or recipe.episodes))
+    with restoring_process(), logs.console(), ExitStack() as stack:
+        load, episodes = stack.enter_context(loaded_code(recipe, passed, sampling))
         located = locate_all(recipe.data)
         files = [file for source in located["valid"] for file in source.files]
         if out:
             require_new(out, overwrite, files)
         metrics, readers = find_metrics(replies.wanted, load, "--metric", recipe=recipe), Readers.of(files)
-        added = (*FIELDS, *SAMPLE_FIELDS, MODEL, SEEN) if out else ()
-        waiting = [_Entrant.checked(model, recipe, located, metrics, sampling, added) for model in models]
+        scorer = scorer_for(metrics, episodes.player if episodes else None)
+        if not (metrics := list(scorer.metrics)) and episodes:
+            raise InputError(
+                "Nothing would score these episodes. Add --metric NAME, or give the environment get_reward."
+            )
+        added = (*FIELDS, *SAMPLE_FIELDS, EPISODE, MODEL, SEEN) if out else ()
+        waiting = [_Entrant.checked(model, recipe, located, scorer, sampling, added, episodes) for model in models]
         if waiting[1:] and not metrics and not all(isinstance(each, HeadEvaluation) for each in waiting):
             raise InputError("Models are compared by the scores of their replies. Add --metric NAME.")
         file, results = stack.enter_context(written_whole(out, readers)) if out else None, []
@@ -221,6 +240,7 @@ class _Entrant:
     recipe: Recipe
     located: Sources
     scorer: MetricScorer
+    player: Player | None
 
     @classmethod
     def checked(
@@ -228,22 +248,25 @@ class _Entrant:
         model: Location,
         recipe: Recipe,
         located: Sources,
-        metrics: Sequence[Metric],
+        scorer: MetricScorer,
         sampling: Sampling,
         added_fields: Sequence[str],
+        episodes: Episodes | None,
     ) -> "_Entrant | HeadEvaluation":
         """Find a model and check every row. No row may have one of `added_fields` already."""
         if (saved := Saved.find(model, recipe, may_score=True)).head:
-            return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(metrics))
-        entrant = cls(Generator(saved, recipe), recipe, located, MetricScorer(metrics))
+            return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(scorer.metrics))
+        generator = Generator(saved, recipe)
+        generator.prompter = episodes.reading(generator.prompter) if episodes else generator.prompter
+        entrant = cls(generator, recipe, located, replace(scorer, columns={}), episodes.player if episodes else None)
         check_tokenizer(saved.chat_format, sampling.shape)
 
         def free_prompts() -> Iterator[Prompt]:
-            for prompt in entrant.prompts():
+            for prompt in checked(entrant.prompts(), entrant.player, generator.prompter):
                 require_free_fields(prompt, added_fields)
                 yield prompt
 
-        if metrics:
+        if scorer.metrics:
             entrant.scorer.survey(free_prompts(), entrant.generator.context)
             if not entrant.scorer.rows:
                 raise InputError(f"{located['valid'][0]} is empty. Point to a file with rows in it.")
@@ -261,7 +284,9 @@ class _Entrant:
         trained_digests = trained_prompts.find(saved.path, saved.metadata.training_set, cache_of(self.recipe.data))
         if saved.metadata.training_set and not len(trained_digests):
             log.warning("The prompts that %s was trained on are not on record here, so none is left out.", saved.path)
-        if scorer.all_have_replies:
+        if self.player:  # A loss on the rows' own replies would say nothing about episodes.
+            result = NO_LOSS
+        elif scorer.all_have_replies:
             result = _loss(generator, self.recipe, self.located, trained_digests)
         else:
             log.info("No loss is measured, as not every row has a reply to learn.")
@@ -272,19 +297,27 @@ class _Entrant:
             return result, rows
         if replies.max_tokens is None:
             sampling = replace(sampling, max_tokens=default_reply_tokens(scorer.longest_reference))
-        answered = drawn(generator.sampler, self.prompts(), count(), sampling, replies.samples, replies.seed)
+        starts = starts_of(self.prompts(), count(), replies.samples, replies.seed)
+        if self.player:
+            judged = played(self.player, generator.sampler, scorer, starts, sampling, generator.context)
+        else:
+            judged = scorer.scored(answered(generator.sampler, starts, sampling))
 
         def add(prompt: Prompt, samples: list[Sample]) -> None:
             is_seen = bool(are_seen(np.array([prompt.digests], np.uint64), trained_digests)[0])
             rows.append(row_figures(scorer.metrics, samples, is_seen))
             keep(prompt, samples, is_seen)
+            tally.add(sum(len(reply.ids) for reply, _ in samples))
 
-        with closing(_with_progress(answered, scorer.rows)) as shown:
-            whole = score_rows(scorer, shown, replies.samples, add)
-        if whole.truncated:
+        with closing(RowProgress(0, scorer.rows)) as tally:
+            whole = sum_up_rows(scorer, judged, replies.samples, add)
+        if whole.truncated and self.player:
+            message = "%d of %d episodes were cut off by --max-tokens, --max-turns or rl.episode_tokens."
+            log.warning(message, whole.truncated, whole.rows)
+        elif whole.truncated:
             log.warning("%d of %d replies were cut short by --max-tokens or the context.", whole.truncated, whole.rows)
         result = _with_metrics(result, scorer.metrics, replies.samples, rows)
-        return replace(result, unreadable=dict(whole.unreadable)), rows
+        return replace(result, unreadable=dict(whole.unreadable), episodes=whole.episode_means), rows
 
 
 def _loss(generator: Generator, recipe: Recipe, located: Sources, trained_digests: np.ndarray) -> Score:
@@ -342,10 +375,3 @@ def _with_metrics(result: Score, metrics: Sequence[Metric], samples: int, rows: 
     seen = len(rows) - len(new)
     unseen = joined(result.unseen or NO_LOSS, new) if seen and new else None
     return replace(joined(result, rows), seen_rows=seen, unseen=unseen, is_training_score=not new)
-
-
-def _with_progress(answered: Iterator[Drawn], rows: int) -> abc.Generator[Drawn, None, None]:
-    with closing(RowProgress(0, rows)) as tally:
-        for prompt, replies in answered:
-            tally.add(sum(len(reply.ids) for reply in replies))
-            yield prompt, replies

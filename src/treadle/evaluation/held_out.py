@@ -39,6 +39,7 @@ class Score:
     classes: list[Any] = field(default_factory=list)  # with the metric macro_f1, a `ClassRow` for each class
     model_labelled: tuple[str, ...] = ()  # the task metrics whose scores a judge gave
     unreadable: dict[str, int] = field(default_factory=dict)  # by judge, the verdicts that could not be read
+    episodes: dict[str, float] = field(default_factory=dict)  # the mean turns, calls and failed calls in an episode
 
 
 Units = dict[str, list[tuple[float, float] | None]]

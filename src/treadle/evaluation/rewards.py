@@ -45,6 +45,10 @@ class Scored:
     columns: list[dict[str, Any]] = field(default_factory=list)  # what `log_extra` logged, by sample
     figures: list[tuple[str, float]] = field(default_factory=list)  # what `log_metric` logged
 
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+        return cls(*([each for part in parts for each in getattr(part, name)] for name in vars(cls())))
+
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         for own, value in zip(self.columns, values, strict=False):
             own[str(column)] = value if isinstance(value, str | int | float | None) else str(value)
@@ -84,7 +88,11 @@ class Rewards:
         calls = [list(chain(*groups[first : first + count])) for first in range(0, len(groups), count)]
         by_rank = ranks.each(lambda: self._scored(calls[ranks.rank :: ranks.world_size], trainer_state))
         parts = [by_rank[number % ranks.world_size][number // ranks.world_size] for number in range(len(calls))]
-        return Scored(*([each for part in parts for each in getattr(part, name)] for name in vars(Scored())))
+        return Scored.joined(parts)
+
+    def of_own(self, groups: Sequence[Sequence[Answered]], trainer_state: Any) -> list[Scored]:
+        """Score groups on this rank alone, each in a call of its own. An episode's environment can't leave its rank."""
+        return self._scored(list(map(list, groups)), trainer_state)
 
     def total(self, scores: dict[str, float | None]) -> float | None:
         """Return the weighted sum of a sample's rewards, or None if it has none or a model could not score it.

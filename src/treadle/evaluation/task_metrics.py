@@ -8,6 +8,7 @@ import inspect
 import logging
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import hardware
+from treadle.data.chat.episode import episode_figures
 from treadle.data.chat.messages import as_message, as_tool_call
 from treadle.data.formats.turns import Turn
 from treadle.data.formats.unread import unsupervised_row_advice
@@ -39,10 +41,20 @@ ROWS_IN_A_CALL = 64
 # treadle writes these fields to metrics.jsonl itself, so no task metric may take one of their names.
 OWN_FIELDS = {"step", "split", "loss", "perplexity", "bits_per_byte", "target_tokens", "sources", "cross_entropy"}
 OWN_FIELDS |= {"aux_loss", "distill_loss", "reply_tokens", "truncated_share", "is_training_score", "measure_changed"}
+OWN_FIELDS |= {
+    "episode_turns",
+    "episode_calls",
+    "episode_errors",
+    "waiting_seconds",
+    "clipped_share",
+    "refilled_groups",
+}
 KEYWORDS = ("prompts", "completions", "completion_ids", "references", "ended", "contents", "reasonings", "tool_calls")
 REWARD_KEYWORDS = ("trainer_state", "log_extra", "log_metric")
+ENVIRONMENTS = "environments"  # the keyword for each episode's own instance, as in TRL
 
 Answered = tuple[Prompt, Reply]
+Judged = tuple[Prompt, Reply, dict[str, float | None]]
 
 
 @dataclass(frozen=True)
@@ -124,9 +136,8 @@ class Metric:
         keywords: dict[str, Any] = _keywords(call.rows, call.columns) | dict(call.extra_keywords)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters):
             keywords = {each.name: keywords[each.name] for each in self.parameters if each.name in keywords}
-        copies = {
-            name: value if name in call.extra_keywords else copy.deepcopy(value) for name, value in keywords.items()
-        }
+        shared = {*call.extra_keywords, ENVIRONMENTS}
+        copies = {name: value if name in shared else copy.deepcopy(value) for name, value in keywords.items()}
         return started(UserFunction(self.role, self.function), copies, call.seconds)
 
     def _checked(self, scores: Any, rows: Sequence[Answered]) -> list[float | None]:
@@ -139,6 +150,18 @@ class Metric:
             if score is not None and not (hasattr(score, "__float__") and math.isfinite(user.guarded(score.__float__))):
                 raise user.error(f"gave {score!r:.60}. It must give a finite number, or None to skip a row.")
         return [None if score is None else float(score) for score in scores]
+
+
+@dataclass(frozen=True)
+class EpisodeReward(Metric):
+    """The reward that an environment or an agent has given to its own episode. `function` is a digest of its code."""
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        return []
+
+    def begin(self, call: Call) -> Callable[[], list[float | None]]:
+        return lambda: [reply.episode.own_reward if reply.episode else None for _, reply in call.rows]
 
 
 def find_metrics(
@@ -199,12 +222,18 @@ class MetricScores:
     truncated: int = 0
     rows: int = 0
     judges: Collection[str] = ()  # the metrics whose None is a verdict that could not be read
+    episode_sums: Counter[str] = field(default_factory=Counter)  # of turns, calls and errors, if replies are episodes
 
     def add(self, reply: Reply, scores: Mapping[str, float | None]) -> None:
         for name, value in scores.items():
             self.scores[name].append(value)
         self.rows, self.tokens = self.rows + 1, self.tokens + len(reply.ids)
         self.truncated += not reply.ended
+        self.episode_sums.update(episode_figures([reply.episode] if reply.episode else []))
+
+    @property
+    def episode_means(self) -> dict[str, float]:
+        return {name: total / self.rows for name, total in self.episode_sums.items()}
 
     @property
     def means(self) -> dict[str, float | None]:
@@ -263,6 +292,7 @@ class MetricScorer:
     rows: int = 0
     all_have_replies: bool = True
     longest_reference: int = 0  # in tokens
+    has_environments: bool = False  # whether the replies will be episodes in an environment
     columns: dict[str, None] = field(default_factory=dict)
 
     def survey(self, prompts: Iterable[Prompt], context: int | None) -> None:
@@ -281,7 +311,7 @@ class MetricScorer:
         for metric in self.metrics if self.rows else ():
             for each in metric.parameters:
                 is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-                known = [*KEYWORDS, *REWARD_KEYWORDS, *self.columns]
+                known = [*KEYWORDS, *REWARD_KEYWORDS, *[ENVIRONMENTS] * self.has_environments, *self.columns]
                 if is_needed and each.name not in known:
                     raise InputError(
                         f"{first}: the {metric.role} {metric.name} takes {each.name}, which no row has. "
@@ -298,13 +328,23 @@ class MetricScorer:
 
     def verdict(self, answered: Iterable[Answered], keep: Callable[[Prompt, Reply, dict], None]) -> MetricScores:
         """Score the replies with every metric. `keep` is called with each prompt, its reply and the reply's scores."""
-        verdict, rows = self.no_scores(), iter(answered)
-        while some := list(islice(rows, ROWS_IN_A_CALL)):
+        return self.summed(self.scored(answered), keep)
+
+    def scored(self, answered: Iterable[Answered]) -> Iterator[Judged]:
+        """Yield each prompt and its reply with every metric's score."""
+        rows = iter(answered)
+        while some := list(islice(rows, ROWS_IN_A_CALL if self.metrics else 1)):
             results = [metric.begin(Call(some, self.columns, _placeholder_keywords(metric))) for metric in self.metrics]
-            by_row = zip(*(result() for result in results), strict=True)
-            for (prompt, reply), values in zip(some, by_row, strict=True):
-                keep(prompt, reply, scores := dict(zip(verdict.scores, values, strict=True)))
-                verdict.add(reply, scores)
+            by_metric = {metric.name: result() for metric, result in zip(self.metrics, results, strict=True)}
+            for at, (prompt, reply) in enumerate(some):
+                yield prompt, reply, {name: scores[at] for name, scores in by_metric.items()}
+
+    def summed(self, judged: Iterable[Judged], keep: Callable[[Prompt, Reply, dict], None]) -> MetricScores:
+        """Return the record of replies that have been scored, after passing each to `keep`."""
+        verdict = self.no_scores()
+        for prompt, reply, scores in judged:
+            keep(prompt, reply, scores)
+            verdict.add(reply, scores)
         for name, of_metric in verdict.scores.items():
             if skipped := of_metric.count(None):
                 outcome = "gave no readable verdict for" if name in verdict.judges else "skipped"
@@ -339,17 +379,24 @@ def _keywords(rows: Sequence[Answered], columns: Iterable[str]) -> dict[str, lis
     A column of the data overrides a keyword of the same name, except for `prompts`, `completions` and `completion_ids`.
     """
     stored, replies = [_columns_of(prompt) for prompt, _ in rows], [reply for _, reply in rows]
-    return {
+    episodes = [reply.episode for reply in replies if reply.episode]
+    keywords: dict[str, list] = {
         "ended": [reply.ended for reply in replies],
         "references": [prompt.reference for prompt, _ in rows],
         "contents": [reply.content for reply in replies],
         "reasonings": [reply.reasoning for reply in replies],
-        "tool_calls": [list(map(as_tool_call, reply.calls)) for reply in replies],
+        "tool_calls": [list(map(as_tool_call, reply.all_calls)) for reply in replies],
         **{name: [row.get(name) for row in stored] for name in columns},
         "prompts": [prompt.turns or prompt.text for prompt, _ in rows],
         "completions": [_completion(reply) if prompt.turns else reply.text for prompt, reply in rows],
         "completion_ids": [reply.ids for reply in replies],
     }
+    if episodes:
+        keywords["prompts"] = [episode.opening.get("prompt", []) for episode in episodes]
+        keywords["completions"] = [each.messages or [as_message(Turn("assistant", ""))] for each in episodes]
+    if any(episode.environment is not None for episode in episodes):
+        keywords[ENVIRONMENTS] = [episode.environment for episode in episodes]
+    return keywords
 
 
 def _completion(reply: Reply) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint.metadata import ModelMetadata
+from treadle.recipe.episodes import CODE_KEYS
 from treadle.recipe.parsing import leaves, overridden
 from treadle.recipe.schema import METHOD_SECTIONS
 from treadle.user_code import JUDGE, judge_file
@@ -24,8 +25,9 @@ PUBLISHED = (
 # These keys name a file or a folder. A Hub id is kept, and a local path is cut to its last component.
 PATH_KEYS = (
     *("output", "objective", "method", "model.path", "tokenizer.path", "tokenizer.chat_template", "lora.start_from"),
-    *("distill.teacher", "preference.reference", "rl.rewards", "data.train"),
+    *("distill.teacher", "preference.reference", "rl.rewards", "data.train", *CODE_KEYS),
 )
+PRIVATE_KEYS = ("rl.engine",)  # These lie within published sections.
 SOURCE_KEYS = ("weight", "split", "subset")
 
 
@@ -38,7 +40,7 @@ def publishable(recipe: dict[str, Any]) -> dict[str, Any]:
     for key, value in leaves(recipe):
         if key in PATH_KEYS:
             kept[key] = list(map(_last_name, value)) if isinstance(value, list) else _last_name(value)
-        elif any(f"{key}.".startswith(f"{listed}.") for listed in PUBLISHED):
+        elif key not in PRIVATE_KEYS and any(f"{key}.".startswith(f"{listed}.") for listed in PUBLISHED):
             kept[key] = value
     return overridden({}, kept)
 

@@ -28,6 +28,7 @@ from treadle.metrics import logs
 from treadle.model import device_check
 from treadle.model.assembly import takes_packed, with_loss
 from treadle.model.decoding.cache_check import takes_cache
+from treadle.model.loading.adapter_files import adapter_base
 from treadle.model.loading.config import context_length
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides
@@ -71,9 +72,14 @@ class Generator:
         train = settings.train
         self.micro_batch = settings.eval.micro_batch or (None if train.micro_batch == "auto" else train.micro_batch)
         self.device, self.dtype = hardware.device_and_dtype(train.device, train.precision, saved.config, local_rank)
-        self.in_int8 = train.int8
+        self.in_int8, self._raw = train.int8, raw
         if train.cuda_graphs is True and self.device.type != "cuda":
             raise InputError("train.cuda_graphs needs a CUDA GPU. Leave it out.")
+
+    def for_other_weights(self, folder: Location) -> "Generator":
+        """Return a generator with these settings for a whole model, or for an adapter on this one's base."""
+        base = (self.saved.base or self.saved.path) if adapter_base(str(folder)) else None
+        return Generator(Saved.find(folder, self._settings.replace({"model.path": base})), self._settings, self._raw)
 
     def generate(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from treadle.checkpoint.run_folder import RECIPE
+from treadle.data.chat.episode import to_last_reply
 from treadle.data.formats.earlier_versions import FORMAT_VERSION
 from treadle.data.formats.turns import REASONING_FIELDS
 from treadle.inference.own_reward_model import OwnRewardModel
@@ -72,6 +73,7 @@ class RewardModel:
 
         An input that is longer than the model's context gets None, because a score of its beginning would mislead.
         """
+        completions = [each if isinstance(each, str) else to_last_reply(each) or each for each in completions]
         if self._own:
             columns = {"system": system, "system_prompt": system_prompt, "history": history, "tools": tools}
             return self._own(prompts, completions, columns | {"chat_template_kwargs": chat_template_kwargs})

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from itertools import islice, tee
 from typing import Any, NamedTuple
 
+from treadle.data.chat.episode import Episode
 from treadle.data.formats.turns import Call
 from treadle.data.store.prompts import Prompt, Prompter
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, MetricError, TreadleError
 from treadle.inference.constraints import Constraints, ReplyConstraint
 from treadle.inference.engine import Engine
+from treadle.inference.engine.remote import RemoteEngine
 from treadle.inference.engine.requests import GREEDY_BELOW, HOTTEST, Constraint, Delta, TokenRequest
 from treadle.inference.reply_shape import ReplyShape
 from treadle.inference.served import Served
@@ -62,6 +64,7 @@ class Request(NamedTuple):
     longest: int | None = None  # the most tokens in the prompt and the reply together
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give the types of a tool call's arguments
     constraint: Constraint | None = None  # takes the place of the one that `Sampling.shape` would give
+    with_logprobs: bool = False  # whether the reply is to have its `logprobs`
 
 
 class Reply(NamedTuple):
@@ -73,22 +76,35 @@ class Reply(NamedTuple):
     content: str = ""  # the text without its reasoning and its tool calls
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
+    logprobs: tuple[float, ...] = ()  # of each id as it was drawn, if the request asked for them
+    episode: Episode | None = None  # If this is set, the text is that of its last reply, and `ids` are those of all.
+
+    @property
+    def all_calls(self) -> tuple[Call, ...]:
+        """The reply's tool calls, or those of every reply in an episode."""
+        if not self.episode:
+            return self.calls
+        listed = (call for message in self.episode.messages for call in message.get("tool_calls", ()))
+        return tuple(Call(**call["function"], id=call.get("id")) for call in listed)
 
 
 @dataclass
-class _Pending:
+class Pending:
     """A request that the engine is working on."""
 
     order: int  # its place among the requests
     request: Request
+    sampling: Sampling
     shaped: ReplyConstraint | None  # the constraint that holds it to `Sampling.shape`
     ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 class Sampler:
     """Generates replies to many prompts at once. While it does, nothing else may use its engine."""
 
-    def __init__(self, engine: Engine, prompter: Prompter) -> None:
+    def __init__(self, engine: Engine | RemoteEngine, prompter: Prompter) -> None:
+        self.prompter = prompter
         self.engine, self._format, self._is_chat = engine, prompter.chat_format, prompter.is_chat
         self.stop_ids = set(self._format.stop_ids(engine.served.wrapped.model, self._is_chat))
         self.constraints = Constraints(self._format, self._is_chat, self.stop_ids)
@@ -136,23 +152,30 @@ class Sampler:
         self, requests: Iterator[tuple[int, Request]], sampling: Sampling, watch: Callable[[int], None]
     ) -> Iterator[tuple[int, Reply | TreadleError]]:
         """Yield each request's place with its reply, or with the reason why it has none."""
-        engine, pending = self.engine, dict[int, _Pending]()
+        engine, pending = self.engine, dict[int, Pending]()
         try:
             while True:
                 for order, request in islice(requests, engine.batch - len(pending)):
-                    shape = None if request.constraint else sampling.shape
-                    shaped = self.constraints.for_reply(shape, request.prompt) if shape else None
-                    number = engine.submit(self._token_request(request, sampling, shaped))
-                    pending[number] = _Pending(order, request, shaped)
+                    pending.update(self.submit(order, request, sampling))
                 if not self.served.any_busy(bool(pending)):
                     return
                 for delta in engine.step():
-                    if (own := pending.get(delta.request)) and (reply := self._take(own, delta, sampling, watch)):
+                    if (own := pending.get(delta.request)) and (reply := self.take(own, delta, watch)):
                         engine.cancel(delta.request)
                         yield pending.pop(delta.request).order, reply
         finally:
             for number in pending:
                 engine.cancel(number)
+
+    def submit(self, order: int, request: Request, sampling: Sampling) -> dict[int, Pending]:
+        """Give a request to the engine, and return its record under the number by which the engine's deltas name it."""
+        shape = None if request.constraint else sampling.shape
+        shaped = self.constraints.for_reply(shape, request.prompt) if shape else None
+        return {
+            self.engine.submit(self._token_request(request, sampling, shaped)): Pending(
+                order, request, sampling, shaped
+            )
+        }
 
     def _token_request(self, request: Request, sampling: Sampling, shaped: Constraint | None) -> TokenRequest:
         room = max(0, request.longest - len(request.prompt)) if request.longest else sampling.max_tokens
@@ -167,22 +190,27 @@ class Sampler:
             constraint=shaped or request.constraint,
         )
 
-    def _take(
-        self, own: _Pending, delta: Delta, sampling: Sampling, watch: Callable[[int], None]
+    def take(
+        self, own: Pending, delta: Delta, watch: Callable[[int], None] = lambda token: None
     ) -> Reply | TreadleError | None:
         """Add a delta to its reply, and return the reply if it is complete."""
         if delta.error:
-            return TreadleError(delta.error)
-        prompt, ids = own.request.prompt, own.ids
+            # A server's failure says nothing against the model, so a run saves a checkpoint before it ends.
+            return (MetricError if isinstance(self.engine, RemoteEngine) else TreadleError)(delta.error)
+        prompt, ids, sampling = own.request.prompt, own.ids, own.sampling
+        has_stop_string = False
         for token in delta.tokens:
             ids.append(token.id)
+            own.logprobs += [token.drawn_logprob] * own.request.with_logprobs
             watch(token.id)
-        ended = delta.finish == "stop" or self._format.has_reached(sampling.stop, prompt, ids, self._is_chat)
+            if has_stop_string := self._format.has_reached(sampling.stop, prompt, ids, self._is_chat):
+                break  # A remote engine's reply comes whole, and goes on past it.
+        ended = delta.finish == "stop" or has_stop_string
         if not ended and not delta.finish:
             return None
-        without_stop_token = ids[:-1] if delta.finish == "stop" else ids
+        without_stop_token = ids[:-1] if delta.finish == "stop" and ids[-1] in self.stop_ids else ids
         if own.shaped:
             parsed = own.shaped.parse(without_stop_token)
         else:
             parsed = self._format.parse(prompt, without_stop_token, self._is_chat, own.request.tools, sampling.stop)
-        return Reply(ids, parsed.text, ended, parsed.content, parsed.reasoning, parsed.calls)
+        return Reply(ids, parsed.text, ended, parsed.content, parsed.reasoning, parsed.calls, tuple(own.logprobs))

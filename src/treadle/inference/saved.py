@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -80,12 +80,18 @@ _IDLE_IN_INFERENCE = re.compile(
 Location = str | os.PathLike[str]
 
 
-def command_settings(overrides: Overrides | None, command: str, *more_keys: str) -> Recipe:
+def command_settings(
+    overrides: Overrides | None, command: str, *more_keys: str, options: Mapping[str, Any] = {}
+) -> Recipe:
     """Return the recipe that holds the overrides of a command which runs a saved model.
 
     Most recipe keys mean nothing to such a command, so any but `LOADING_KEYS` and `more_keys` raises InputError.
+    `options` are the keys that the command's own options stand for.
     """
     changes = dict(leaves(parse_overrides(overrides or ())))
+    if twice := changes.keys() & options.keys():
+        raise InputError(f"{min(twice)} is given both as a key and as an option. Keep one.")
+    changes |= options
     keys = (*LOADING_KEYS, *more_keys)
     if unused := [key for key in changes if key in known_keys() and not key.startswith(keys)]:
         raise InputError(f"{unused[0]} has no effect on `treadle {command}`, which takes {', '.join(keys)}.")
@@ -181,16 +187,17 @@ class Saved:
             )
         return base_fingerprint(self.path, cache, variant_of(self.path, self.config))
 
-    def load(self, device: torch.device, dtype: torch.dtype, in_int8: bool = False) -> Any:
+    def load(self, device: torch.device, dtype: torch.dtype, in_int8: bool = False, keeps_adapter: bool = False) -> Any:
         """Return a transformers model that is ready for inference, and computes as it did in training.
 
         An adapter stays unmerged below fp32 and on a quantised base, because rounding the merged weights would turn
-        most of them back into those of the base model. It also stays so where its base can then be held in 16 bits.
+        most of them back into those of the base model. It also stays so where its base can then be held in 16 bits,
+        and with `keeps_adapter`.
         """
         if in_int8:
             self._require_int8_support()
         narrows = self._takes_narrow_weights(device, dtype)
-        is_apart = dtype != torch.float32 or self.in_4bit or in_int8
+        is_apart = dtype != torch.float32 or self.in_4bit or in_int8 or keeps_adapter
         stays_unmerged = self.base is not None and (is_apart or (narrows and self._is_plain_lora))
 
         def put_on_device(modules: list[nn.Module]) -> None:

@@ -9,11 +9,15 @@ import torch
 from treadle.data.compiled import CompiledSource
 from treadle.data.corpus import Corpus
 from treadle.data.kinds import Prompts, WithColumns
+from treadle.data.store.prompts import Prompt
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
 from treadle.evaluation.held_out import Score, Units, UnitScores
+from treadle.evaluation.task_metrics import Judged, MetricScorer
+from treadle.inference.sampler import Request, Sampling
 from treadle.methods.context.frozen_models import FrozenModel
 from treadle.methods.context.job import Job
+from treadle.methods.context.rollouts import shared_replies
 from treadle.methods.context.run_context import RunContext
 from treadle.methods.own_objective import OwnObjective
 from treadle.model.next_token import NextToken
@@ -47,6 +51,20 @@ class Running:
     def prefetch(self, step: int) -> None:
         """Prepare a step's batches early. The device is still busy with the previous step, whose hooks have not run."""
         self._prefetched = {} if self.run.job.traits.sampling else {step: self._from_the_data(step)}
+
+    def before_update(self, step: int) -> None:
+        """Finish whatever needs the weights as they were when the step began. Every rank calls this once a step."""
+
+    def judged(self, prompts: Sequence[Prompt], scorer: MetricScorer, sampling: Sampling) -> list[Judged]:
+        """Return the model's reply to each held-out prompt with its task metrics' scores, on every rank.
+
+        The ranks share the generation. Only the first rank judges, so a metric sees the same calls with any number of
+        ranks.
+        """
+        requests = [Request(prompt.ids, tools=tuple(prompt.tools)) for prompt in prompts]
+        answered = list(zip(prompts, shared_replies(self.run.sampler, requests, sampling), strict=True))
+        scores = self.run.ranks.on_main(lambda: [scores for *_, scores in scorer.scored(answered)])
+        return [(*pair, own) for pair, own in zip(answered, scores, strict=True)]
 
     def score(self, split: str, step: int) -> tuple[Score, Units]:
         """Return the score of a held-out split, and each example's part of it, by which two steps are compared."""
@@ -86,6 +104,10 @@ class Method:
         """Return the values that the method gives to dotted keys of the recipe, or raise `InputError` to refuse it."""
         return {}
 
+    def resolve_from_code(self, find: Callable[[str, str], Any]) -> dict[str, Any]:
+        """Return the values of dotted keys that follow from the user's code, which only a training command loads."""
+        return {}
+
     def examples(self) -> type[CompiledSource]:
         """Return the class that reads the data, which decides whether rows are examples, pairs or prompts."""
         if self.traits.sampling:
@@ -118,6 +140,9 @@ class Method:
 
         `find(reference, key)` returns the function that a key of the recipe names.
         """
+
+    def unload(self) -> None:
+        """Stop any threads or servers that the method started. This is called however the run ends."""
 
     def start(self, run: RunContext) -> Running:
         """Return the object that supplies the steps. Any checkpoint is restored only after this call.

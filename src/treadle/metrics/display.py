@@ -116,8 +116,11 @@ class Display:
         if (
             "reward" in self._leading and {"no_signal_share", "reply_tokens"} <= line.keys()
         ):  # RL's loss is near 0 by construction
+            parts.append(f"no signal {line['no_signal_share']:.0%}")
+            if "episode_turns" not in line:
+                return "  ".join([*parts, f"reply {line['reply_tokens']:.0f} tokens"])
             return "  ".join(
-                [*parts, f"no signal {line['no_signal_share']:.0%}", f"reply {line['reply_tokens']:.0f} tokens"]
+                [*parts, *(f"{name} {line[f'episode_{name}']:.2f}" for name in ("turns", "calls", "errors"))]
             )
         return "  ".join([*parts, f"loss {line['loss']:.4f}"])
 

@@ -94,8 +94,8 @@ class Workload:
         lengths = np.array([length for row in rows for length in row.lengths], float)
         longest = max(source.longest for source in job.sources)
         if rollouts := job.traits.sampling:  # A row is then one sample, assumed to have the longest possible reply.
-            totals = np.minimum(lengths + rollouts.max_tokens, job.corpus.lengths.example)
-            longest, size = min(longest + rollouts.max_tokens, job.corpus.lengths.example), rollouts.group_size
+            totals = np.minimum(lengths + job.traits.added_tokens, job.corpus.lengths.example)
+            longest, size = min(longest + job.traits.added_tokens, job.corpus.lengths.example), rollouts.group_size
             shape = float(totals.mean()), float(totals.mean()), float(1 - lengths.sum() / totals.sum())
             return cls(longest, longest, *shape, size * job.global_batch, size * job.total_rows, ragged=True)
         return cls(

@@ -25,13 +25,15 @@ def seconds(plan: Plan, speeds: Speeds, steps: int, tokens: float) -> float:
     model, recipe, ranks, size = plan.footprint, plan.recipe, plan.machine.ranks, plan.dtype.itemsize
     parallel, workload = recipe.parallel, plan.workload
     forward = model.flops_per_token(workload.context, workload.target_share, training=False)
-    repeats = bool(recipe.train.recompute) + plan.traits.has_reference + bool(plan.traits.sampling)
+    repeats = plan.traits.has_reference + bool(plan.traits.sampling)
     busy = min(ranks, (workload.step_rows or ranks) * parallel.context)
-    computing = tokens * (plan.flops_per_token + repeats * forward) / (busy * speeds.peak_flops * speeds.share_of_peak)
+    training = plan.traits.updates * (plan.flops_per_token + bool(recipe.train.recompute) * forward)
+    computing = tokens * (training + repeats * forward) / (busy * speeds.peak_flops * speeds.share_of_peak)
 
     def from_others(group: int) -> float:
         return (group - 1) / group
 
+    steps, tokens = steps * plan.traits.updates, tokens * plan.traits.updates
     passes, own_tokens = 2 + bool(recipe.train.recompute), tokens / busy
     if parallel.shards_weights:
         shards, replicas = parallel.shard_size or ranks, ranks // (parallel.shard_size or ranks)

@@ -31,7 +31,10 @@ def method_phrase(recipe: dict[str, Any], quote: Callable[[str], str]) -> str:
         return f", as a classifier that gives {CLASSIFIER_OUTPUTS[classify['kind']]}"
     if rl := recipe.get("rl"):
         rewards = (quote(name) + " (model-labelled)" * bool(judge_file(name)) for name in rl["rewards"])
-        return f", by RL ({rl['advantage']}) on the rewards {', '.join(rewards)}"
+        named = ", ".join(rewards)
+        code = [*(rl.get("tools") or ()), *filter(None, [rl.get("environment"), rl.get("agent")])]
+        episodes = f", in episodes with {', '.join(quote(score_name(each)) for each in code)}" if code else ""
+        return f", by RL ({rl['advantage']}){f' on the rewards {named}' if named else ''}{episodes}"
     return f", by the method {quote(recipe['method'].rpartition(':')[2])}" if recipe.get("method") else ""
 
 

@@ -5,6 +5,7 @@ The docstring of each key is its entry in docs/recipes.md and in the JSON Schema
 
 import datetime
 import os
+import re
 from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -25,6 +26,7 @@ from pydantic import (
 )
 
 from treadle.errors import InputError
+from treadle.recipe.episodes import EpisodeSettings
 from treadle.recipe.parsing import (
     EXCLUSIVE_KEYS,
     Overrides,
@@ -310,7 +312,7 @@ class Rl(Section):
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     """The number of replies that are sampled for each prompt."""
     max_tokens: PositiveInt = 256
-    """The most tokens in a sampled reply. The default rises to fit the data's reference answers."""
+    """The most tokens in one sampled reply. The default rises to fit the data's reference answers."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature for sampling and for the log-probabilities in the loss. No top-p, as the two would then
     differ."""
@@ -319,7 +321,63 @@ class Rl(Section):
     advantage: Annotated[Literal["grpo", "dr_grpo", "rloo"], AnyCase] = "grpo"
     """`grpo`, `dr_grpo` or `rloo`: how advantages are computed within a group, and how the loss is normalised."""
     reward_seconds: PositiveFloat | None = 900
-    """The time limit for one call of a reward function, on up to 64 samples; null waits for ever."""
+    """The time limit for one call of a reward function, of an environment, or of an agent's own work; null is none."""
+    loss: Annotated[Literal["clip", "cispo", "gspo"], AnyCase] = "clip"
+    """How the loss limits the probability ratio, which differs from 1 only with `updates` or `lag`."""
+    clip_low: BelowOne | None = None
+    """The ratio is clipped at 1 minus this. Default: 0.2, or 0.0003 for `gspo`. `cispo` has no lower limit."""
+    clip_high: PositiveFloat | None = None
+    """The ratio is clipped at 1 plus this. Default: 0.28, 0.0004 for `gspo`, or 4 for `cispo`."""
+    updates: Annotated[int, Field(ge=1, le=64)] = 1
+    """The number of updates on each step's samples."""
+    refill: bool = False
+    """Dynamic sampling: replace the groups whose rewards are all equal, in up to three more rounds of sampling."""
+    cut_off: Annotated[Literal["score", "drop"], AnyCase] = "score"
+    """A sample that a limit has cut off is rewarded as it stands with `score`, and left out of training with `drop`."""
+    lag: Annotated[int, Field(ge=0, le=8)] = 0
+    """A step trains on samples from the weights of this many steps before, so `engine` can sample during training."""
+    engine: Text | None = None
+    """The address of a `treadle serve --accept-weights` or a vLLM that samples, such as `http://127.0.0.1:8000`."""
+    tools: Locations = []
+    """Functions that the model may call, each as `FILE.py:name`, which may also name a list of them."""
+    environment: Location | None = None
+    """A class with `reset`, as `FILE.py:Name`, or a dict of such classes by the rows' `environment` column."""
+    agent: Location | None = None
+    """An async function of a row and an OpenAI client that returns a reward, as `FILE.py:name`."""
+    max_turns: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The most replies of the model in one episode."""
+    episode_tokens: PositiveInt | None = None
+    """The most tokens that tools and turns may add to a row's prompt. Default: 4,096, or 4 times `max_tokens`."""
+    tool_seconds: PositiveFloat = 60
+    """The time after which a tool's call is given up, and the model is told so."""
+    tool_characters: Annotated[int, Field(ge=100)] = 8000
+    """The length to which a tool's result is cut."""
+    columns: Auto | Texts = "auto"
+    """The columns that the environment or agent reads, which count in a row's identity; `*` is all of them."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent calls its own tools; keep either rl.agent, or rl.tools and rl.environment")
+        if self.loss == "cispo" and self.clip_low is not None:
+            raise ValueError("rl.loss=cispo has no lower limit on the ratio; remove rl.clip_low")
+        if self.engine and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", self.engine):
+            raise ValueError("rl.engine must be an address such as http://127.0.0.1:8000, with no name or password")
+        return self
+
+    def require_no_idle_keys(self) -> None:
+        """Raise InputError for a key of episodes that has no effect. Python may add code after a recipe is made."""
+        has_tools, has_own_code = self.tools or self.environment, self.environment or self.agent
+        for names, is_used, needed in (
+            (("max_turns", "episode_tokens"), has_tools or self.agent, "rl.tools, rl.environment or rl.agent"),
+            (("tool_seconds", "tool_characters"), has_tools, "rl.tools or rl.environment"),
+            (("columns",), has_own_code, "rl.environment or rl.agent"),
+        ):
+            for name in names if not is_used else ():
+                if getattr(self, name) != Rl.model_fields[name].default:
+                    raise InputError(
+                        f"rl.{name} has no effect without {needed}. Name one, also to resume, or leave it out."
+                    )
 
 
 class Reward(Section):
@@ -621,6 +679,14 @@ class Recipe(Section):
         if self.rl or not self.eval.metrics:
             return "reward" if self.rl else "loss"
         return score_name(first) if ":" in (first := self.eval.metrics[0]) else first.lower()
+
+    @property
+    def episodes(self) -> EpisodeSettings | None:
+        """The settings of episodes, or None unless the recipe names tools, an environment or an agent."""
+        if not self.rl or not (self.rl.tools or self.rl.environment or self.rl.agent):
+            return None
+        self.rl.require_no_idle_keys()
+        return EpisodeSettings(**{name: getattr(self.rl, name) for name in EpisodeSettings._fields})
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """Return a copy with the dotted keys of `changes` set. They are not added to `stated_keys`."""

@@ -15,6 +15,11 @@ DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 LEADING_CHARTS = {"reward": "Reward", "accuracy": "Preference accuracy", "margin": "Margin of the preferred reply"}
 TRAINING_CHARTS = {
     "reply_tokens": "Tokens in a reply",
+    "episode_turns": "Turns in an episode",
+    "episode_calls": "Tool calls in an episode",
+    "episode_errors": "Failed calls in an episode",
+    "waiting_seconds": "Seconds of a step in which sampling waited for tools",
+    "clipped_share": "Share of tokens whose ratio was clipped",
     "truncated_share": "Share of replies that were cut short",
     "no_signal_share": "Share of prompts whose samples had equal rewards",
     "kl": "KL divergence from the reference model, per token",

@@ -11,11 +11,13 @@ from typing import IO, Any
 
 import jinja2
 
+from treadle.data.chat.episode import Message, message_text
 from treadle.data.store.prompts import Prompt
 from treadle.errors import InputError
 from treadle.evaluation.command import Evaluated, Replies, evaluate_each
 from treadle.evaluation.comparison.differences import Comparison, compared_rows, difference_of
 from treadle.evaluation.comparison.figures import RowFigures, share_right
+from treadle.evaluation.episodes import EpisodeOptions
 from treadle.evaluation.predictions.rows import Sample, require_new, written_whole
 from treadle.inference.reply_shape import Schema
 from treadle.inference.saved import Location
@@ -43,6 +45,10 @@ def compare(
     choices: str | Sequence[str] | None = None,
     out: Location | None = None,
     overwrite: bool = False,
+    tools: Sequence[str | Callable] | str | Callable = (),
+    environment: Any = None,
+    agent: str | Callable | None = None,
+    max_turns: int | None = None,
 ) -> Comparison:
     """Score several models on the same rows with the same seeds, and compare each with the first.
 
@@ -51,7 +57,7 @@ def compare(
     """
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise InputError("compare takes a list of at least two models. For one, use evaluate.")
-    if out and not metrics:  # Reward models and classifiers are compared without one.
+    if out and not (metrics or environment or agent):  # Reward models and classifiers are compared without one.
         raise InputError("--out shows replies with their scores. Add --metric NAME, or leave it out.")
     path = None if out is None else Path(out).expanduser().absolute()
     page = path if path is None or path.suffix.lower() == ".html" else path.with_name(f"{path.stem}.html")
@@ -59,7 +65,8 @@ def compare(
         require_new(page, overwrite)
     elif overwrite:
         raise InputError("--overwrite is for the file that --out names. Leave it out.")
-    replies = Replies(metrics, samples, temperature, top_p, seed, max_tokens, stop, schema, choices)
+    episodes = EpisodeOptions(tools, environment, agent, max_turns)
+    replies = Replies(metrics, samples, temperature, top_p, seed, max_tokens, stop, schema, choices, episodes)
     with tempfile.TemporaryFile("w+") as spool:
 
         def keep(prompt: Prompt, drawn: list[Sample]) -> None:
@@ -96,12 +103,20 @@ def _cell(prompt: Prompt, samples: list[Sample]) -> dict[str, Any]:
 
     best, worst = max(samples, key=rank), min(samples, key=rank)
     turns = prompt.as_row["prompt"] if prompt.as_row else []
-    asked = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns) if turns[1:] else prompt.text
+    asked = _as_text(turns) if turns[1:] else prompt.text
     shown = [
-        {"text": _clipped(reply.text), "ended": reply.ended, "scores": dict(scores)}
+        {
+            "text": _clipped(_as_text(reply.episode.messages) if reply.episode else reply.text),
+            "ended": reply.ended,
+            "scores": dict(scores),
+        }
         for reply, scores in ([best] if best is worst else [best, worst])
     ]
     return {"place": prompt.place, "prompt": _clipped(asked), "reference": _clipped(prompt.reference), "samples": shown}
+
+
+def _as_text(messages: list[Message]) -> str:
+    return "\n\n".join(f"{message['role']}: {message_text(message)}" for message in messages)
 
 
 def _clipped(text: str) -> str:

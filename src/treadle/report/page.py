@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from treadle.data.chat.episode import message_text
 from treadle.errors import InputError
 from treadle.metrics.records import best_model_key, comparable_validations, format_with_stderr, task_metrics
 from treadle.recipe.descriptions import headline_metrics, judge_names
@@ -36,6 +37,7 @@ def render(runs: Sequence[Run]) -> str:
         differences=_differences(runs),
         charts=charts(runs),
         replies=[_replies(run, MOST_REPLIES if len(runs) == 1 else 10) for run in runs],
+        message_text=message_text,
         most_rollouts=MOST_ROLLOUTS,
         most_points=MOST_POINTS if any(len(run.lines["train"]) > MOST_POINTS for run in runs) else None,
         plotly=_plotly_script(),

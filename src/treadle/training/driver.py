@@ -58,7 +58,7 @@ class Training:
         job, ranks, progress = run.job, run.ranks, run.progress
         state = resume.checkpoint_state(job, recipe, resumed)
         best = BestModel(run, self.measure, digest(recipe.optim.model_dump(), job.steps), self._save_best)
-        validate = Validate(run, self.running.score, self.tasks, best)
+        validate = Validate(self.running, self.tasks, best)
         for_hooks = Run(run, self.plan.flops_per_token, state.get("hooks", {}))
         gives_up = partial(is_out_of_patience, progress, recipe.eval)
         writer = CheckpointWriter(run.folder.checkpoints, recipe.checkpoint.keep, ranks, self._describe_checkpoint)

@@ -31,6 +31,9 @@ def train(
     metrics: Sequence[Callable] | Callable | None = (),
     rewards: Sequence[Callable | str] | Callable | str | None = (),
     method: type | None = None,
+    tools: Sequence[Callable | str] | Callable | str | None = (),
+    environment: Any = None,
+    agent: Callable | None = None,
 ) -> Outcome:
     """Train until the run ends or pauses, from its newest checkpoint if it has one.
 
@@ -42,16 +45,24 @@ def train(
     - Each of `hooks` is called as `hook(run)` after every step.
     - `metrics` are functions to add to `eval.metrics`, and `rewards` to `rl.rewards`.
     - `method` is a subclass of `treadle.methods.Method`.
+    - `tools`, `environment` and `agent` are those of `rl`, which docs/agents.md describes.
     """
-    recipe, named_metrics = _with_functions(recipe, "eval.metrics", metrics)
-    recipe, named_rewards = _with_functions(recipe, "rl.rewards", rewards)
-    code = named_metrics | named_rewards
-    for key, own in {"objective": objective, "method": method}.items():
+    code: dict[tuple[str, str], Any] = {}
+    for key, functions in {"eval.metrics": metrics, "rl.rewards": rewards, "rl.tools": tools}.items():
+        recipe, by_reference = _with_functions(recipe, key, functions)
+        code |= by_reference
+    for key, own in {
+        "objective": objective,
+        "method": method,
+        "rl.environment": environment,
+        "rl.agent": agent,
+    }.items():
         if own is not None:
-            if (named := getattr(recipe, key)) and not named.startswith(FROM_PYTHON):
+            if (named := _value_of(recipe, key)) and not named.startswith(FROM_PYTHON):
                 raise InputError(f"{key} is passed, and the recipe has {key}={named}. Keep one.")
-            recipe = recipe.replace({key: (reference := f"{FROM_PYTHON}:{name_of(own)}")})
-            code[key, reference] = own
+            reference = own if isinstance(own, str) else f"{FROM_PYTHON}:{name_of(own)}"
+            recipe = recipe.replace({key: reference})
+            code |= {} if reference is own else {(key, reference): own}
     with tempfile.TemporaryDirectory() as scratch:
         rows = {}
         for split, passed in (("train", train_data), ("valid", valid_data)):
@@ -89,10 +100,16 @@ def _with_functions(recipe: Recipe, key: str, passed: Any) -> tuple[Recipe, dict
         raise InputError(f"Two {key.partition('.')[2]} have one name. Give each a name of its own, with def.")
     if not entries:
         return recipe, {}
-    if not getattr(recipe, section := key.partition(".")[0]):
-        raise InputError(f"Rewards are passed, and the recipe has no {section} section. Start from the grpo recipe.")
     references = [f"{FROM_PYTHON}:{name_of(each)}" if callable(each) else each for each in entries]
-    return recipe.replace({key: list(dict.fromkeys([*attrgetter(key)(recipe), *references]))}), by_reference
+    return recipe.replace({key: list(dict.fromkeys([*_value_of(recipe, key), *references]))}), by_reference
+
+
+def _value_of(recipe: Recipe, key: str) -> Any:
+    """Return the value of a key for which code is passed. Raise InputError if the recipe lacks its section."""
+    section, _, name = key.rpartition(".")
+    if section and not getattr(recipe, section):
+        raise InputError(f"{name}= is passed, and the recipe has no {section} section. Start from the grpo recipe.")
+    return attrgetter(key)(recipe)
 
 
 def dry_run(recipe: Recipe, *, nproc: int | None = None) -> Outcome:

@@ -13,7 +13,7 @@ from treadle.errors import DivergedError
 from treadle.files import seed_for
 from treadle.methods import Running
 from treadle.optim import learning_rate
-from treadle.types import Backend, Batch, Objective, Step
+from treadle.types import Backend, Batch, Objective, Step, Update
 
 
 def train_steps(running: Running, last_step: int) -> Iterator[Step]:
@@ -35,8 +35,9 @@ def train_steps(running: Running, last_step: int) -> Iterator[Step]:
         if learns := bool(denominator):
             denominator = sampled_tokens or denominator
             objective.prepare(backend.model, batches, backend.device, ranks)
-            sums = _accumulate(batches, denominator, objective, backend)
-            update = backend.step(lr)
+            sums, update = _updates(running, batches, denominator, lr)
+        else:
+            running.before_update(step)
         running.prefetch(step + 1)
 
         metrics = {"loss": 0.0, "lr": lr, "grad_norm": 0.0} if sampled_tokens or source_metrics else {}
@@ -51,6 +52,23 @@ def train_steps(running: Running, last_step: int) -> Iterator[Step]:
         now, tokens = time.perf_counter(), sampled_tokens or tokens
         progress.step, progress.tokens, progress.seconds = step, progress.tokens + int(tokens), now - started_run
         yield Step(int(tokens), now - started, {**source_metrics, **metrics})
+
+
+def _updates(running: Running, batches: Sequence[Batch], denominator: float, lr: float) -> tuple[dict, Update]:
+    """Make a step's updates, of which most methods have one, and return the means of their metrics and norms."""
+    learner, done, results = running.run.learner, running.run.progress.step, list[tuple[dict, Update]]()
+    for _ in range(running.run.job.traits.updates):
+        if results:
+            learner.after_update(done)
+        sums = _accumulate(batches, denominator, running.objective, learner.backend)
+        if not results:
+            running.before_update(done + 1)
+        results.append((sums, learner.backend.step(lr)))
+    if len(results) == 1:
+        return results[0]
+    means = {name: torch.stack([each[name] for each, _ in results]).mean() for name in sums}
+    norm = torch.stack([update.grad_norm for _, update in results]).mean()
+    return means, Update(norm, any(update.overflowed for _, update in results))
 
 
 def _accumulate(batches: Sequence[Batch], denominator: float, objective: Objective, backend: Backend) -> dict:

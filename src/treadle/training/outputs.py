@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,13 @@ def model_writer(run: RunContext, plan: Plan, stored: Recipe) -> ModelWriter:
         frozen=wrapped.frozen,
         files=companion_files(base, job.tokenizer),
     )
+
+
+def save_weights(plan: Plan, run: RunContext, folder: Path) -> None:
+    """Write the current model or adapter to a folder for a server to load. A whole model has the compute type."""
+    writer = model_writer(run, plan, with_hub_ids(plan.recipe))
+    writer = writer if writer.adapter_config else replace(writer, dtype=plan.dtype)
+    writer.save(folder, run.progress.step, run.learner.backend.full_tensor, run.ranks)
 
 
 def samples(run: RunContext) -> None:

@@ -73,6 +73,7 @@ def run_rank(request: Request) -> Outcome:
         asked = ranks.together(partial(with_own_method, asked, find))
         if checkpoint := resume.starting_point(asked, folder, restart, ranks):
             asked = resume.inherit(asked, checkpoint)
+        asked = asked.replace(ranks.together(partial(method_of(asked).resolve_from_code, find)))
         sources = ranks.together(partial(locate_data, asked))
         folder.protect_inputs(_inputs(asked, sources), restart)
         hooks, metrics = ranks.together(partial(_hooks_and_metrics, request, asked, find))
@@ -90,6 +91,7 @@ def run_rank(request: Request) -> Outcome:
 
         # Check all that can be checked without weights.
         _report_data(job, scored, is_new=not checkpoint)
+        stack.callback(method.unload)
         ranks.together(partial(method.load, job, find, device, plan.dtype, ranks))
         tasks = ranks.together(partial(held_out_tasks, job, metrics, method))
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
@@ -99,8 +101,9 @@ def run_rank(request: Request) -> Outcome:
         restored = checkpoint if checkpoint and checkpoint.tensors else None
         model = StartingModel(plan, needs_start=not restored or job.traits.needs_start)
         state, batcher = saved.get("method", {}), _batcher(job, plan, ranks)
+        save = partial(outputs.save_weights, plan)
         run = RunContext(
-            job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, model.build
+            job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, model.build, save
         )
         try:
             running = method.start(run)

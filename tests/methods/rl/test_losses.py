@@ -38,17 +38,17 @@ def second_step(monkeypatch):
         found = SimpleNamespace(reference=AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"))
         found.policy = copy.deepcopy(found.reference)
 
-        def of_step(rollouts, step, draw=Rollouts.of_step):
+        def own_replies(rollouts, asked, *how, draw=Rollouts.own_replies):
             rollouts.sampler.stop_ids |= set(range(3, 60))  # so that replies differ in length
-            found.groups = draw(rollouts, step)
-            return found.groups
+            found.groups = rollouts.grouped(asked, replies := draw(rollouts, asked, *how))
+            return replies
 
         def step(backend, lr, update=Single.step):
             found.policy.load_state_dict(backend.model.model.state_dict())
             found.gradients = [parameter.grad.clone() for parameter in backend.model.model.parameters()]
             return update(backend, lr)
 
-        monkeypatch.setattr(Rollouts, "of_step", of_step)
+        monkeypatch.setattr(Rollouts, "own_replies", own_replies)
         monkeypatch.setattr(Single, "step", step)
         common = {"model.path": folder, "lora": None, "train.steps": 2, "train.global_batch": 6}
         found.line = helpers.metrics(train(common | {"data.split": [1, 0, 0]} | changes, **options).output)[-1]

@@ -254,6 +254,39 @@ def test_rl(precision, finetuning, tiny_model, tmp_path):
         assert last > first + 0.1
 
 
+@pytest.mark.parametrize("loss", ["clip", "gspo"])
+def test_episodes_with_a_lag_and_several_updates(loss, play, inputs, tmp_path):
+    common = {"rl.environment": f"{inputs}/agents.py:Counter", "rl.lag": 1, "rl.updates": 2, "rl.loss": loss}
+    common |= {"rl.temperature": 0.9}
+    on_gpu, expected = play(common | {"train.device": DEVICE, "output": tmp_path / "gpu"}).output, play(common).output
+    assert helpers.rollouts(on_gpu) == helpers.rollouts(expected)
+    assert_same_run(on_gpu, expected, 1e-3)
+
+
+def test_a_server_samples_from_the_weights_that_it_was_sent(finetune, tiny_model):
+    """The second adapter is copied over the first, under the graphs that were recorded for that."""
+    from treadle.inference.serving.models import find_models, load_models
+    from treadle.inference.serving.new_weights import NewWeights
+    from treadle.inference.serving.worker import Worker
+
+    def logprobs(engine):
+        engine.submit(treadle.TokenRequest(list(range(3, 40)), 16, temperature=0.8))
+        return [token.drawn_logprob for _ in range(16) for delta in engine.step() for token in delta.tokens]
+
+    found = find_models(tiny_model(), [f"train.device={DEVICE}", "train.precision=fp32"], (), "base", False)
+    engine, models = load_models(found)
+    new_weights, engines = NewWeights(found["base"], worker := Worker(engine), models), []
+    for steps in (3, 6):
+        final = (
+            finetune({"train.steps": steps, "optim.schedule": "constant", "checkpoint.final": "last"}).output / "final"
+        )
+        new_weights.take(final)
+        expected = logprobs(treadle.load(final, ["train.device=cpu", "train.precision=fp32"]).engine)
+        assert logprobs(worker.engine) == pytest.approx(expected, abs=1e-3)
+        engines.append(worker.engine)
+    assert engines[0] is engines[1]
+
+
 def test_on_policy_distillation(finetune, tiny_model, tmp_path):
     common = {"distill": {"teacher": tiny_model("qwen2"), "on_policy": True, "max_tokens": 5}}
     assert_same_run(

@@ -126,6 +126,25 @@ class ChatFormat:
         prompt_end = self._open_reply(self.tokenizer.decode(prompt)) if is_chat else ""
         return self.reader(is_chat).read(self.decode_reply(prompt, ids), prompt_end, tools, stop)
 
+    def has_malformed_call(self, prompt: list[int], ids: list[int]) -> bool:
+        """Return whether a reply in which `parse` found no tool call begins one, outside its reasoning."""
+        prompt_end = self._open_reply(self.tokenizer.decode(prompt))
+        return self._chat_reader.begins_call(self.decode_reply(prompt, ids), prompt_end)
+
+    def as_plain_text(self, text: str) -> str:
+        """Return a text in which nothing is read as a special token, or as one of the template's own.
+
+        A zero-width space goes after the first character of each, so that a tool's result can't open a turn.
+        """
+        whole = text.encode(errors="replace").decode()  # A tokenizer refuses lone surrogates.
+        return self._control_token_start.sub("\\g<0>\N{ZERO WIDTH SPACE}", whole)
+
+    @cached_property
+    def _control_token_start(self) -> re.Pattern:
+        source, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder.values()
+        tokens = (each.content.strip() for each in added if each.special or each.content in source)
+        return re.compile(f"(?={'|'.join(re.escape(token) for token in tokens if token[1:]) or '(?!)'}).", re.DOTALL)
+
     def as_read_back(self, calls: Sequence[Call], tools: Sequence[Mapping[str, Any]]) -> tuple[Call, ...]:
         """Return the tool calls as they would be parsed from a perfect reply. Some templates write "7" and 7 alike."""
         read = self.reader(True).read(self.written_calls(calls) or "", tools=tools).calls

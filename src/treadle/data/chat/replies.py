@@ -43,6 +43,11 @@ class ReplyReader:
         content = content.removesuffix(self.marks.between_messages) if calls else content
         return ParsedReply(text, _before_any(self._visible(content), stop), self._visible(reasoning).strip(), calls)
 
+    def begins_call(self, written: str, prompt_end: str = "") -> bool:
+        """Return whether a reply has the mark that opens a tool call, outside its reasoning."""
+        _, answer = _split_reasoning(self._with_think_tags(written), self._is_reasoning(prompt_end))
+        return bool(self.call_syntax and self.call_syntax.start.search(answer))
+
     def so_far(self, written: str) -> str:
         """Return the visible text of a reply being streamed, holding back an end that may become a reasoning mark."""
         for mark in self._custom_marks:

@@ -41,23 +41,23 @@ from treadle.types import IGNORE
 
 _SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _TOOLS = ("tools", "functions", "toolconfig")
-_CHAT = (*_SYSTEM, *_TOOLS)
+CHAT_FIELDS = (*_SYSTEM, *_TOOLS)
 _MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 SHAPES = [  # each shape's name, required fields and optional fields; the first that fits is taken
     ("tokens", ("input_ids",), ("labels", "attention_mask", *_MASKS)),
-    ("messages", ("messages",), _CHAT),
-    ("sharegpt", ("conversations",), _CHAT),
-    ("sharegpt", ("conversation",), _CHAT),
-    ("alpaca", ("instruction", "output"), ("input", "history", *_CHAT)),
-    ("alpaca", ("instruction", "response"), ("input", "context", "history", *_CHAT)),
-    ("prompt/completion", ("prompt", "completion"), _CHAT),
-    ("prompt/completion", ("prompt", "response"), _CHAT),
-    ("question/answer", ("question", "answer"), ("context", *_CHAT)),
+    ("messages", ("messages",), CHAT_FIELDS),
+    ("sharegpt", ("conversations",), CHAT_FIELDS),
+    ("sharegpt", ("conversation",), CHAT_FIELDS),
+    ("alpaca", ("instruction", "output"), ("input", "history", *CHAT_FIELDS)),
+    ("alpaca", ("instruction", "response"), ("input", "context", "history", *CHAT_FIELDS)),
+    ("prompt/completion", ("prompt", "completion"), CHAT_FIELDS),
+    ("prompt/completion", ("prompt", "response"), CHAT_FIELDS),
+    ("question/answer", ("question", "answer"), ("context", *CHAT_FIELDS)),
     ("text", ("text",), ()),
-    ("messages", ("contents",), _CHAT),
-    ("question/answer", ("question", "answers"), ("context", *_CHAT)),
-    ("question/answer", ("question", "response"), ("context", *_CHAT)),
-    ("input/output", ("input", "output"), _CHAT),
+    ("messages", ("contents",), CHAT_FIELDS),
+    ("question/answer", ("question", "answers"), ("context", *CHAT_FIELDS)),
+    ("question/answer", ("question", "response"), ("context", *CHAT_FIELDS)),
+    ("input/output", ("input", "output"), CHAT_FIELDS),
 ]
 NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 _IN_ANY_CHAT = {"passage", "choices", "reasoning", TEMPLATE_ARGS}

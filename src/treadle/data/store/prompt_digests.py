@@ -53,6 +53,16 @@ def of_tokens(ids: np.ndarray, is_target: np.ndarray | None) -> Digests:
     return _digest("prompt", opening), _digest("prompt", prompt), _digest("system", prompt), _digest("row", whole)
 
 
+def with_columns(digests: Sequence[int], columns: dict[str, Any]) -> tuple[int, ...]:
+    """Return a row's digests with the columns that its environment reads, which count as a system prompt does.
+
+    The digests of the prompt alone stay, so that a prompt which an earlier stage trained on is still known.
+    """
+    if not columns:
+        return tuple(digests)
+    return *digests[:WITH_SYSTEM], _digest("system", [digests[WITH_SYSTEM], columns]), digests[WHOLE_ROW]
+
+
 def identifying_column(digests: np.ndarray) -> int:
     """Return the first column of digests in which a source's rows differ enough to identify their questions.
 

@@ -30,7 +30,8 @@ def open_prompts(source: Located, prompter: Prompter, encoder: Encoder) -> tuple
     names = [str(file).removeprefix(root) for file in source.files]
     version, settings = prompter.chat_format.version, prompter.chat_format.settings
     # The special tokens stay in the text of references. A run that began on an earlier version keeps its store.
-    newer = [settings.special_tokens, EXTRAS_VERSION] if version > 2 else []
+    newer: list = [settings.special_tokens, EXTRAS_VERSION] if version > 2 else []
+    newer += ["episodes", prompter.environment_reads] if prompter.of_episodes else []
     key = digest(version, PROMPTS, encoder.key, prompter.is_chat, prompter.ignored, contents, names, *newer)
     folder = build_once(
         encoder.cache / "stores" / key,

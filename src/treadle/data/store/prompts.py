@@ -14,6 +14,7 @@ import numpy as np
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.chat.messages import as_message
 from treadle.data.chat.prompt_rows import as_prompt_row
+from treadle.data.formats.episode_rows import EnvironmentItems, columns_read
 from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document, Items, Tokens
 from treadle.data.formats.turns import Call, Turn, is_turn
@@ -79,6 +80,8 @@ class Prompter:
     of_preferences: bool = False  # whether sources are read as preference data
     of_rollouts: bool = False  # whether `prompt` and `answer` take precedence over other fields, as in TRL's GRPO
     unread: set[str] = field(default_factory=set)  # the fields seen so far that are in no prompt or reference
+    of_episodes: bool = False  # whether the model goes on to make the tool calls, so that no prompt ends with any
+    environment_reads: Collection[str] | None = None  # the columns that an environment or agent reads, if there is one
 
     @property
     def tokenizer(self) -> Any:
@@ -95,7 +98,11 @@ class Prompter:
 
     def of_chat(self, chat: Chat) -> list[int]:
         """Return the token ids of a chat, ending with the generation prompt."""
-        return self._checked(self._ids_of(self.chat_format.prompt(chat), chat.place), chat.place)
+        return self.of_rendered(self.chat_format.prompt(chat), chat.place)
+
+    def of_rendered(self, text: str, place: str) -> list[int]:
+        """Return the token ids of a text that has been through the chat template."""
+        return self._checked(self._ids_of(text, place), place)
 
     def read(
         self, source: Located, cache: Path, wanted: Container[int] | None = None, to_judge: bool = False
@@ -122,6 +129,8 @@ class Prompter:
                 prompt = self._with_reference(prompt, stated)
                 references.add(column.partition(".")[0])
             prompt = replace(prompt, alternatives=prompt.alternatives or _squad_alternatives(fields, prompt))
+            if self.environment_reads is not None:
+                prompt = _for_environment(prompt, fields, self.environment_reads)
             self.unread |= unread.names - references
             is_templated = isinstance(item, Chat) or (prompt.is_plain_text and self.is_chat)
             yield replace(prompt, fields=fields, is_templated=is_templated)
@@ -153,8 +162,10 @@ class Prompter:
         last = max((number for number, turn in enumerate(chat.turns) if turn.role == "assistant"), default=None)
         is_reply = last is not None and (to_judge or last == len(chat.turns) - 1) and not chat.turns[last].is_context
         turns, reply = (chat.turns[:last], chat.turns[last or 0]) if is_reply else (chat.turns, Turn("assistant", ""))
+        while self.of_episodes and is_reply and turns and (turns[-1].calls or turns[-1].role == "tool"):
+            turns = turns[:-1]  # The row is a whole trace, whose calls would give the answer away.
         if self.chat_format.version < 3 and self._was_taken_as_templated(turns, is_listed):
-            ids = self._checked(self._ids_of(turns[0].content, chat.place), chat.place)
+            ids = self.of_rendered(turns[0].content, chat.place)
         else:
             ids = self.of_chat(replace(chat, turns=turns))
         reader = self.chat_format.reader(is_chat=True)
@@ -256,7 +267,7 @@ class Prompter:
             items = (
                 Preferences(source, unread, version, ignored=self.ignored)
                 if self.of_preferences
-                else Items(
+                else (Items if self.environment_reads is None else EnvironmentItems)(
                     source, unread, version, needs_answers=False, prefers_prompt=self.of_rollouts, ignored=self.ignored
                 )
             )
@@ -286,6 +297,12 @@ def surveyed(prompts: Iterable[Prompt], context: int | None, consequence: str) -
         yield prompt
     for fault, count in counts.items():
         log.warning("Some prompts %s: %s, of which the first is %s.", fault, counted(count, "row"), firsts[fault])
+
+
+def _for_environment(prompt: Prompt, fields: dict[str, Any], names: Collection[str]) -> Prompt:
+    """Return the prompt with the columns of these `names` in its identity. If it has no text, the row stands for it."""
+    text = prompt.text if prompt.text.strip() else json.dumps(fields, ensure_ascii=False, default=str)
+    return replace(prompt, text=text, digests=prompt_digests.with_columns(prompt.digests, columns_read(fields, names)))
 
 
 def _as_named(call: Call) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from treadle.data.chat.episode import to_last_reply
 from treadle.data.chat.messages import as_tool_call
 from treadle.data.store.prompts import Prompt
 from treadle.evaluation.judge.settings import JudgeSettings
@@ -32,8 +33,11 @@ class Questions:
 
     def about(self, prompt: Prompt, reply: Reply) -> str:
         """Return the question about a reply. The judge sees its answer and tool calls, and not its reasoning."""
-        parts = [("tools", _as_json(prompt.tools))] if prompt.tools else []
-        turns = prompt.as_row["prompt"] if prompt.as_row else prompt.turns
+        tools, turns = prompt.tools, prompt.as_row["prompt"] if prompt.as_row else prompt.turns
+        if episode := reply.episode:  # The turns before the last reply count as part of the prompt.
+            tools = episode.opening.get("tools", [])
+            turns = [*episode.opening.get("prompt", ()), *to_last_reply(episode.messages)[:-1]]
+        parts = [("tools", _as_json(tools))] if tools else []
         for turn in turns or [{"role": "user", "content": prompt.text}]:
             parts.append((re.sub(r"\W", "_", turn["role"]), _with_calls(turn["content"], turn.get("tool_calls", []))))
         if self._settings.reference:

@@ -10,7 +10,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from treadle import hardware, user_code
+from treadle import hardware
 from treadle.data.sources.locating import locate
 from treadle.data.store.encoding import cache_of, content_key
 from treadle.data.store.prompts import USUAL_REPLY_TOKENS, Prompt, default_reply_tokens, surveyed
@@ -19,11 +19,19 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
+from treadle.evaluation.episodes import EpisodeOptions, checked, loaded_code, played, scorer_for
 from treadle.evaluation.predictions.file import PredictionsFile
-from treadle.evaluation.predictions.rows import FIELDS, SAMPLE_FIELDS, Sample, require_free_fields
-from treadle.evaluation.predictions.sampling import Drawn, definition_of, drawn, score_rows, temperature_for
+from treadle.evaluation.predictions.rows import EPISODE, FIELDS, SAMPLE_FIELDS, Sample, require_free_fields
+from treadle.evaluation.predictions.sampling import (
+    answered,
+    by_row,
+    definition_of,
+    starts_of,
+    sum_up_rows,
+    temperature_for,
+)
 from treadle.evaluation.predictions.scores import predict_scores
-from treadle.evaluation.task_metrics import MetricScorer, find_metrics
+from treadle.evaluation.task_metrics import Judged, MetricScorer, find_metrics
 from treadle.files import digest
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import SAMPLING_KEYS, Generator
@@ -34,6 +42,7 @@ from treadle.metrics import logs
 from treadle.metrics.display import RowProgress
 from treadle.privacy import Readers
 from treadle.recipe import Recipe
+from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.parsing import Overrides
 from treadle.wording import counted
 
@@ -52,11 +61,12 @@ class _Order:
     metrics: Sequence[str | Callable]
     seed: int
     raw: bool
+    has_episodes: bool = False
 
     @property
     def is_plain(self) -> bool:
-        """Whether each row gets one reply and no scores."""
-        return self.samples == 1 and not self.metrics
+        """Whether each row gets one reply, with no scores and no episode."""
+        return self.samples == 1 and not self.metrics and not self.has_episodes
 
 
 def predict(
@@ -77,6 +87,10 @@ def predict(
     choices: str | Sequence[str] | None = None,
     samples: int = 1,
     metrics: Sequence[str | Callable] | str | Callable = (),
+    tools: Sequence[str | Callable] | str | Callable = (),
+    environment: Any = None,
+    agent: str | Callable | None = None,
+    max_turns: int | None = None,
 ) -> Path:
     """Write each row of `data` to `out` as a line of JSON, with the model's reply in the field `prediction`.
 
@@ -84,7 +98,8 @@ def predict(
     need more. `schema`, a JSON Schema or its file, or else `choices` holds each prediction to a shape.
 
     With several `samples`, the replies are listed in `prediction_samples`, and `temperature` is 1 by default instead
-    of 0. Each of `metrics` scores every reply, as in `evaluate`.
+    of 0. Each of `metrics` scores every reply, as in `evaluate`. With `tools`, an `environment` or an `agent`, each
+    sample is an episode of up to `max_turns` replies, which is written to `prediction_episode`.
     """
     sampling = Sampling(
         USUAL_REPLY_TOKENS if max_tokens is None else max_tokens,
@@ -93,7 +108,9 @@ def predict(
         stop=stop_strings(stop),
         shape=shape_of(schema, choices),
     )
-    settings = command_settings(overrides, "predict", *SAMPLING_KEYS, "data.cache").replace({"data.test": data})
+    keys, passed = EpisodeOptions(tools, environment, agent, max_turns).as_keys()
+    settings = command_settings(overrides, "predict", *SAMPLING_KEYS, *EPISODE_KEYS, "data.cache", options=keys)
+    settings = settings.replace({"data.test": data})
     if (path := Path(out).expanduser().absolute()).suffix.lower() not in (".jsonl", ".ndjson"):
         raise InputError(
             f"Predictions are lines of JSON. End --out in .jsonl, as in {path.with_suffix('.jsonl').name}."
@@ -101,13 +118,18 @@ def predict(
     if len(settings.data.test) != 1:
         raise InputError("predict takes one source: a file, a folder or a glob.")
     wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-    order = _Order(sampling, max_tokens, samples, wanted, seed, raw)
-    on_ranks(partial(_predict_on_rank, model, settings, path, order, overwrite), nproc)
+    order = _Order(sampling, max_tokens, samples, wanted, seed, raw, bool(settings.episodes))
+    on_ranks(partial(_predict_on_rank, model, settings, passed, path, order, overwrite), nproc)
     return path
 
 
-def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order, overwrite: bool) -> None:
-    """Answer this rank's share of the rows. The main rank scores all of the replies, and writes them to `out`."""
+def _predict_on_rank(
+    model: Location, settings: Recipe, passed: dict, out: Path, order: _Order, overwrite: bool
+) -> None:
+    """Answer this rank's share of the rows. The main rank scores all of the replies, and writes them to `out`.
+
+    Episodes are scored on the rank that plays them, since a metric may read their environments.
+    """
     sampling, seed, raw = order.sampling, order.seed, order.raw
     with restoring_process(), ExitStack() as stack:
         ranks, _ = stack.enter_context(joining.joined(settings.train.device, needs_group=False))
@@ -122,12 +144,17 @@ def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order
             return predict_scores(saved, settings, source, out, overwrite, ranks)
         generator = ranks.together(lambda: Generator(saved, settings, raw, ranks=ranks))
         ranks.together(partial(check_tokenizer, generator.saved.chat_format, sampling.shape))
+        load, episodes = ranks.together(lambda: stack.enter_context(loaded_code(settings, passed, sampling)))
+        player = episodes.player if episodes else None
+        if episodes:
+            generator.prompter = ranks.together(partial(episodes.reading, generator.prompter))
         read = partial(generator.prompter.read, source, cache)
-        load, wanted = stack.enter_context(user_code.loader()), order.metrics if ranks.is_main else ()
-        scorer = ranks.together(lambda: MetricScorer(find_metrics(wanted, load, "--metric", recipe=settings)))
-        total, prompts_digest, longest = ranks.on_main(lambda: _survey(read(), str(source), generator, order))
-        if order.metrics:
-            ranks.on_main(lambda: scorer.survey(read(), None))
+        wanted = order.metrics if ranks.is_main or player else ()
+        scorer = ranks.together(lambda: scorer_for(find_metrics(wanted, load, "--metric", recipe=settings), player))
+        total, prompts_digest, longest = ranks.on_main(
+            lambda: _survey(checked(read(), player, generator.prompter), str(source), generator, order)
+        )
+        ranks.together(lambda: scorer.survey(read(), None) if wanted else None)
         inputs = ranks.on_main(lambda: (content_key(source, cache), generator.saved.fingerprint(cache)))
 
         def key_of(sampling: Sampling) -> str:
@@ -136,7 +163,10 @@ def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order
             shape = [sampling.shape.grammar] if sampling.shape else []
             settings_used = plain, None if sampling.is_greedy else seed, settings.model.config
             formats = ["4-bit"] * generator.saved.in_4bit + ["int8"] * generator.in_int8
-            scoring = [] if order.is_plain else [order.samples, [definition_of(each, cache) for each in scorer.metrics]]
+            scoring: list = (
+                [] if order.is_plain else [order.samples, [definition_of(each, cache) for each in scorer.metrics]]
+            )
+            scoring += [player.definition] if player else []
             return digest(*inputs, *settings_used, generator.dtype, prompts_digest, *formats, *shape, *scoring)
 
         file = stack.enter_context(closing(PredictionsFile(out, Readers.of(source.files), order.is_plain)))
@@ -151,21 +181,32 @@ def _predict_on_rank(model: Location, settings: Recipe, out: Path, order: _Order
         sampler = ranks.together(generator.load)
         hardware.tune_allocator(generator.device)
         numbers = range(done + ranks.rank, total, ranks.world_size)
-        rows = _in_file_order(drawn(sampler, read(numbers), numbers, sampling, order.samples, seed), ranks)
+        starts = starts_of(read(numbers), numbers, order.samples, seed)
+        own = (
+            played(player, sampler, scorer, starts, sampling, generator.context)
+            if player
+            else answered(sampler, starts, sampling)
+        )
+        results = chain.from_iterable(_in_file_order(by_row(own, order.samples), ranks))
         cut = 0
         if ranks.is_main:
-            cut = _write(rows, file, scorer, order.samples, stack.enter_context(closing(RowProgress(done, total))))
+            judged = results if player else scorer.scored(results)
+            cut = _write(judged, file, scorer, order.samples, stack.enter_context(closing(RowProgress(done, total))))
         else:
-            deque(rows, maxlen=0)  # Reading the rows is what sends this rank's to the main one.
+            deque(results, maxlen=0)  # Reading the results is what sends this rank's to the main one.
         ranks.on_main(file.finish)
-        if cut:
+        if cut and player:
+            log.warning("%s cut off by a limit, which `cut_by` names.", counted(cut, "episode was", "episodes were"))
+        elif cut:
             message = "%s cut short, by --max-tokens %d or the model's context."
             log.warning(message, counted(cut, "reply was", "replies were"), sampling.max_tokens)
         log.info("The predictions are in %s", out)
 
 
-def _write(rows: Iterable[Drawn], file: PredictionsFile, scorer: MetricScorer, samples: int, tally: RowProgress) -> int:
-    """Score the rows' replies and write them to the file, and return how many were cut short."""
+def _write(
+    judged: Iterable[Judged], file: PredictionsFile, scorer: MetricScorer, samples: int, tally: RowProgress
+) -> int:
+    """Write the replies to the file with their scores, and return how many were cut short."""
     judges, cut = [metric.name for metric in scorer.metrics if metric.is_judge], 0
 
     def write(prompt: Prompt, scored: list[Sample]) -> None:
@@ -174,11 +215,7 @@ def _write(rows: Iterable[Drawn], file: PredictionsFile, scorer: MetricScorer, s
         tally.add(sum(len(reply.ids) for reply, _ in scored))
         cut += sum(bool(reply.ids) and not reply.ended for reply, _ in scored)
 
-    if scorer.metrics:
-        score_rows(scorer, rows, samples, write)
-    else:
-        for prompt, replies in rows:
-            write(prompt, [Sample(reply, {}) for reply in replies])
+    sum_up_rows(scorer, judged, samples, write)
     return cut
 
 
@@ -194,7 +231,7 @@ def _survey(prompts: Iterator[Prompt], name: str, generator: Generator, order: _
     """
     total, running, has_text, longest = 0, "", False, 0
     for prompt in surveyed(prompts, generator.context, "get a null prediction"):
-        require_free_fields(prompt, FIELDS if order.is_plain else (*FIELDS, *SAMPLE_FIELDS))
+        require_free_fields(prompt, FIELDS if order.is_plain else (*FIELDS, *SAMPLE_FIELDS, EPISODE))
         longest = max(longest, prompt.reference_tokens)
         total, running, has_text = total + 1, digest(running, prompt.ids), has_text or prompt.is_plain_text
     if not total:

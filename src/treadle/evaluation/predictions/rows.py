@@ -29,6 +29,8 @@ SAMPLE_FIELDS = SCORES, SAMPLES, PROMPT, MODEL_LABELLED, VERSION = (
     "prediction_format_version",
 )
 SAMPLES_VERSION = 3  # the format of rows that have scores or several samples
+EPISODE = "prediction_episode"
+EPISODES_VERSION = 4  # the same, where each sample also has its episode
 # These characters are escaped, because `str.splitlines` would end a line at each of them.
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -42,7 +44,8 @@ class Sample(NamedTuple):
 
 def reply_fields(reply: "Reply") -> dict[str, Any]:
     """Return the fields of a reply. Its reasoning and its tool calls are left out if it has none."""
-    optional = {REASONING: reply.reasoning, CALLS: list(map(as_tool_call, reply.calls))}
+    optional: dict[str, Any] = {REASONING: reply.reasoning, CALLS: list(map(as_tool_call, reply.calls))}
+    optional |= {EPISODE: reply.episode.stored()} if reply.episode else {}
     always = {CONTENT: reply.content if reply.ids else None, ENDED: reply.ended}
     return always | {name: value for name, value in optional.items() if value}
 
@@ -51,7 +54,8 @@ def sample_fields(prompt: "Prompt", samples: Sequence[Sample], judges: Sequence[
     """Return the fields of a row's samples. `judges` names the metrics whose scores a model gave."""
     each = [reply_fields(reply) | ({SCORES: dict(scores)} if scores else {}) for reply, scores in samples]
     labelled = {MODEL_LABELLED: list(judges)} if judges else {}
-    return ({SAMPLES: each} if each[1:] else each[0]) | labelled | {PROMPT: prompt.as_row, VERSION: SAMPLES_VERSION}
+    version = EPISODES_VERSION if samples[0].reply.episode else SAMPLES_VERSION
+    return ({SAMPLES: each} if each[1:] else each[0]) | labelled | {PROMPT: prompt.as_row, VERSION: version}
 
 
 def require_free_fields(prompt: "Prompt", names: Collection[str]) -> None:

@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.checkpoint.reply_files import ROLLOUTS_VERSION
+from treadle.checkpoint.reply_files import ROLLOUTS_WITH_EPISODES
 from treadle.checkpoint.run_folder import RunFolder
+from treadle.data.chat.episode import to_last_reply
 from treadle.data.formats.unread import as_flag
 from treadle.data.sources.fields import as_list, as_object, as_text, field_name, is_empty
 from treadle.data.sources.readers import container_of, records
@@ -23,7 +24,7 @@ class Candidate(NamedTuple):
 
     place: str
     prompt: str | None  # the fields of its prompt as JSON, or None if they are not known
-    message: dict[str, Any]  # the reply, as the assistant's turn
+    messages: list[dict[str, Any]]  # the reply as the assistant's turn, or the turns of an episode
     ended: bool
     scores: Mapping[str, Any]
     model_labelled: Sequence[str] = ()  # the names of the scores that a judge gave
@@ -55,13 +56,13 @@ def read_candidates(files: Sequence[Path], data: Any = None) -> Iterator[Candida
                     yield from _of_predictions(row, place)
                 elif row.keys() >= _ROLLOUT_FIELDS:
                     candidate = _of_rollout(row, place)
-                    if candidate.ended and not row.get("prompt_row"):
+                    if candidate.ended and not row.get("prompt_row") and "episode" not in row:
                         from treadle.evaluation.selection.run_prompts import RunPrompts  # which needs a tokenizer
 
                         run = file.absolute().parent.parent
                         run_prompts = run_prompts or stack.enter_context(closing(RunPrompts(run, data)))
                         prompt, message = run_prompts.recover(row)
-                        candidate = candidate._replace(prompt=prompt, message=message)
+                        candidate = candidate._replace(prompt=prompt, messages=[message])
                     yield candidate
                 elif not all(map(is_empty, row.values())):
                     raise InputError(f"{place}: the row has no scored samples. {_HOW_TO_SCORE}")
@@ -70,7 +71,7 @@ def read_candidates(files: Sequence[Path], data: Any = None) -> Iterator[Candida
 
 
 def _of_predictions(row: dict[str, Any], place: str) -> Iterator[Candidate]:
-    _require_version(row.get(rows.VERSION), rows.SAMPLES_VERSION, place)
+    _require_version(row.get(rows.VERSION), rows.EPISODES_VERSION, place)
     if rows.PROMPT not in row and rows.VERSION not in row:
         raise InputError(f"{place}: the row has no {rows.PROMPT}, so its prompt is not known. {_HOW_TO_SCORE}")
     prompt = _prompt_text(row.get(rows.PROMPT), rows.PROMPT, place)
@@ -84,18 +85,35 @@ def _of_predictions(row: dict[str, Any], place: str) -> Iterator[Candidate]:
             message["tool_calls"] = calls
         scores = {} if is_empty(value := sample.get(rows.SCORES)) else as_object(value, rows.SCORES, place)
         only = next(iter(scores)) if len(scores) == 1 else None
-        yield Candidate(place, prompt, message, _ended(sample, rows.ENDED, place), scores, judges, only)
+        candidate = Candidate(place, prompt, [message], _ended(sample, rows.ENDED, place), scores, judges, only)
+        yield _with_episode(candidate, sample.get(rows.EPISODE))
 
 
 def _of_rollout(row: dict[str, Any], place: str) -> Candidate:
-    _require_version(row.get("format_version"), ROLLOUTS_VERSION, place)
+    _require_version(row.get("format_version"), ROLLOUTS_WITH_EPISODES, place)
     scores = as_object(row["scores"], "scores", place)
     prompt = _prompt_text(row.get("prompt_row"), "prompt_row", place)
     message = as_object(row.get("message"), "message", place) if prompt else {}
     usual = "reward" if len(scores) <= 2 else None  # The scores are the weighted sum, and then each reward.
     judges = _listed(row, "model_labelled", place)
     judges = [*judges, "reward"] if judges else judges
-    return Candidate(place, prompt, message, _ended(row, "ended", place), scores, judges, usual)
+    candidate = Candidate(place, prompt, [message], _ended(row, "ended", place), scores, judges, usual)
+    return _with_episode(candidate, row.get("episode"))
+
+
+def _with_episode(candidate: Candidate, stored: Any) -> Candidate:
+    """Return the candidate with its episode's opening and turns, if any. A turn whose call failed gets weight 0."""
+    if is_empty(stored):
+        return candidate
+    place, episode = candidate.place, as_object(stored, "an episode", candidate.place)
+    messages = [as_object(each, "a message", place) for each in _listed(episode, "messages", place)]
+    errors = _listed(episode, "errors", place)
+    for failed in filter(None, (to_last_reply(messages[:at]) for at in range(len(messages)) if at in errors)):
+        failed[-1]["weight"] = 0
+    # The task keeps apart those that open with the same words, such as two games with different secrets.
+    opening = as_object(episode.get("opening"), "opening", place) if episode.get("is_one_chat") and messages else None
+    prompt = _prompt_text(opening and opening | {"episode_task": episode.get("task")}, "opening", place)
+    return candidate._replace(prompt=prompt, messages=to_last_reply(messages))
 
 
 def _prompt_text(value: Any, name: str, place: str) -> str | None:

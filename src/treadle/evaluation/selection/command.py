@@ -94,17 +94,21 @@ def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selectio
             selection.metric, is_named = _metric_of(candidate, selection.metric), True
         selection.samples += 1
         selection.is_model_labelled |= selection.metric in candidate.model_labelled
-        message, score = candidate.message, _score_of(candidate, selection.metric)
+        messages, score = candidate.messages, _score_of(candidate, selection.metric)
         if not candidate.ended:
             selection.dropped["cut_short"] += 1
         elif candidate.prompt is None:
             selection.dropped["unknown_prompt"] += 1
-        elif not (str(message.get("content") or "").strip() or message.get("tool_calls")):
+        elif not any(map(_says_something, messages[-1:])):
             selection.dropped["empty"] += 1
         elif score is None:
             selection.dropped["unscored"] += 1
         else:
-            ranking.add(candidate.prompt, message, score)
+            ranking.add(candidate.prompt, messages, score)
+
+
+def _says_something(message: dict[str, Any]) -> bool:
+    return bool(str(message.get("content") or "").strip() or message.get("tool_calls"))
 
 
 def _metric_of(candidate: Candidate, asked: str | None) -> str:
@@ -148,7 +152,9 @@ def _rows(
         selection.prompts += bool(chosen)
         selection.kept += kept
         for replies in chosen:
-            turns = {name: [json.loads(reply.message)] for name, reply in replies.items()}
+            turns = {name: json.loads(reply.messages) for name, reply in replies.items()}
+            for message in (each for listed in turns.values() for each in listed) if pairs else ():
+                message.pop("weight", None)  # A failed call is just what a rejected episode is to show.
             yield json.loads(group.prompt) | turns | label
 
 

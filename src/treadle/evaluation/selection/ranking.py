@@ -22,9 +22,9 @@ _DISTINCT_REPLIES = """
 
 
 class Ranked(NamedTuple):
-    """A distinct reply, as a turn in JSON, with the mean score of its copies."""
+    """A distinct reply, as a list of turns in JSON, with the mean score of its copies."""
 
-    message: str
+    messages: str
     score: float
 
 
@@ -52,13 +52,13 @@ class Ranking:
         self._last_prompt, self._last_number = "", 0
         self.lowest, self.highest = math.inf, -math.inf  # of all scores
 
-    def add(self, prompt: str, message: dict[str, Any], score: float) -> None:
+    def add(self, prompt: str, messages: list[dict[str, Any]], score: float) -> None:
         if prompt != self._last_prompt:
             execute, key = self._database.execute, _digest(prompt)
             execute("INSERT OR IGNORE INTO prompts VALUES (NULL, ?, ?)", (key, prompt))
             (self._last_number,) = execute("SELECT number FROM prompts WHERE digest = ?", (key,)).fetchone()
             self._last_prompt = prompt
-        row = self._last_number, _digest(_identity(message)), json.dumps(message), score
+        row = self._last_number, _digest("".join(map(_identity, messages))), json.dumps(messages), score
         self._database.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", row)
         self.lowest, self.highest = min(self.lowest, score), max(self.highest, score)
 

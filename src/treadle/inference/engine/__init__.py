@@ -55,6 +55,7 @@ class Engine:
         """
         self._base, config = served, served.wrapped.model.config
         self.batch, self.spare_bytes = batch or BATCH[served.device.type], spare_bytes
+        self.spare_tokens = 0  # more room for finished sequences, for a caller that is about to continue them
         self.context = context_length(config)
         self.computed_tokens = 0  # the number of tokens that have gone through the model
         self.version = 0
@@ -125,6 +126,12 @@ class Engine:
         self._scheduler, self._sequences, self._deltas = None, {}, []
         self._waiting, self._uncached = deque(), deque()
 
+    def after_new_weights(self) -> None:
+        """Drop every request and all that was computed, because a saved model's weights were overwritten in place."""
+        self.reset()
+        self.version += 1
+        self._passes[None].end_round(self._base)
+
     @contextmanager
     def round(self) -> Iterator[None]:
         """Sample from the current weights of a model that is being trained. For a saved model this does nothing.
@@ -183,11 +190,11 @@ class Engine:
             # A larger cache would be freed after the round, with its graphs.
             slots = min(slots, resident // slot_bytes)
         slots = max(slots, cache.slots)
-        step_tokens, spare = PROMPT_TOKENS[served.device.type], self.spare_bytes // slot_bytes
-        self._scheduler = Scheduler(batch, slots, step_tokens, bool(cache.states), spare)
+        self._scheduler = Scheduler(batch, slots, PROMPT_TOKENS[served.device.type], bool(cache.states))
         return self._scheduler
 
     def _cached_step(self, scheduler: Scheduler) -> None:
+        scheduler.spare_slots = self.spare_tokens + self.spare_bytes // max(1, self._cache.slot_bytes)
         while self._waiting and scheduler.admit(self._waiting[0]):
             self._waiting.popleft()
         self._grow_cache(scheduler)

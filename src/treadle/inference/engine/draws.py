@@ -25,6 +25,7 @@ TOO_WIDE = -2  # chosen when top-k or top-p keeps more than LIKELY_NUCLEUS token
 # small model's forward pass.
 LIKELY_NUCLEUS = 512
 SETTINGS = 3  # A row of settings holds temperature, top-p and top-k, and then the uniform random numbers.
+RESULTS = 3
 
 
 class Mode(IntEnum):
@@ -56,13 +57,17 @@ def next_tokens(
     masks = to_device(_masks(allowed, *logits.shape), logits.device) if allowed else None
     chosen = replay(settings, mode) if replay and masks is None else None
     results = (choose(logits, to_device(settings, logits.device), mode, masks) if chosen is None else chosen).tolist()
-    if wide := [row for row, (token, _) in enumerate(results) if token == TOO_WIDE]:
+    if wide := [row for row, (token, *_) in enumerate(results) if token == TOO_WIDE]:
         again = choose(
             logits[wide], settings[wide].to(logits.device), mode, None if masks is None else masks[wide], True
         )
         for row, result in zip(wide, again.tolist(), strict=True):
             results[row] = result
-    tokens = {row: Token(int(results[row][0]), results[row][1]) for row, draw in enumerate(draws) if draw}
+    tokens = {
+        row: Token(int(token), logprob, drawn_logprob=drawn_logprob)
+        for row, (draw, (token, logprob, drawn_logprob)) in enumerate(zip(draws, results, strict=False))
+        if draw
+    }
     if counts := {
         row: draw.request.alternatives for row, draw in enumerate(draws) if draw and draw.request.alternatives
     }:
@@ -94,7 +99,7 @@ def settings_of(draws: Sequence[Draw | None], vocabulary: int, rows: int) -> tup
 def choose(
     logits: Tensor, settings: Tensor, mode: Mode, allowed: Tensor | None = None, sorts_all: bool = False
 ) -> Tensor:
-    """Return the next token and its log-probability for each row of logits, as [rows, 2] in fp32.
+    """Return the id, `logprob` and `drawn_logprob` of each row's next `Token`, as [rows, RESULTS] in fp32.
 
     `allowed` has the bits of each row's `Constraint`. A row that gets TOO_WIDE must be drawn again with `sorts_all`.
     """
@@ -103,12 +108,15 @@ def choose(
         bits = allowed[..., None] >> torch.arange(8, dtype=torch.uint8, device=allowed.device) & 1
         logits = logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
     tokens = likeliest(logits)
-    if mode is not Mode.GREEDY:
-        drawn, is_wide = _drawn(logits, logits.gather(1, tokens), settings, mode, sorts_all)
-        tokens = drawn.where(settings[:, :1] > 0, tokens)
+    if mode is Mode.GREEDY:
+        drawn_logprobs = torch.zeros_like(tokens, dtype=torch.float32)
+    else:
+        drawn, drawn_logprobs, is_wide = _drawn(logits, logits.gather(1, tokens), settings, mode, sorts_all)
+        is_sampled = settings[:, :1] > 0
+        tokens, drawn_logprobs = drawn.where(is_sampled, tokens), drawn_logprobs.where(is_sampled, 0)
     chosen = logprobs.gather(1, tokens)
     tokens = tokens.masked_fill(is_wide, TOO_WIDE) if mode is Mode.TRUNCATED else tokens
-    return torch.cat([tokens.where(chosen.isfinite(), NO_TOKEN).float(), chosen], 1)
+    return torch.cat([tokens.where(chosen.isfinite(), NO_TOKEN).float(), chosen, drawn_logprobs], 1)
 
 
 def likeliest(logits: Tensor) -> Tensor:
@@ -138,8 +146,8 @@ def _group_width(vocabulary: int) -> int:
     return math.isqrt(vocabulary - 1) + 1
 
 
-def _drawn(logits: Tensor, best: Tensor, settings: Tensor, mode: Mode, sorts_all: bool) -> tuple[Tensor, Tensor]:
-    """Sample a token for each row, and say in which rows the truncation did not see enough tokens."""
+def _drawn(logits: Tensor, best: Tensor, settings: Tensor, mode: Mode, sorts_all: bool) -> tuple[Tensor, ...]:
+    """Return a sampled token for each row, its log-probability, and whether the truncation saw too few tokens."""
     size, width = logits.shape[1], _group_width(logits.shape[1])
     temperature, top_p, top_k, uniform = settings.tensor_split((1, 2, SETTINGS), 1)
     grouped = logits.new_empty(len(logits), -(-size // width), width, dtype=torch.float32)
@@ -147,9 +155,12 @@ def _drawn(logits: Tensor, best: Tensor, settings: Tensor, mode: Mode, sorts_all
     weights = grouped.flatten(1)[:, :size].copy_(logits).sub_(best).div_(temperature.where(temperature > 0, 1)).exp_()
     is_wide = _truncate(weights, top_p, top_k.long(), sorts_all) if mode is Mode.TRUNCATED else best
     noise = -(-(-uniform.clamp(1e-30, 1 - 2**-24)).log1p()).log()
-    group = (grouped.sum(-1).log() + noise[:, : grouped.shape[1]]).argmax(-1, True)
+    totals = grouped.sum(-1)
+    group = (totals.log() + noise[:, : grouped.shape[1]]).argmax(-1, True)
     members = grouped.gather(1, group[..., None].expand(-1, 1, width))[:, 0]
-    return (group * width + (members.log() + noise[:, width:]).argmax(-1, True)).clamp(max=size - 1), is_wide
+    member = (members.log() + noise[:, width:]).argmax(-1, True)
+    logprobs = (members.gather(1, member) / totals.sum(-1, True)).log()
+    return (group * width + member).clamp(max=size - 1), logprobs, is_wide
 
 
 def _truncate(weights: Tensor, top_p: Tensor, top_k: Tensor, sorts_all: bool) -> Tensor:

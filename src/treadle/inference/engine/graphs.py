@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import first_line
-from treadle.inference.engine.draws import Mode, choose
+from treadle.inference.engine.draws import RESULTS, Mode, choose
 from treadle.model.attention.kv_cache import CacheStep, KvCache, PaddedStep, Span
 from treadle.model.cuda import graphs
 
@@ -87,7 +87,7 @@ class DecodingGraphs:
         """Return the draws from the logits that `logits` has just returned, or None if they must be made eagerly."""
         if self._is_due(key := (len(settings), mode.name)):
             logits = self._logits[len(settings)]
-            result = logits.new_empty(len(logits), 2, dtype=torch.float32)
+            result = logits.new_empty(len(logits), RESULTS, dtype=torch.float32)
 
             def work(inputs: Tensor) -> Tensor:
                 return result.copy_(choose(logits, inputs, mode))

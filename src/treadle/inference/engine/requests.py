@@ -59,6 +59,7 @@ class Token(NamedTuple):
     id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest ids with their log-probabilities, best first
+    drawn_logprob: float = 0.0  # under the distribution that it was drawn from, with all of those; 0 if it was greedy
 
 
 class Delta(NamedTuple):

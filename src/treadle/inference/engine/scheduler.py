@@ -32,6 +32,7 @@ class Place:
     filled: int = 0  # the number of slots that have been computed or copied
     donor: "Place | None" = None  # the range from which the first `shared` tokens are still to be copied
     shared: int = 0
+    is_superseded: bool = False  # whether a later sequence has copied all of it, as a chat's next turn does
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ class Scheduler:
     def __init__(self, batch: int, most_slots: int, step_tokens: int, is_recurrent: bool, spare_slots: int = 0) -> None:
         """Schedule up to `batch` sequences at once. The cache grows by up to `spare_slots` to keep finished ones."""
         self.batch, self._step_tokens, self._is_recurrent = batch, step_tokens, is_recurrent
-        self.most_slots, self._spare_slots = most_slots, spare_slots
+        self.most_slots, self.spare_slots = most_slots, spare_slots
         self._running: dict[Sequence, Place] = {}
         self._outgrown: deque[Sequence] = deque()  # sequences that are waiting for a larger range
         self._places: list[Place] = []  # oldest first; some are only there to be copied from
@@ -126,7 +127,8 @@ class Scheduler:
             if place.donor and place.donor.filled >= place.shared
         ]:
             yield [(Span(a.start, a.row, b.shared, 0), Span(b.start, b.row, b.shared, 0)) for a, b in due]
-            for _, place in due:
+            for donor, place in due:
+                donor.is_superseded = place.shared == donor.size and donor in self._kept and not self._is_recurrent
                 place.filled, place.donor = place.shared, None
 
     def next_pass(self) -> list[tuple[Sequence, Span]]:
@@ -182,6 +184,8 @@ class Scheduler:
     def _settle(self) -> None:
         """Free the ranges that nothing needs, and give outgrown sequences their new ranges."""
         in_use = self._in_use()
+        for place in [each for each in self._kept if each.is_superseded and each not in in_use]:
+            self._evict(place)
         surplus = len(self._kept) - (KEPT_STATES if self._is_recurrent else MOST_KEPT)
         for place in [each for each in self._kept if each not in in_use][:surplus] if surplus > 0 else ():
             self._evict(place)
@@ -227,7 +231,7 @@ class Scheduler:
         """
         in_use = self._in_use() | {donor}
         needed = size + sum(place.size for place in self._places if place in in_use)
-        limit = max(self.slots, min(self.most_slots, int(SLACK * needed) + self._spare_slots))
+        limit = max(self.slots, min(self.most_slots, int(SLACK * needed) + self.spare_slots))
         idle = (place for place in list(self._kept) if place not in in_use)
         while (start := self._gap(size, limit)) is None:
             if oldest := next(idle, None):

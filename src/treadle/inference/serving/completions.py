@@ -41,6 +41,7 @@ class _Choice:
         self._stream = order.new_stream()
         self._decoder, self._length = _Utf8Decoder("replace"), len(self._echo)
         self._piece, self._prompt_scores = _Piece(is_first=True, content=[self._echo]), list[Token]()
+        self._is_for_training = getattr(order.parameters, "for_training", None) is not None
         self.finish: str | None = None
         self.token_count = self.cached_tokens = 0
 
@@ -51,7 +52,7 @@ class _Choice:
         self.cached_tokens, piece, text = delta.cached_tokens, self._piece, ""
         for token in delta.tokens:
             self.token_count += 1
-            piece.tokens.append(token)
+            piece.tokens.append(token._replace(logprob=token.drawn_logprob) if self._is_for_training else token)
             piece.offsets.append(self._length)
             if token.id not in self._order.requests[self._index].stop_ids:
                 text += (added := self._decoder.decode(self._order.model.spelling.bytes_of(token.id)))

@@ -50,7 +50,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._hold(1)
-            await self._answer_while_connected(await _read_body(Request(scope, receive)), scope, receive, send)
+            await self._answer_while_connected(await read_body(Request(scope, receive)), scope, receive, send)
         except (ClientDisconnect, TimeoutError):
             pass
         except Exception as error:
@@ -124,7 +124,7 @@ class Exchange(Response):
             await send({"type": "http.response.body", "body": events, "more_body": not is_last})
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     too_large = f"The body may have at most {limits.MOST_BODY_BYTES:,} bytes."
     if int(request.headers.get("content-length", 0)) > limits.MOST_BODY_BYTES:
         raise ApiError(too_large, status=413)

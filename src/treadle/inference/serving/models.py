@@ -43,6 +43,7 @@ class Model:
     spelling: Spelling
     text: Mode
     chat: Mode | None  # None if the model only continues text
+    version: str | None = None  # names the weights that a run has sent, if any
 
 
 def find_models(
@@ -71,11 +72,17 @@ def find_models(
     return found
 
 
-def load_models(found: Mapping[str, Generator]) -> tuple[Engine, dict[str, Model]]:
-    """Load the weights once, and return a warmed-up engine with the models that it runs."""
+def load_models(found: Mapping[str, Generator], will_change: bool = False) -> tuple[Engine, dict[str, Model]]:
+    """Load the weights once, and return a warmed-up engine with the models that it runs.
+
+    `will_change` keeps an adapter apart from its base, so that it can be overwritten in place.
+    """
     (first_name, first), *others = found.items()
     device, saved = first.device, first.saved
-    loaded = saved.load_with([each.saved for _, each in others], device, first.dtype, first.in_int8)
+    if others:
+        loaded = saved.load_with([each.saved for _, each in others], device, first.dtype, first.in_int8)
+    else:
+        loaded = [saved.load(device, first.dtype, first.in_int8, keeps_adapter=will_change)]
     served = {name: found[name].served_from(model) for name, model in zip(found, loaded, strict=True)}
     cached = served[first_name].wrapped.packed and takes_cache(
         saved.config, saved.trust_remote_code, device, first.dtype

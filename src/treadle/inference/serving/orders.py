@@ -69,8 +69,8 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
         raise ApiError(f"{model.name} continues plain text, and does not chat. Use /v1/completions.", "model")
     if parameters.top_logprobs and not parameters.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    chat = _read_chat(parameters, mode)
-    with _blaming("messages"):
+    chat = read_chat(parameters, mode.prompter.tokenizer)
+    with blaming("messages"):
         prompt = mode.prompter.of_chat(chat)
     shape = _shape(parameters)
     if shape and chat.tools:
@@ -81,7 +81,7 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
         mode,
         [prompt],
         shape,
-        max_tokens=_max_tokens(parameters, _default_chat_tokens(parameters, model, len(prompt))),
+        max_tokens=stated_max_tokens(parameters, _default_chat_tokens(parameters, model, len(prompt))),
         alternatives=parameters.top_logprobs if parameters.logprobs else None,
     )
     chat_format = mode.prompter.chat_format
@@ -94,19 +94,31 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
 def _text_order(parameters: TextParameters, model: Model) -> Order:
     mode, has_logprobs = model.text, parameters.logprobs is not None
     prompts = [_token_ids(prompt, mode) for prompt in parameters.prompt]
+    if parameters.for_training is not None:
+        _check_for_training(parameters, model)
     requests = _requests(
         parameters,
         model,
         mode,
         prompts,
         _shape(parameters),
-        max_tokens=_max_tokens(parameters, TEXT_TOKENS),
+        max_tokens=stated_max_tokens(parameters, TEXT_TOKENS),
         alternatives=parameters.logprobs,
         scores_prompt=parameters.echo and has_logprobs,
     )
+    if parameters.for_training is not None:
+        requests = [replace(requests[0], seed=parameters.seed or 0)]
     decode = mode.prompter.tokenizer.decode
     echoes = [each if isinstance(each, str) else decode(each) for each in parameters.prompt if parameters.echo]
     return Order(parameters, model, mode, requests, Marks(parameters.stop), has_logprobs, echoes=echoes)
+
+
+def _check_for_training(parameters: TextParameters, model: Model) -> None:
+    if parameters.for_training != model.version:
+        message = "The server no longer has the weights that this run sent. Each run needs a server of its own."
+        raise ApiError(message, "for_training", 409)
+    if parameters.reply_count > 1 or parameters.echo or parameters.logprobs or parameters.seed is None:
+        raise ApiError("for_training takes one prompt with a seed, n=1, no echo, and logprobs=0.", "for_training")
 
 
 def _requests(
@@ -130,7 +142,7 @@ def _requests(
         message = f"A request may ask for {limits.MOST_LOGPROBS:,} log-probabilities. Lower max_tokens or n."
         raise ApiError(message, "logprobs")
     seed = secrets.randbits(62) if parameters.seed is None else parameters.seed
-    with _blaming(shape[1] if shape else None):
+    with blaming(shape[1] if shape else None):
         return [
             TokenRequest(
                 prompt,
@@ -139,7 +151,7 @@ def _requests(
                 top_p=parameters.top_p,
                 top_k=max(0, parameters.top_k),
                 seed=seed_for(seed, index),
-                stop_ids=() if parameters.ignore_eos else mode.stop_ids,
+                stop_ids={*parameters.stop_token_ids, *(() if parameters.ignore_eos else mode.stop_ids)},
                 adapter=model.adapter,
                 constraint=mode.constraints.for_reply(shape[0], prompt) if shape else None,
                 alternatives=alternatives or 0,
@@ -159,7 +171,7 @@ def _default_chat_tokens(parameters: ChatParameters, model: Model, prompt_tokens
     return most
 
 
-def _max_tokens(parameters: Parameters, default: int) -> int:
+def stated_max_tokens(parameters: Parameters, default: int) -> int:
     stated = {each for each in (parameters.max_tokens, parameters.max_completion_tokens) if each is not None}
     if len(stated) > 1:
         raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
@@ -168,7 +180,7 @@ def _max_tokens(parameters: Parameters, default: int) -> int:
 
 def _token_ids(prompt: Any, mode: Mode) -> list[int]:
     if isinstance(prompt, str):
-        with _blaming("prompt"):
+        with blaming("prompt"):
             return mode.prompter.of_text(prompt, "prompt")
     size = mode.prompter.vocab_size
     if not isinstance(prompt, list) or not prompt or not all(type(each) is int and 0 <= each < size for each in prompt):
@@ -176,7 +188,7 @@ def _token_ids(prompt: Any, mode: Mode) -> list[int]:
     return prompt
 
 
-def _read_chat(parameters: ChatParameters, mode: Mode) -> Chat:
+def read_chat(parameters: ChatParameters, tokenizer: Any) -> Chat:
     """Read the messages and tools as those of training data are read."""
     for content in (message.get("content") for message in parameters.messages):
         for part in content if isinstance(content, list) else [content]:
@@ -193,13 +205,13 @@ def _read_chat(parameters: ChatParameters, mode: Mode) -> Chat:
         if function.get("strict"):
             raise ApiError("tools: strict is not supported, as calls are not held to their schema.", "tools")
     try:
-        check_template_args(mode.prompter.tokenizer, parameters.chat_template_kwargs)
+        check_template_args(tokenizer, parameters.chat_template_kwargs)
     except InputError as error:
         message = str(error).replace("tokenizer.template_args", "chat_template_kwargs")
         raise ApiError(message, "chat_template_kwargs") from None
-    with _blaming("messages"):
+    with blaming("messages"):
         turns = read_turns(parameters.messages, "messages", Unread(_refuse_field))
-    with _blaming("tools"):
+    with blaming("tools"):
         tools = read_tools(parameters.tools, "tools") if parameters.tool_choice == "auto" else []
     return Chat("messages", [replace(turn, is_context=True) for turn in turns], tools, parameters.chat_template_kwargs)
 
@@ -225,15 +237,15 @@ def _shape(parameters: Parameters) -> tuple[ReplyShape, str] | None:
         raise ApiError(f"{name} may have at most {limits.MOST_SCHEMA_CHARACTERS:,} characters.", name)
     if parameters.ignore_eos:
         raise ApiError(f"ignore_eos can't be used with {name}, whose replies must end.", "ignore_eos")
-    if parameters.stop:
+    if parameters.stop or parameters.stop_token_ids:
         raise ApiError(f"stop could end a reply before it fits {name}. Leave it out.", "stop")
-    with _blaming(name):
+    with blaming(name):
         is_schema = isinstance(asked[0], dict)
         return (ReplyShape.of_schema(asked[0], name) if is_schema else ReplyShape.of_choices(asked[0], name)), name
 
 
 @contextmanager
-def _blaming(parameter: str | None) -> Iterator[None]:
+def blaming(parameter: str | None) -> Iterator[None]:
     """Turn an InputError into the refusal of a parameter."""
     try:
         yield

@@ -75,6 +75,7 @@ class Parameters(_Strict):
     n: int = Field(1, ge=1, le=limits.MOST_SAMPLES)
     stop: StopStrings = []
     ignore_eos: bool = False
+    stop_token_ids: list[Count] = Field([], max_length=limits.MOST_STOP_STRINGS)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -105,6 +106,8 @@ class TextParameters(Parameters):
     prompt: Annotated[list[Any], Field(min_length=1, max_length=limits.MOST_REPLIES), BeforeValidator(_as_prompts)]
     echo: bool = False
     logprobs: Alternatives | None = None
+    # The version of a run's weights. The seed is then used as it is, and `logprobs` are those of the draws.
+    for_training: str | None = None
 
     @property
     def reply_count(self) -> int:
@@ -113,7 +116,7 @@ class TextParameters(Parameters):
 
 def read_parameters(body: bytes, is_chat: bool) -> ChatParameters | TextParameters:
     """Parse and check the body of a request for a chat completion, or for a text completion."""
-    fields = {name: value for name, value in _json_object(body).items() if value is not None and name not in LABELS}
+    fields = {name: value for name, value in json_object(body).items() if value is not None and name not in LABELS}
     for name, neutral in NEUTRAL.items():
         if fields.pop(name, neutral) != neutral:
             raise ApiError(f"{name} is not supported. Leave it out, or set it to {json.dumps(neutral)}.", name)
@@ -130,7 +133,7 @@ def read_parameters(body: bytes, is_chat: bool) -> ChatParameters | TextParamete
     return parameters
 
 
-def _json_object(body: bytes) -> dict[str, Any]:
+def json_object(body: bytes) -> dict[str, Any]:
     too_deep = ApiError(f"The body's JSON is nested more than {limits.MOST_NESTING} deep.")
     try:
         value = json.loads(body, parse_constant=_refuse_constant)

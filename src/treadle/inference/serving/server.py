@@ -1,5 +1,6 @@
 """The HTTP server: its routes, its page, and the two threads in which it runs."""
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -7,7 +8,9 @@ import socket
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -17,12 +20,16 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from treadle.errors import InputError, first_line
 from treadle.inference.engine import Engine
+from treadle.inference.generation import Generator
 from treadle.inference.serving.access import check_request, unusable_address
-from treadle.inference.serving.exchange import Exchange, Service, error_response
+from treadle.inference.serving.exchange import Exchange, Service, error_response, read_body
 from treadle.inference.serving.limits import ApiError
-from treadle.inference.serving.models import Model
+from treadle.inference.serving.models import Model, load_models
+from treadle.inference.serving.new_weights import NewWeights
 from treadle.inference.serving.orders import model_named
+from treadle.inference.serving.parameters import json_object
 from treadle.inference.serving.worker import Worker
 
 PREPARERS = 4  # threads, so that one large prompt or schema does not hold up the others
@@ -34,10 +41,13 @@ class Server:
     """A server that is listening. It answers while `run` runs."""
 
     def __init__(
-        self, listener: socket.socket, engine: Engine, models: Mapping[str, Model], api_key: str | None
+        self, listener: socket.socket, found: Mapping[str, Generator], api_key: str | None, accepts_weights: bool
     ) -> None:
-        self.engine, self.models, self._listener, self._api_key = engine, models, listener, api_key
-        self._worker = Worker(engine)
+        """Load the models that were `found`, and begin to listen."""
+        engine, self.models = load_models(found)
+        self._listener, self._api_key, self._worker = listener, api_key, Worker(engine)
+        first = next(iter(found.values()))
+        self._new_weights = NewWeights(first, self._worker, self.models) if accepts_weights else None
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         try:
@@ -45,11 +55,15 @@ class Server:
         except OSError as error:  # Another server has taken the port while the weights were loading.
             raise unusable_address(host, port, error) from None
 
+    @property
+    def engine(self) -> Engine:
+        return self._worker.engine
+
     def run(self) -> None:
         """Answer requests until `stop` is called. The calling thread runs the engine, and another one speaks HTTP."""
         with ThreadPoolExecutor(PREPARERS) as preparers, ThreadPoolExecutor(1) as background:
             config = uvicorn.Config(
-                _guarded(_routes(Service(self.models, self._worker, preparers)), self._api_key),
+                _guarded(_routes(Service(self.models, self._worker, preparers), self._new_weights), self._api_key),
                 backlog=BACKLOG,
                 lifespan="off",
                 ws="none",
@@ -72,13 +86,14 @@ class Server:
         self._worker.stop()
 
 
-def _routes(service: Service) -> FastAPI:
+def _routes(service: Service, new_weights: NewWeights | None) -> FastAPI:
     app, started = FastAPI(openapi_url=None), int(time.time())
     page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     def card(model: Model) -> dict[str, Any]:
         standard = {"id": model.name, "object": "model", "created": started, "owned_by": "treadle"}
-        return standard | {"max_model_len": model.context, "chats": model.chat is not None}
+        own = {"max_model_len": model.context, "chats": model.chat is not None}
+        return standard | own | ({"accepts_weights": True} if new_weights else {})
 
     @app.get("/")
     async def show_page() -> Response:
@@ -103,6 +118,20 @@ def _routes(service: Service) -> FastAPI:
     @app.post("/v1/completions")
     async def complete_text() -> Response:
         return Exchange(service, is_chat=False)
+
+    @app.post("/v1/weights")
+    async def take_weights(request: Request) -> dict[str, str]:
+        if not new_weights:
+            raise ApiError("This server takes no new weights. Start it with --accept-weights and a key.", status=403)
+        if not isinstance(path := json_object(await read_body(request)).get("path"), str):
+            raise ApiError("Give the folder of a model or an adapter as path.", "path")
+        try:
+            taking = service.worker.change_weights(partial(new_weights.take, Path(path)))
+            return {"version": await asyncio.wrap_future(taking)}
+        except InputError as error:
+            raise ApiError(str(error), "path") from None
+        except Exception as error:
+            raise ApiError(f"The weights could not be loaded: {first_line(error)}", status=500) from None
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:

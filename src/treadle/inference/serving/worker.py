@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -33,7 +34,7 @@ class Worker:
     """Steps the engine in the thread that calls `run`. Any thread may call the other methods."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._is_stopping = engine, False
+        self.engine, self._is_stopping = engine, False
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[int, tuple[Job, int]] = {}  # the job and the choice of each request in the engine
 
@@ -45,6 +46,22 @@ class Worker:
     def cancel(self, job: Job, choice: int | None = None) -> None:
         """Stop one of a job's replies, or all of them."""
         self._inbox.put(partial(self._cancel, job, choice))
+
+    def change_weights(self, change: Callable[[], str]) -> Future[str]:
+        """Fail every open request, and then call `change` on the engine's thread. Return its result."""
+
+        def run() -> None:
+            self._fail_all("The server was given new weights.", 503)
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(change())
+                except Exception as error:
+                    future.set_exception(error)
+                    self._is_stopping |= not hasattr(self, "engine")  # Not even the first weights would load.
+
+        future: Future[str] = Future()
+        self._inbox.put(run)
+        return future
 
     def stop(self) -> None:
         """Make `run` return after its current step. A signal handler may call this."""
@@ -63,13 +80,13 @@ class Worker:
         self._fail_all(STOPPING, 503)
 
     def _turn(self) -> None:
-        if self._engine.is_idle:
+        if self.engine.is_idle:
             self._inbox.get()()
         self._read_inbox()
-        if self._engine.is_idle:
+        if self._is_stopping or self.engine.is_idle:
             return
         news: list[tuple[Job, News]] = []
-        for delta in self._engine.step():
+        for delta in self.engine.step():
             job, choice = self._owners.pop(delta.request) if delta.finish else self._owners[delta.request]
             news.append((job, (choice, delta)))
         _deliver(news)
@@ -81,7 +98,7 @@ class Worker:
     def _submit(self, job: Job) -> None:
         try:
             for choice, request in enumerate(job.requests):
-                job.numbers.append(number := self._engine.submit(request))
+                job.numbers.append(number := self.engine.submit(request))
                 self._owners[number] = job, choice
         except Exception as error:  # Only this job is at fault.
             _deliver([(job, ApiError(f"The engine refused the request: {error}", status=500))])
@@ -89,11 +106,12 @@ class Worker:
     def _cancel(self, job: Job, choice: int | None) -> None:
         for number in job.numbers if choice is None else job.numbers[choice : choice + 1]:
             if self._owners.pop(number, None):
-                self._engine.cancel(number)
+                self.engine.cancel(number)
 
     def _fail_all(self, message: str, status: int) -> None:
         jobs, self._owners = {job for job, _ in self._owners.values()}, {}
-        self._engine.reset()
+        if hasattr(self, "engine"):
+            self.engine.reset()
         _deliver([(job, ApiError(message, status=status)) for job in jobs])
 
 

@@ -163,6 +163,8 @@ class Job:
     def row_description(self) -> str:
         """A phrase for messages that says what one row holds, such as "one pair"."""
         if rollouts := self.traits.sampling:
+            if tokens := self.traits.episode_tokens:
+                return f"one prompt with {rollouts.group_size} episodes of up to {tokens:,} tokens"
             replies = f"{rollouts.group_size} replies" if rollouts.group_size > 1 else "a reply"
             return f"one prompt with {replies} of up to {rollouts.max_tokens:,} tokens"
         if not self.corpus.has_examples:

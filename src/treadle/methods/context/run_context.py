@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class RunContext:
     device: torch.device
     plain_batcher: Batcher  # This batcher never shares prefixes between examples, and so suits any model.
     build_model: Callable[["RunContext"], Learner]
+    save_weights: Callable[["RunContext", Path], None]  # writes the current model or adapter to a folder, on all ranks
 
     @cached_property
     def learner(self) -> Learner:

@@ -196,7 +196,7 @@ def _length(job: Job) -> dict[str, Any]:
         job.corpus.parts["train"], job.sources, job.dataset.sources, counts, strict=True
     ):
         if rollouts := job.traits.sampling:  # the most that can be sampled
-            tokens += count * rollouts.group_size * min(rollouts.max_tokens, job.corpus.lengths.example)
+            tokens += count * rollouts.group_size * min(job.traits.added_tokens, job.corpus.lengths.example)
             continue
         if part.is_stream:
             tokens += count * job.models.seq_len

@@ -200,12 +200,12 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
         models = replace(models, config=with_score_head(models.config, head))
         if model.path and not checkpoint and _starting_head(recipe, head_in_files(model.path)) not in (None, head):
             log.warning("The model's own score head has other outputs than this run needs, so a new one replaces it.")
-    reply_tokens = sampling.max_tokens if (sampling := method.traits.sampling) else 0
-    models = replace(models, longest_example=min(corpus.longest_example + reply_tokens, corpus.lengths.example))
+    longest = min(corpus.longest_example + method.traits.added_tokens, corpus.lengths.example)
+    models = replace(models, longest_example=longest)
     largest = max(source.store.largest_id for source in corpus.sources)
     if can_grow and (largest >= embeddings or _has_new_tokens(recipe, tokenizer)):
         models = replace(models, grown_vocab_size=limit)
-    if sampling:  # The model may write any token.
+    if method.traits.sampling:  # The model may write any token.
         largest = (models.grown_vocab_size or embeddings) - 1
     for frozen in (frozen_models := method.frozen_models()):
         frozen.check(models, tokenizer, largest)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -12,12 +12,11 @@ from treadle.data.store.encoding import cache_of
 from treadle.data.store.prompt_store import prompt_of
 from treadle.data.store.prompts import Prompt
 from treadle.errors import DivergedError, InputError
-from treadle.evaluation.held_out import Score, Units, as_units
+from treadle.evaluation.held_out import as_units
 from treadle.evaluation.task_metrics import Metric, MetricScorer, MetricScores
-from treadle.inference.sampler import Reply, Request, Sampling
-from treadle.methods import Method
+from treadle.inference.sampler import Sampling
+from treadle.methods import Method, Running
 from treadle.methods.context.job import Job
-from treadle.methods.context.rollouts import shared_replies
 from treadle.methods.context.run_context import RunContext
 from treadle.metrics.records import Line
 from treadle.model.loading.config import context_length
@@ -37,21 +36,15 @@ class Task:
     prompts: list[Prompt]
     judge: MetricScorer
 
-    def verdict(self, run: RunContext, split: str, step: int) -> MetricScores:
-        """Generate a reply to each prompt, judge the replies, and write them with their scores to the run's folder.
-
-        The ranks share the generation. Only the first rank judges, so a metric sees the same calls with any number of
-        ranks.
-        """
-        sampling = Sampling(run.recipe.eval.max_tokens, stop=tuple(run.recipe.eval.stop))
-        requests = [Request(prompt.ids, tools=tuple(prompt.tools)) for prompt in self.prompts]
-        answered = list(zip(self.prompts, shared_replies(run.sampler, requests, sampling), strict=True))
-        rows: list[dict] = []
-
-        def add(prompt: Prompt, reply: Reply, scores: dict) -> None:
-            rows.append(reply_row(prompt.summary, reply.text, reply.ended, scores))
-
-        verdict = run.ranks.on_main(partial(self.judge.verdict, answered, add))
+    def verdict(self, running: Running, split: str, step: int) -> MetricScores:
+        """Generate a reply to each prompt, judge the replies, and write them with their scores to the run's folder."""
+        run, rows = running.run, list[dict]()
+        judged = running.judged(
+            self.prompts, self.judge, Sampling(run.recipe.eval.max_tokens, stop=tuple(run.recipe.eval.stop))
+        )
+        verdict = self.judge.summed(
+            judged, lambda prompt, reply, scores: rows.append(reply_row(prompt.summary, reply, scores))
+        )
         run.ranks.on_main(partial(write_replies, run.folder, split, step, rows))
         return verdict
 
@@ -83,7 +76,10 @@ def held_out_tasks(job: Job, metrics: Sequence[Metric], method: Method) -> dict[
             log.warning("%s has no effect without eval.metrics.", key)
     for split in ("valid", "test") if metrics else ():
         if prompts := _prompts(job, split):
-            (judge := MetricScorer(metrics)).survey(prompts, context_length(job.models.config))
+            judge = MetricScorer(
+                metrics, has_environments=bool(job.recipe.episodes and job.recipe.episodes.environment)
+            )
+            judge.survey(prompts, context_length(job.models.config))
             tasks[split] = Task(prompts, judge)
     if metrics and "valid" not in tasks:
         raise InputError(
@@ -122,11 +118,14 @@ def _prompts(job: Job, split: str) -> list[Prompt]:
 class Validate:
     """Validates the model when that is due, and keeps the best weights. Every rank must make the same calls."""
 
-    run: RunContext
-    score: Callable[[str, int], tuple[Score, Units]]  # scores a split after a step
+    running: Running
     tasks: Mapping[str, Task]
     best: BestModel
     _latest: Validation | None = None  # this launch's last validation of the weights that it is training
+
+    @property
+    def run(self) -> RunContext:
+        return self.running.run
 
     def __call__(self) -> Line | None:
         """Validate the model if that is due after this step, and return the line of metrics."""
@@ -159,12 +158,12 @@ class Validate:
         return self.validation(self.run.progress.step, split).line if split in self.run.scored else None
 
     def validation(self, step: int, split: str = "valid") -> Validation:
-        score, units = self.score(split, step)
+        score, units = self.running.score(split, step)
         if not math.isfinite(score.loss):
             raise DivergedError(f"Stopped at step {step}: the {split} loss is {score.loss}. Checkpoints are untouched.")
         line = {"step": step, "split": split} | score.metrics | {name: getattr(score, name) for name in LOSS_FIELDS}
         if task := self.tasks.get(split):
-            verdict = task.verdict(self.run, split, step)
+            verdict = task.verdict(self.running, split, step)
             line |= {name: value for name, value in verdict.fields().items() if name not in line}  # RL's lengths stay
             units = units | {name: as_units(scores) for name, scores in verdict.by_row.items()}
         line |= {"is_training_score": True} if self.run.scored[split].is_training_score else {}

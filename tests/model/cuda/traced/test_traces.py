@@ -137,6 +137,46 @@ def test_runs_on_their_own_replies(settings, options, trace, record_property, tm
     assert "rl.kl" in settings or step["syncs"] == 1 + step["passes"]
 
 
+GAME = """
+from itertools import count
+class Game:
+    numbers = count()
+    def reset(self):
+        self.left, self.reward = 3, next(self.numbers) % 2
+    def step(self, message):
+        self.left -= 1
+        return "布" * 40, self.reward, not self.left
+"""
+# Every token of the null GPU is <s>, so under this template a reply ends and its episode goes on.
+ENDS_IN_TOKEN_0 = "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}"
+ENDS_IN_TOKEN_0 += "{{ 'assistant:' * add_generation_prompt }}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"rl.updates": 2, "rl.loss": "gspo", "rl.lag": 1}, {"gib": 24}),
+        (METHODS["full"] | {"rl.updates": 2, "rl.loss": "cispo", "parallel.backend": "fsdp"}, {"ranks": 8}),
+        ({"rl.engine": "http://127.0.0.1:1", "rl.lag": 1}, {"gib": 24}),
+    ],
+    ids=str,
+)
+def test_episodes(settings, options, trace, record_property, tmp_path):
+    """Several updates still wait for the device once. A run with a server also waits to save and check its weights."""
+    (tmp_path / "mine.py").write_text(GAME)
+    (tmp_path / "chat.jinja").write_text(ENDS_IN_TOKEN_0)
+    own = {"rl.environment": f"{tmp_path}/mine.py:Game", "tokenizer.chat_template": f"{tmp_path}/chat.jinja"}
+    own |= {"rl.episode_tokens": 256, "train.global_batch": 8, "log.every": 1}
+    result = trace("llama-1b", PATHS["regions"] | own | settings, ragged=True, steps=3, **options)
+    planned, step = sum(result["planned"].values()) - result["planned"]["runtime"], result["steps"][-1]
+    record_property("planned and traced", (planned, result["peak"], step["syncs"]))
+    assert result["peak"] <= planned and "ran out of memory" not in result["log"] and "self-check" not in result["log"]
+    assert "turns 3.00" in result["log"]
+    assert step["fp32_flops"] == 0 and step["half_flops"] > 0 and step["graphs"] == result["steps"][-2]["graphs"]
+    assert {each["syncs"] for each in result["passes"] if not each["recordings"]} == {1}
+    assert step["passes"] == 0 if "rl.engine" in settings else step["syncs"] == 1 + step["passes"]
+
+
 def test_rows_of_untrained_tokens(trace, record_property):
     result = trace("llama-8b", PATHS["regions"] | {"lora.train_tokens": "<|im_end|>"}, gib=40)
     assert_planned(result, record_property)

@@ -37,6 +37,7 @@ from treadle.backends.fsdp import Fsdp
 from treadle.distributed import joining, supervisor
 from treadle.distributed.ranks import Ranks
 from treadle.inference.engine import Engine
+from treadle.inference.engine.remote import RemoteServer
 from treadle.methods.context import rollouts
 from treadle.model import assembly, device_check
 from treadle.model.attention import packed as attention
@@ -91,6 +92,14 @@ def even_counts(sent, group, pairs):
     return [[len(share) for share in torch.arange(pairs).tensor_split(group.size())]] * 2
 
 
+def blank_answer(server, path, body, seconds=None):
+    """As from a server whose every token is 0 and certain, as those of the null GPU are."""
+    tokens = 1 if body and body.get("stop_token_ids") else (body or {}).get("max_tokens", 0)
+    choice = {"token_ids": [0] * tokens, "logprobs": {"token_logprobs": [0.0] * tokens}}
+    listed = {"id": "base", "owned_by": "treadle", "accepts_weights": True}
+    return json.dumps({"data": [listed], "version": "1", "choices": [choice]})
+
+
 def blank_four_bits(weight):
     """What bitsandbytes would allocate."""
     packed, scales = (weight.new_empty(weight.numel() // each, dtype=torch.uint8) for each in (2, 63))
@@ -105,7 +114,7 @@ def write_inputs(folder, config, ragged, tokens, settings):
         (folder / "data.txt").write_text("布" * tokens)
         return folder / "data.txt"
     rows = [{"question": str(number), "answer": "布" * (20 + number * 37 % 600)} for number in range(tokens // 300)]
-    if "rl.rewards" in settings or "distill.on_policy" in settings:
+    if "rl.rewards" in settings or "rl.environment" in settings or "distill.on_policy" in settings:
         rows = [{"prompt": row["question"] + row["answer"]} for row in rows]
     if "classify.kind" in settings:
         rows = [{"text": row["question"] + row["answer"], "label": len(row["answer"]) % 3} for row in rows]
@@ -219,6 +228,7 @@ def trace(
     patch.setattr(Recorder, "record", noting("recordings", Recorder.record))
     patch.setattr(_fsdp_param_group, "foreach_all_gather", noting("gathers", _fsdp_param_group.foreach_all_gather))
     patch.setattr(rollouts, "takes_cache", lambda *how: found.update(cache_check=cache_check._difference(*how)) or True)
+    patch.setattr(RemoteServer, "_ask", blank_answer)
     patch.setattr(Fsdp, "rewrite", noted_rewrite)
     if not is_launched:
         patch.setattr(joining, "joined", lambda device, needs_group, *group_sizes: twins(ranks, group_sizes))

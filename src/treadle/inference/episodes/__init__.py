@@ -1,0 +1,1 @@
+"""Episodes: chats of many turns between a model and the user's tools, environment or agent."""
