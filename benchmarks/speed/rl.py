@@ -30,6 +30,13 @@ def write_sums(path, seed):
     return path
 
 
+def write_stories(path):
+    """Write prompts whose replies nearly always run to the limit."""
+    asked = (f"Write a long story about {count} weavers and their loom." for count in range(2, 200))
+    path.write_text("".join(json.dumps({"prompt": [{"role": "user", "content": text}]}) + "\n" for text in asked))
+    return path
+
+
 def learning(seeds, scratch, overrides):
     import treadle
 
@@ -68,7 +75,7 @@ def verdict(ours, best):
     return f"\ntreadle takes {lead(ours, best):.2f} times the steps of {best.name}, in {memory:.2f} of its memory."
 
 
-def steps_beside_trl(reward, steps, peers, scratch):
+def steps_beside_trl(reward, steps, peers, scratch, is_long):
     """Race GRPO against TRL, at a learning rate so low that both sides go on sampling from the same model."""
     import torch
 
@@ -77,6 +84,8 @@ def steps_beside_trl(reward, steps, peers, scratch):
     cpu = torch.device("cpu")
     settings = {"model": MODEL, "data": write_sums(scratch / "sums.jsonl", 0), "reward": f"rewards:{reward}"}
     settings |= {"prompts_per_step": 4, "max_tokens": 16, "lr": 1e-7, "device": "cpu", "bf16": has_bf16(cpu)}
+    if is_long:
+        settings |= {"data": write_stories(scratch / "stories.jsonl"), "prompts_per_step": 2, "max_tokens": 200}
     ours, *others = everyone = sides(settings, peers, str(TRL) if TRL.exists() else sys.executable)
     race(everyone, steps, cpu, torch.float32)
     print(f"\nThe reward is {reward}.\n")
@@ -94,13 +103,16 @@ def main():
     parser.add_argument("--rewards", choices=["checksum", "success"], nargs="+", default=["checksum", "success"])
     parser.add_argument("--steps", type=int, default=6, help="timed ones, in the race")
     parser.add_argument("--peers", choices=PEERS, nargs="+", default=list(PEERS))
+    parser.add_argument("--long", action="store_true", help="race on stories of 200 tokens, 16 to a step")
     args = parser.parse_args()
+    if args.long:
+        args.rewards, args.peers = ["checksum"], [name for name in args.peers if PEERS[name]["batch"] <= 16]
     print(machine(), "\n")
     with tempfile.TemporaryDirectory() as scratch:
         if args.work == "learning":
             return learning(args.seeds, Path(scratch), args.overrides)
         for reward in args.rewards:
-            steps_beside_trl(reward, args.steps, {name: PEERS[name] for name in args.peers}, Path(scratch))
+            steps_beside_trl(reward, args.steps, {name: PEERS[name] for name in args.peers}, Path(scratch), args.long)
 
 
 if __name__ == "__main__":

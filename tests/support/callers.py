@@ -83,17 +83,18 @@ def turns(completions):
 '''
 
 
-def save_caller(folder):
+def save_caller(folder, **changes):
     """Each whole call is one token, and one dimension of the embeddings keeps the head from nearly all the others."""
     tokenizer = helpers.make_tokenizer(CHATML_TEMPLATE)
     tokenizer.add_tokens([*CALLS, *MISTAKES])
     torch.manual_seed(0)
-    config = helpers.tiny_config("llama", vocab_size=len(tokenizer), tie_word_embeddings=False)
+    config = helpers.tiny_config("llama", vocab_size=len(tokenizer), tie_word_embeddings=False, **changes)
     config.max_position_embeddings, config.initializer_range = 1024, 0.05
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    leads = dict.fromkeys(CALLS, 0.0) | dict.fromkeys([*MISTAKES, "a"], -0.2) | {tokenizer.eos_token: 0.2}
-    model.model.embed_tokens.weight[:, 0] = 1.0
-    model.lm_head.weight.mul_(5)[:, 0] = -3.0
+    leads = dict.fromkeys(CALLS, 0.0) | dict.fromkeys([*MISTAKES, "a"], -0.2) | {tokenizer.eos_token: 0.3}
+    model.model.embed_tokens.weight[:, 0] = config.hidden_size / 32
+    model.model.norm.weight.mul_((32 / config.hidden_size) ** 0.5)
+    model.lm_head.weight.mul_(2)[:, 0] = -3.0
     model.lm_head.weight[tokenizer.convert_tokens_to_ids(list(leads)), 0] = torch.tensor(list(leads.values()))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -79,7 +79,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(cli, tmp_path):
     source, mine = write_jsonl(tmp_path / "s.jsonl", ROWS), write_jsonl(tmp_path / "mine.jsonl", [{"a": 1}])
     two = json.loads(json.dumps(ROWS).replace('{"right"', '{"brief": 1, "right"'))
     files = {"two": two, "wrong": ROWS[1:2], "empty": [], "text": [row("q", ("a", "high"))]}
-    files["newer"] = [ROWS[0] | {"prediction_format_version": 4}]
+    files["newer"] = [ROWS[0] | {"prediction_format_version": 5}]
     files = {name: write_jsonl(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()}
     before, new = helpers.snapshot(tmp_path), ("--best", "--out", tmp_path / "new.jsonl")
     for words, message in [

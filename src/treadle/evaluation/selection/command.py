@@ -99,7 +99,7 @@ def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selectio
             selection.dropped["cut_short"] += 1
         elif candidate.prompt is None:
             selection.dropped["unknown_prompt"] += 1
-        elif not any(map(_says_something, messages[-1:])):
+        elif not any(map(_says_something, messages)):
             selection.dropped["empty"] += 1
         elif score is None:
             selection.dropped["unscored"] += 1
