@@ -105,8 +105,8 @@ class EpisodePrompts(Prompts):
 
     @cached_property
     def identifying_column(self) -> int:
-        by_prompt = super().identifying_column
-        return max(by_prompt, prompt_digests.WITH_SYSTEM) if self.environment_reads else by_prompt
+        choose = prompt_digests.task_column if self.environment_reads else prompt_digests.identifying_column
+        return choose(self.digests[self.usable])
 
 
 @cache

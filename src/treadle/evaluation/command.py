@@ -257,7 +257,7 @@ class _Entrant:
         if (saved := Saved.find(model, recipe, may_score=True)).head:
             return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(scorer.metrics))
         generator = Generator(saved, recipe)
-        generator.prompter = episodes.reading(generator.prompter) if episodes else generator.prompter
+        generator.prompter = episodes.reading(generator, sampling.max_tokens) if episodes else generator.prompter
         entrant = cls(generator, recipe, located, replace(scorer, columns={}), episodes.player if episodes else None)
         check_tokenizer(saved.chat_format, sampling.shape)
 

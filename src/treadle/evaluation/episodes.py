@@ -10,9 +10,10 @@ from treadle.data.store.prompts import Prompt, Prompter
 from treadle.errors import InputError
 from treadle.evaluation.task_metrics import EpisodeReward, Judged, Metric, MetricScorer
 from treadle.inference.episodes.player import Find, Player, Start, columns_read
+from treadle.inference.generation import Generator
 from treadle.inference.sampler import Sampler, Sampling
 from treadle.recipe import Recipe
-from treadle.recipe.episodes import EPISODE_KEYS
+from treadle.recipe.episodes import EPISODE_KEYS, trained_columns
 from treadle.user_code import FROM_PYTHON, loader, name_of
 
 
@@ -53,10 +54,17 @@ class Episodes:
     player: Player
     columns: list[str] | None  # those that the environment or agent reads
 
-    def reading(self, prompter: Prompter) -> Prompter:
-        """Check a model's chat format, and return a prompter that reads rows as RL does."""
-        self.player.check_format(prompter)
-        return replace(prompter, of_rollouts=True, of_episodes=True, environment_reads=self.columns)
+    def reading(self, generator: Generator, max_tokens: int) -> Prompter:
+        """Check a model's chat format, and return a prompter that reads rows as RL does.
+
+        Rows are identified by the columns that the model was trained with, or it would not be known which it has seen.
+        """
+        self.player.check_format(generator.prompter, max_tokens, generator.context)
+        metadata, columns = generator.saved.metadata, self.columns
+        trained = trained_columns([*(stage["recipe"] for stage in metadata.earlier_stages), metadata.recipe])
+        if columns is not None and trained is not None and self.player.settings.columns == "auto":
+            columns = trained
+        return replace(generator.prompter, of_rollouts=True, of_episodes=True, environment_reads=columns)
 
 
 @contextmanager
@@ -66,6 +74,9 @@ def loaded_code(settings: Recipe, passed: dict, sampling: Sampling) -> Iterator[
         raise InputError("--stop, --schema and --choices would keep a reply from calling tools. Leave them out.")
     if not settings.episodes and (unused := sorted(settings.stated_keys() & set(EPISODE_KEYS))):
         raise InputError(f"{unused[0]} is for episodes. Add --tools, --environment or --agent, or leave it out.")
+    has_only_tools = settings.episodes and not (settings.episodes.environment or settings.episodes.agent)
+    if has_only_tools and "rl.reward_seconds" in settings.stated_keys():
+        raise InputError("rl.reward_seconds limits an environment or an agent. For tools, set rl.tool_seconds.")
     with loader(passed) as find:
         if not settings.episodes:
             yield find, None

@@ -28,6 +28,7 @@ from treadle.errors import InputError, MetricError, TreadleError
 from treadle.evaluation.against_reference import NAMES, AgainstReference
 from treadle.evaluation.class_scores import MACRO_F1, ClassRow, LabelPair, LabelScore, WrittenLabels
 from treadle.evaluation.judge import Judge
+from treadle.inference.episodes.seats import NEEDS_MAIN_THREAD
 from treadle.inference.reward_files import RewardFiles
 from treadle.inference.reward_model import RewardModel, reward_models
 from treadle.inference.sampler import Reply
@@ -130,7 +131,11 @@ class Metric:
             for samples in rows if rows[1:] else ():
                 self.begin(replace(call, rows=samples))()
             others = f", or one of the {len(rows) - 1} rows judged with it" if rows[1:] else ""
-            raise MetricError(f"{call.rows[0][0].place}{others}: {error}") from error
+            has_wrong_thread = call.rows[0][1].episode and NEEDS_MAIN_THREAD.search(str(error))
+            remedy = (
+                "\nIts environment was made on another thread. Set rl.tool_threads=false." if has_wrong_thread else ""
+            )
+            raise MetricError(f"{call.rows[0][0].place}{others}: {error}{remedy}") from error
 
     def _begin(self, call: Call) -> Callable[[], Any]:
         keywords: dict[str, Any] = _keywords(call.rows, call.columns) | dict(call.extra_keywords)

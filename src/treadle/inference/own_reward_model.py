@@ -54,8 +54,9 @@ def _chat(prompt: Any, reply: Any, row: dict[str, Any]) -> Chat:
         turns = [*[Turn("system", system)] * bool(system), *history, Turn("user", prompt)]
     else:
         turns = read_turns(list(prompt), PLACE, unread)
-    turns += [] if isinstance(reply, str) else read_turns(reply[:-1], PLACE, unread)  # an episode's earlier turns
-    # The content is all that the model wrote, so it already spells any reasoning and tool calls.
-    turns.append(Turn("assistant", reply if isinstance(reply, str) else reply[-1]["content"] or ""))
+    if not isinstance(reply, str) and (reply[1:] or not reply[-1]["content"]):  # an episode, whose turns are parsed
+        turns += read_turns([each | {"content": each["content"] or ""} for each in reply], PLACE, unread)
+    else:  # The content is all that the model wrote, so it already spells any reasoning and tool calls.
+        turns.append(Turn("assistant", reply if isinstance(reply, str) else reply[-1]["content"]))
     arguments = read_template_args(row.get("chat_template_kwargs"), PLACE)
     return as_scored(Chat(PLACE, turns, read_tools(row.get("tools", []), PLACE), arguments))

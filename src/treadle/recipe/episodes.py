@@ -1,6 +1,7 @@
 """The recipe's keys for episodes, which RL, `eval` and `predict` all play in the same way."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 USUAL_EPISODE_TOKENS = 4096
 CODE_KEYS = ("rl.tools", "rl.environment", "rl.agent")
@@ -16,6 +17,7 @@ class EpisodeSettings(NamedTuple):
     episode_tokens: int | None
     tool_seconds: float
     tool_characters: int
+    tool_threads: bool
     reward_seconds: float | None
     columns: str | list[str]
 
@@ -31,3 +33,9 @@ class EpisodeSettings(NamedTuple):
 
 
 EPISODE_KEYS = tuple(f"rl.{name}" for name in EpisodeSettings._fields)
+
+
+def trained_columns(stages: Sequence[dict[str, Any] | None]) -> list[str] | None:
+    """Return `rl.columns` from the last of a model's stored recipes that has them, or None if none has."""
+    stored = (((recipe or {}).get("rl") or {}).get("columns") for recipe in reversed(stages))
+    return next((each for each in stored if isinstance(each, list)), None)

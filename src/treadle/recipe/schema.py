@@ -352,6 +352,8 @@ class Rl(Section):
     """The time after which a tool's call is given up, and the model is told so."""
     tool_characters: Annotated[int, Field(ge=100)] = 8000
     """The length to which a tool's result is cut."""
+    tool_threads: bool = True
+    """Run plain tools and environments on threads. With false they take turns on the main thread, as in TRL."""
     columns: Auto | Texts = "auto"
     """The columns that the environment or agent reads, which count in a row's identity; `*` is all of them."""
 
@@ -366,12 +368,13 @@ class Rl(Section):
         return self
 
     def require_no_idle_keys(self) -> None:
-        """Raise InputError for a key of episodes that has no effect. Python may add code after a recipe is made."""
+        """Raise InputError for a key that has no effect. Python may add code after a recipe is made."""
         has_tools, has_own_code = self.tools or self.environment, self.environment or self.agent
         for names, is_used, needed in (
             (("max_turns", "episode_tokens"), has_tools or self.agent, "rl.tools, rl.environment or rl.agent"),
-            (("tool_seconds", "tool_characters"), has_tools, "rl.tools or rl.environment"),
+            (("tool_seconds", "tool_characters", "tool_threads"), has_tools, "rl.tools or rl.environment"),
             (("columns",), has_own_code, "rl.environment or rl.agent"),
+            (("clip_low", "clip_high"), self.updates > 1 or self.lag, "rl.updates or rl.lag"),
         ):
             for name in names if not is_used else ():
                 if getattr(self, name) != Rl.model_fields[name].default:

@@ -117,20 +117,47 @@ def test_a_replys_async_calls_run_together_and_their_number_is_limited(episodes,
     assert ("{'error': 'A reply may make at most 2 calls.'}", True) in found[1] | found[2]
 
 
-@pytest.mark.parametrize("needs", ["database", "signal"])
-def test_a_tool_that_needs_the_main_thread_gets_it_as_in_trl(needs, episodes):
+@pytest.mark.parametrize("needs", ["database", "signal", "loop"])
+def test_an_environment_that_needs_the_main_thread_plays_as_if_it_always_had_it(needs, episodes):
     database = sqlite3.connect(":memory:")
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    uses = {
+        "database": lambda: database.execute("SELECT 1"),
+        "signal": lambda: signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM)),
+        "loop": lambda: asyncio.get_event_loop().run_until_complete(asyncio.sleep(0)),
+    }
 
-    @described
-    def add(number):
-        try:
-            if needs == "signal":
-                signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
-            return number + 10 if needs == "signal" else database.execute("SELECT ? + 10", [number]).fetchone()[0]
-        except sqlite3.Error as error:
-            return f"Sorry: {error}"
+    class Counting:
+        def reset(self):
+            self.calls = 0
 
-    assert answers(episodes(tools=add))[2] == {("12", False)}
+        @described
+        def add(self, number):
+            self.calls += 1
+            try:
+                uses[needs]()
+            except Exception as error:
+                return {"error": str(error)}
+            return self.calls
+
+    played = episodes(environment=Counting)
+    assert played == episodes(["rl.tool_threads=false"], environment=Counting)
+    assert min(text for number in range(3) for text, _ in answers(played)[number]) == "1"
+    loop.close()
+    asyncio.set_event_loop(None)
+
+
+def test_a_metric_that_reads_an_environments_database_is_told_the_remedy(episodes):
+    class Stored:
+        def reset(self):
+            self.database = sqlite3.connect(":memory:")
+
+    def one(environments):
+        return [each.database.execute("SELECT 1").fetchone()[0] for each in environments]
+
+    with pytest.raises(treadle.TreadleError, match=r"Set rl\.tool_threads=false"):
+        episodes(environment=Stored, metrics=one)
+    assert episodes(["rl.tool_threads=false"], environment=Stored, metrics=one)[0]["scores"] == {"one": 1}
 
 
 def test_trls_environments_are_chosen_by_row_pooled_and_given_to_metrics(episodes):

@@ -67,7 +67,7 @@ def test_each_prompt_is_what_the_template_writes_and_only_replies_are_targets(na
     """A template that can't write tools plays a game instead."""
     playing = Playing(tokenizer := tokenizer_for(name))
     try:
-        playing.format.prompt(Chat("row", [Turn("user", "Weigh it."), CALL, RESULT], TOOLS))
+        playing.format.example(Chat("row", [Turn("user", "Weigh it."), CALL, RESULT, CALL], TOOLS))
         script = [CALL, RESULT, CALL, RESULT]
     except InputError:
         playing, script = Playing(tokenizer, []), []
@@ -169,6 +169,14 @@ def test_a_call_that_breaks_off_is_malformed_and_a_plain_answer_is_not(name):
     playing.transcript.tell(Turn("user", "Again."))
     playing.reply(Turn("assistant", "It is heavy."))
     assert not playing.transcript.has_malformed_call
+
+
+def test_a_call_with_half_of_a_surrogate_pair_is_malformed():
+    playing = Playing(tokenizer_for("qwen2_5"))
+    call = '<tool_call>\n{"name": "weigh", "arguments": {"item": "\\ud83d"}}\n</tool_call><|im_end|>'
+    assert not playing.reply(playing.ids(call)).calls and playing.transcript.has_malformed_call
+    playing.transcript.tell(Turn("user", "Again."))
+    assert playing.transcript.next_prompt()
 
 
 def test_two_calls_that_llama_3s_template_refuses_cut_the_episode_off():

@@ -185,6 +185,20 @@ def test_a_failing_environment_names_its_row_and_the_run_resumes_once_it_is_mend
     assert_same_episodes_and_updates(play(common).output, expected)
 
 
+def test_a_step_in_which_no_episode_has_room_makes_no_update(play, tmp_path, capsys):
+    class Wordy:
+        def reset(self, words):
+            return "wool " * words
+
+        def get_reward(self):
+            return 0
+
+    rows = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"words": 2000}, {"words": 1}])
+    changes = {"data.train": rows, "data.split": [1, 0, 0], "data.shuffle": False, "train.global_batch": 1}
+    assert list(map(bool, column(play(changes, environment=Wordy).output, "episode_turns"))) == [False, True, False]
+    assert "line 1: the opening fills" in capsys.readouterr().err
+
+
 def test_nothing_of_this_machine_is_published_with_the_model(code, play, inputs):
     final = play(code("tools") | code("environment") | {"rl.tools": [], "train.steps": 1}).output / "final"
     published = "".join(file.read_text() for file in (final / "README.md", final / "treadle.json"))
@@ -199,6 +213,7 @@ def test_nothing_of_this_machine_is_published_with_the_model(code, play, inputs)
         ({"rl.agent": "add"}, "must be an async function"),
         ({"rl.tools": "turns", "rl.rewards": "turns"}, "turns can't be described to the model"),
         ({"rl.tools": "add"}, "No reward"),
+        ({"rl.environment": "Counter", "rl.clip_high": 0.1}, "rl.clip_high has no effect without rl.updates"),
         ({"rl.tools": "add", "rl.environment": "Counter"}, "two tools are called add"),
         ({"rl.environment": "TOOL"}, "must be a class"),
         ({"rl.environment": "Counter", "rl.loss": "cispo", "rl.clip_low": 0.1}, "no lower limit"),
@@ -213,7 +228,9 @@ def test_mistakes_are_refused_before_weights_load(changes, message, play, inputs
         play({key: f"{inputs}/agents.py:{value}" if value in names else value for key, value in changes.items()})
 
 
-def test_a_template_without_tools_is_refused(code, play, tmp_path):
-    (tmp_path / "plain.jinja").write_text(helpers.CHATML)
+@pytest.mark.parametrize("name", ["smollm2", "lfm2"], ids=["no tools", "tools without calls"])
+def test_a_template_that_cannot_write_an_episode_is_refused(name, code, play):
+    from tests.data.templates import FOLDER
+
     with pytest.raises(treadle.InputError, match=r"leaves out its tools.*builtin:chatml"):
-        play(code("tools") | {"tokenizer.chat_template": tmp_path / "plain.jinja"})
+        play(code("tools") | {"tokenizer.chat_template": FOLDER / f"{name}.jinja"})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -94,6 +95,19 @@ def test_with_a_lag_the_server_samples_while_the_gradient_is_computed(counting, 
     with serving(caller, **ACCEPTING) as url:
         play(counting | {"rl.engine": url, "rl.lag": 1, "train.steps": 2, "data.split": [1, 0, 0]})
     assert met == [True]
+
+
+def test_a_tool_that_first_needs_the_main_thread_in_the_background_gets_it(play, caller, inputs, tmp_path):
+    class Timed(runpy.run_path(str(inputs / "agents.py"))["Counter"]):
+        def reset(self, target, prompt):
+            if prompt == "Task 4.":
+                signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+            return super().reset(target)
+
+    common = {"rl.lag": 1, "data.split": [1, 0, 0], "data.shuffle": False}
+    with serving(caller, **ACCEPTING) as url:
+        output = play(common | {"rl.engine": url}, environment=Timed).output
+    assert_same_episodes_and_updates(output, play(common | {"output": tmp_path / "inner"}, environment=Timed).output)
 
 
 @pytest.mark.parametrize("fault", ["weights", "prefix cache"])

@@ -80,6 +80,18 @@ def identifying_column(digests: np.ndarray) -> int:
     return WITH_SYSTEM if are_enough(with_system) else WHOLE_ROW
 
 
+def task_column(digests: np.ndarray) -> int:
+    """Return the column that identifies the tasks of an environment, for digests that `with_columns` has made.
+
+    Where the prompts alone tell all tasks apart, they are used, so that any later evaluation knows them again.
+    """
+    usual, prompts, tasks = (
+        identifying_column(digests),
+        *(len(np.unique(digests[:, at])) for at in (PROMPT, WITH_SYSTEM)),
+    )
+    return usual if tasks <= 2 or (prompts == tasks and usual < WITH_SYSTEM) else WITH_SYSTEM
+
+
 def identities(digests: np.ndarray, column: int) -> np.ndarray:
     """Return an identity for each row. Rows that share one must stay in the same split.
 

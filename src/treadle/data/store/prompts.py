@@ -173,6 +173,9 @@ class Prompter:
         written = [_as_named(call) for call in reply.calls]
         reference = json.dumps(written if written[1:] else written[0], ensure_ascii=False) if calls else reply.content
         said = self.chat_format.written_calls(reply.calls) if calls else ""
+        digests = prompt_digests.of_chat(chat.turns) if is_reply else prompt_digests.of_turns(turns, None)
+        if self.of_episodes and is_reply:  # Two traces of one task are the same prompt.
+            digests = prompt_digests.of_turns(turns, digests[prompt_digests.WHOLE_ROW])
         return Prompt(
             chat.place,
             ids,
@@ -185,7 +188,7 @@ class Prompter:
             reference_tokens=len(
                 self._ids_of(f"{reply.reasoning}{reply.content}{said or reference * bool(calls)}", chat.place)
             ),
-            digests=prompt_digests.of_chat(chat.turns) if is_reply else prompt_digests.of_turns(turns, None),
+            digests=digests,
             as_row=as_prompt_row(replace(chat, turns=turns), self.chat_format),
         )
 

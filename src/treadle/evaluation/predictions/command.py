@@ -147,7 +147,7 @@ def _predict_on_rank(
         load, episodes = ranks.together(lambda: stack.enter_context(loaded_code(settings, passed, sampling)))
         player = episodes.player if episodes else None
         if episodes:
-            generator.prompter = ranks.together(partial(episodes.reading, generator.prompter))
+            generator.prompter = ranks.together(partial(episodes.reading, generator, sampling.max_tokens))
         read = partial(generator.prompter.read, source, cache)
         wanted = order.metrics if ranks.is_main or player else ()
         scorer = ranks.together(lambda: scorer_for(find_metrics(wanted, load, "--metric", recipe=settings), player))

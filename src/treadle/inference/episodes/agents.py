@@ -42,6 +42,7 @@ class Agent:
     """The user's agent, with the endpoint that it talks to."""
 
     reward_name = "agent"
+    needs_main_thread = False
 
     def __init__(self, settings: EpisodeSettings, function: Callable) -> None:
         self._settings, self._user, self._has_set_sampling = settings, UserFunction("agent", function), False
@@ -61,7 +62,7 @@ class Agent:
             http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # which keeps a proxy from taking requests
         )
 
-    def check_template(self, prompter: Prompter) -> None:
+    def check_template(self, prompter: Prompter, room: int) -> None:
         """Do nothing, as only the agent knows which tools it will offer."""
 
     def check(self, prompt: Prompt, prompter: Prompter) -> None:
@@ -69,12 +70,12 @@ class Agent:
 
     def script(self, prompt: Prompt, transcript: Transcript) -> Script[None]:
         """Start the agent on a row, and answer its requests in turn until it returns its reward."""
-        (key, inbox), seat, seconds = self._endpoint.open_inbox(), Seat(None, set()), self._settings.reward_seconds
+        (key, inbox), seat, seconds = self._endpoint.open_inbox(), Seat(), self._settings.reward_seconds
         running = on_event_loop(self._run(copy.deepcopy(prompt.fields), self._client.with_options(api_key=key)))
         running.add_done_callback(lambda _: inbox.put(None))
         is_cut_off, refusals = False, 0  # whether the last request came after the episode's limits were reached
         try:
-            while question := (yield from seat.finished(seat.start(inbox.get), seconds))():
+            while question := (yield from seat.result(inbox.get, inbox.get, seconds))():
                 try:
                     question.answer.set_result((yield from self._answer(question.body, transcript)))
                     is_cut_off = False

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from treadle.data.chat.messages import as_tool_call
@@ -51,8 +51,10 @@ class Endpoint(ThreadingHTTPServer):
 
     def close_inbox(self, key: str) -> None:
         inbox = self.inboxes.pop(key)
-        for question in filter(None, (inbox.get() for _ in range(inbox.qsize()))):
-            question.answer.set_exception(ApiError("The episode has ended."))
+        with suppress(Empty):
+            while True:
+                if question := inbox.get_nowait():
+                    question.answer.set_exception(ApiError("The episode has ended."))
         inbox.put(None)  # for a reader that is still waiting
 
     def close(self) -> None:

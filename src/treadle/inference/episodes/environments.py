@@ -5,6 +5,7 @@ An environment may also have `step(message)`, with which it answers a reply that
 
 import copy
 import inspect
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,11 +23,13 @@ from treadle.data.store.prompts import Prompt, Prompter
 from treadle.errors import InputError, TreadleError
 from treadle.inference.episodes.columns import CHOOSING_COLUMN
 from treadle.inference.episodes.script import Ask, Script
-from treadle.inference.episodes.seats import Seat, run_alone
+from treadle.inference.episodes.seats import Seat, WrongThreadError, run_alone
 from treadle.inference.episodes.tools import ToolRunner, schemas_of, text_of_parts
 from treadle.inference.episodes.transcript import Transcript
 from treadle.recipe.episodes import EpisodeSettings
 from treadle.user_code import UserFunction, name_of
+
+log = logging.getLogger(__name__)
 
 KEY, ROLE = "rl.environment", "environment's"
 
@@ -48,7 +51,8 @@ class Environments:
 
     def __init__(self, settings: EpisodeSettings, functions: Sequence[Callable], environment: Any) -> None:
         """Check the tools, and make one instance of each environment to find out what it offers."""
-        self._settings, self._runner, self._on_main_thread = settings, ToolRunner(settings), set[str]()
+        self._settings, self._runner = settings, ToolRunner(settings)
+        self.needs_main_thread = not settings.tool_threads
         self._functions = dict(zip(schemas_of(functions, "rl.tools"), functions, strict=True))
         self._free: list[Seat] = []
         self._taken: list[Seat] = []
@@ -69,13 +73,20 @@ class Environments:
         """The name of the reward that episodes bring with them, if any do."""
         return "environment" if any(kind.has_reward or kind.steps for kind in self._kinds.values()) else None
 
-    def check_template(self, prompter: Prompter) -> None:
-        """Raise InputError unless the chat template writes these tools, and a call with its result."""
+    def check_template(self, prompter: Prompter, room: int) -> None:
+        """Raise InputError unless the chat template writes these tools, a call and its result in `room` tokens."""
         for schemas in (kind.schemas for kind in self._kinds.values() if kind.schemas):
-            call = Call(name := next(iter(schemas)), {}, "call00001")
+            call = Call(name := next(iter(schemas)), {"zqkey": "zqvalue"}, "call00001")
             result = Turn("tool", "a result", extras=(("name", name), ("tool_call_id", str(call.id))))
             turns = [Turn("user", "Hello."), Turn("assistant", "", calls=(call,)), result]
-            prompter.of_chat(Chat("An episode with tools", turns, list(schemas.values())))
+            chat = Chat("An episode with tools", turns, list(schemas.values()))
+            if "zqvalue" not in prompter.chat_format.prompt(chat):
+                raise prompter.chat_format.template.no_tools(chat)
+            if (tokens := len(prompter.of_chat(replace(chat, turns=turns[:1])))) >= room:
+                raise InputError(
+                    f"The tools' schemas take {tokens:,} tokens, and an episode may have {room:,}. Raise "
+                    "rl.episode_tokens and any data.seq_len, or offer fewer tools."
+                )
 
     def check(self, prompt: Prompt, prompter: Prompter) -> None:
         """Raise InputError unless an episode can begin with this row."""
@@ -97,7 +108,26 @@ class Environments:
                 raise InputError(f"{prompt.place}: the environment's reset takes {name}, and the row has {columns}.")
 
     def script(self, prompt: Prompt, transcript: Transcript) -> Script[None]:
-        """Play one episode. Its instance of the environment stays taken until `release`."""
+        """Play one episode. Its instance of the environment stays taken until `release`.
+
+        After a WrongThreadError, every episode that is under way must begin again.
+        """
+        try:
+            yield from self._play(prompt, transcript)
+        except WrongThreadError as error:
+            self._leave_threads(error)
+            raise
+
+    def _leave_threads(self, error: WrongThreadError) -> None:
+        if not self.needs_main_thread:
+            log.warning(
+                "%s needs the main thread, so plain tools now take turns on it, as with rl.tool_threads=false.", error
+            )
+        self.needs_main_thread = True
+        for seat in self._free + self._taken:
+            seat.is_spoilt = True
+
+    def _play(self, prompt: Prompt, transcript: Transcript) -> Script[None]:
         kind, seat = self._kinds[name := self._kind_name(prompt)], self._seat(name)
         chat, episode = replace(_chat_of(prompt), tools=self._offered(prompt, kind)), transcript.episode
         if kind.factory:
@@ -126,9 +156,9 @@ class Environments:
 
     def release(self) -> None:
         """Return every instance to the pool, once its episode has been scored."""
-        for seat in self._taken:
+        seats, self._free, self._taken = self._free + self._taken, [], []
+        for seat in seats:
             seat.close() if seat.is_spoilt else self._free.append(seat)
-        self._taken = []
 
     def close(self) -> None:
         for seat in self._free + self._taken:
@@ -166,7 +196,7 @@ class Environments:
 
     def _seat(self, kind: str | None) -> Seat:
         at = next((at for at, seat in enumerate(self._free) if seat.kind == kind), None)
-        self._taken.append(Seat(kind, self._on_main_thread) if at is None else self._free.pop(at))
+        self._taken.append(Seat(kind, not self.needs_main_thread) if at is None else self._free.pop(at))
         return self._taken[-1]
 
     def _examined(self, name: str | None, factory: Any) -> _Kind:
@@ -176,7 +206,12 @@ class Environments:
         if not callable(factory):
             raise InputError(f"{KEY} must be a class, a function that makes an instance, or a dict of those.")
         seat = self._seat(name)
-        instance = seat.instance = run_alone(self._required(seat, factory))
+        try:
+            instance = seat.instance = run_alone(self._required(seat, factory))
+        except WrongThreadError as error:
+            self._leave_threads(error)
+            self.release()
+            return self._examined(name, factory)
         self.release()
         # The class is asked, since looking at the instance would run its properties.
         own = [each for each, _ in inspect.getmembers(type(instance), inspect.isfunction) if not each.startswith("_")]

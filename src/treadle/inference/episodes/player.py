@@ -1,11 +1,14 @@
 """Playing many episodes at once, so that the engine generates for some while others wait for their tools."""
 
+import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.data.store.prompts import Prompt, Prompter
@@ -15,10 +18,13 @@ from treadle.inference.episodes import columns
 from treadle.inference.episodes.agents import Agent
 from treadle.inference.episodes.environments import Environments
 from treadle.inference.episodes.script import Ask, Script, Wait
+from treadle.inference.episodes.seats import WrongThreadError
 from treadle.inference.episodes.transcript import Transcript
 from treadle.inference.sampler import Pending, Reply, Request, Sampler, Sampling
 from treadle.recipe.episodes import EpisodeSettings
 from treadle.user_code import code_digest
+
+log = logging.getLogger(__name__)
 
 # New prompts join the batch after every so many passes. A pass with a prompt in it can't be replayed from a CUDA graph.
 PASSES_BETWEEN_PROMPTS = 8
@@ -51,7 +57,7 @@ class Player:
 
     def __init__(self, settings: EpisodeSettings, find: Find) -> None:
         """Load the user's code with `find`, which takes a reference and its recipe key."""
-        self.settings, self._has_played = settings, False
+        self.settings, self._has_warned, self._closed = settings, False, threading.Event()
         self.waited_seconds = 0.0  # for which the engine stood still for the user's code, in the last call of `play`
         named = [find(each, "rl.tools") for each in settings.tools]
         tools = [each for found in named for each in (found if isinstance(found, list | tuple) else [found])]
@@ -63,15 +69,15 @@ class Player:
     @property
     def definition(self) -> str:
         """A digest that changes when the limits of an episode do, or a file of the user's code."""
-        limits = self.settings._replace(tools=[], environment=None, agent=None, reward_seconds=None)
+        limits = self.settings._replace(tools=[], environment=None, agent=None, reward_seconds=None, tool_threads=True)
         parts = (getattr(each, "reset", each) for each in self._code if each is not None)
         return digest(limits, [(getattr(each, "__qualname__", ""), code_digest(each)) for each in parts])
 
-    def check_format(self, prompter: Prompter) -> None:
-        """Raise InputError unless the model chats, in a template that can write these episodes."""
+    def check_format(self, prompter: Prompter, max_tokens: int, longest: int | None) -> None:
+        """Raise InputError unless the model chats, in a template and a context that can hold these episodes."""
         if not prompter.is_chat:
             raise InputError("Episodes are chats, and this model only continues text. Fine-tune it on chats first.")
-        self.host.check_template(prompter)
+        self.host.check_template(prompter, int(min(self.settings.added_tokens(max_tokens), longest or math.inf)))
 
     def play(
         self,
@@ -86,28 +92,31 @@ class Player:
         Their environments are reused by the next call, so they must be scored before it. If the weights are sharded,
         every rank must call this at the same time.
         """
+        begin = partial(self._begun, sampler, starts, self.settings.added_tokens(sampling.max_tokens), longest)
+        with sampler.engine.round(), closing(_Round(sampler, begin, sampling, with_logprobs)) as playing:
+            transcripts = playing.run(self._closed)
+        self.waited_seconds = playing.waited_seconds
+        for start, transcript in zip(starts, transcripts, strict=True):
+            if transcript.episode.cut_by and not transcript.episode.turns and not self._has_warned:
+                self._has_warned = True
+                message = "%s: the opening fills the %d tokens of an episode, so the model can't reply. %s"
+                log.warning(message, start.prompt.place, transcript.longest, "Shorten it, or raise rl.episode_tokens.")
+        return [each.as_reply() for each in transcripts]
+
+    def close(self) -> None:
+        """Stop the user's code, and any episodes that another thread is playing."""
+        self._closed.set()
+        self.host.close()
+
+    def _begun(self, sampler: Sampler, starts: Sequence[Start], added: int, longest: int | None) -> list["_Playing"]:
         self.host.release()
-        added, episodes = self.settings.added_tokens(sampling.max_tokens), []
+        episodes = []
         for start in starts:
             limit = min(len(start.prompt.ids) + added, longest or math.inf)
             transcript = Transcript(sampler.prompter, sampler.stop_ids, int(limit))
             transcript.episode.task = digest(start.prompt.fields)[:16]
             episodes.append(_Playing(start, transcript, self.host.script(start.prompt, transcript)))
-        with sampler.engine.round(), closing(_Round(sampler, episodes, sampling, with_logprobs)) as playing:
-            playing.run()
-        self.waited_seconds = playing.waited_seconds
-        replies = [each.transcript.as_reply() for each in episodes]
-        if replies and not self._has_played and all(not each.ids and not each.ended for each in replies):
-            raise InputError(
-                f"{starts[0].prompt.place}: with its tools and its opening, the prompt fills the "
-                f"{episodes[0].transcript.longest:,} tokens of an episode. Raise rl.episode_tokens and any "
-                "data.seq_len, or offer fewer tools."
-            )
-        self._has_played = True
-        return replies
-
-    def close(self) -> None:
-        self.host.close()
+        return episodes
 
 
 @dataclass(eq=False)
@@ -125,17 +134,25 @@ class _Playing:
 class _Round:
     """The loop that takes some episodes from their start to their end."""
 
-    def __init__(self, sampler: Sampler, episodes: list[_Playing], sampling: Sampling, with_logprobs: bool) -> None:
-        self._sampler, self._episodes, self._sampling, self._with_logprobs = sampler, episodes, sampling, with_logprobs
+    def __init__(
+        self, sampler: Sampler, begin: Callable[[], list[_Playing]], sampling: Sampling, with_logprobs: bool
+    ) -> None:
+        """`begin` makes the episodes. It is called again if they turn out to need the main thread."""
+        self._sampler, self._begin, self._sampling, self._with_logprobs = sampler, begin, sampling, with_logprobs
+        self._episodes: list[_Playing] = []
         self._pending: dict[int, Pending] = {}
         self._failure: TreadleError | None = None
-        self._patience, self.waited_seconds = PATIENCE_SECONDS, 0.0
+        self._must_begin, self._patience, self.waited_seconds = True, PATIENCE_SECONDS, 0.0
 
-    def run(self) -> None:
+    def run(self, stopped: threading.Event) -> list[Transcript]:
         served, engine, passes = self._sampler.served, self._sampler.engine, 0
-        for episode in self._episodes:
-            self._advance(episode)
-        while served.any_busy(bool(self._pending or self._needing(Ask, Wait))):
+        while served.any_busy(bool(self._must_begin or self._pending or self._needing(Ask, Wait))):
+            if stopped.is_set():
+                raise TreadleError("The episodes were stopped.")
+            if self._must_begin:
+                self._must_begin, self._episodes = False, self._begin()
+                for episode in self._episodes:
+                    self._advance(episode)
             self._take_results()
             if not self._pending or passes >= PASSES_BETWEEN_PROMPTS:
                 self._wait_for_quick_tools()
@@ -154,6 +171,7 @@ class _Round:
             passes = passes if self._pending else 0
         if self._failure:
             raise self._failure
+        return [each.transcript for each in self._episodes]
 
     def close(self) -> None:
         """Give up whatever is unfinished."""
@@ -174,6 +192,9 @@ class _Round:
             episode.deadline = time.monotonic() + need.seconds if isinstance(need, Wait) and need.seconds else math.inf
         except StopIteration:
             episode.need, episode.tokens = None, 0
+        except WrongThreadError:
+            self.close()
+            self._must_begin = True
         except TreadleError as error:
             self._fail(MetricError(f"{episode.start.prompt.place}: {error}"))
 

@@ -6,52 +6,54 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from treadle.errors import MetricError, TreadleError
+from treadle.errors import TreadleError
 from treadle.inference.episodes.script import Script, Wait
 from treadle.user_calls import Outcome, Worker, on_event_loop, outcome_of, time_limit
 from treadle.user_code import UserFunction, name_of
 
-# Python and SQLite say this to code that needs the main thread, on which TRL runs every plain tool.
-_NEEDS_MAIN_THREAD = re.compile("only works in main thread|created in a thread can only be used in that same thread")
+# Python, SQLite and asyncio say this to code that needs the main thread, on which TRL runs every plain tool.
+NEEDS_MAIN_THREAD = re.compile(
+    "only works in main thread|can only be used in that same thread|There is no current event loop in thread"
+)
 
 
 class TimeIsUpError(Exception):
     """A call has given no result in time."""
 
 
+class WrongThreadError(Exception):
+    """A call has failed because it was not made on the main thread."""
+
+
 class Seat:
-    """A worker thread with an instance of an environment, which one episode at a time uses.
+    """An instance of an environment, which one episode at a time uses, and usually a worker thread for it.
 
     The instance is made, reset and called on that thread, so it may hold what belongs to a thread.
     """
 
-    def __init__(self, kind: str | None, on_main_thread: set[str]) -> None:
-        """`kind` names the environment. All seats share `on_main_thread`, the names of functions that need it."""
-        self.kind, self._on_main_thread, self._worker = kind, on_main_thread, Worker()
+    def __init__(self, kind: str | None = None, has_thread: bool = True) -> None:
+        """`kind` names the environment. Without a thread, plain calls are made on the caller's."""
+        self.kind, self._worker = kind, Worker() if has_thread else None
         self.instance: Any = None
         self.is_spoilt = False  # whether a call that was given up may still be changing the instance
 
-    def start(self, call: Callable[[], Any]) -> Future[Outcome]:
-        return self._worker.start(call)
-
     def close(self) -> None:
-        self._worker.close()
+        if self._worker:
+            self._worker.close()
 
     def result(self, function: Callable, call: Callable[[], Any], seconds: float | None) -> Script[Outcome]:
         """Make a `call` of a plain or async `function`, and return its outcome. Raise TimeIsUpError after `seconds`."""
-        name = getattr(function, "__qualname__", name_of(function))
         if inspect.iscoroutinefunction(function):
             outcome = outcome_of(call)  # This only makes the coroutine.
+        elif self._worker:
+            outcome = yield from self.finished(self._worker.start(call), seconds)
+            # Many tools catch their errors, and return them as a text or in a dict.
+            said = _result_or_error(outcome)
+            if isinstance(said, str | dict | BaseException) and NEEDS_MAIN_THREAD.search(str(said)[:300]):
+                raise WrongThreadError(name_of(function))
         else:
-            needs_main_thread = name in self._on_main_thread
-            if not needs_main_thread:
-                outcome = yield from self.finished(self.start(call), seconds)
-            if needs_main_thread or _asks_for_main_thread(outcome):
-                self._on_main_thread.add(name)
-                with time_limit(seconds, TimeIsUpError):
-                    outcome = outcome_of(call)
-                if _asks_for_main_thread(outcome):
-                    raise MetricError(f"{name} works only on another thread: {_text_of(outcome)}")
+            with time_limit(seconds, TimeIsUpError):
+                outcome = outcome_of(call)
         if inspect.isawaitable(result := _result_or_error(outcome)):
             return (yield from self.finished(on_event_loop(result), seconds))
         return outcome
@@ -63,7 +65,7 @@ class Seat:
         finally:
             if is_late := not future.done():
                 self.is_spoilt = True
-                if not future.cancel():
+                if not future.cancel() and self._worker:
                     self._worker.close(interrupt=True)
                     self._worker = Worker()
         if is_late:
@@ -96,12 +98,3 @@ def _result_or_error(outcome: Outcome) -> Any:
         return outcome()
     except BaseException as error:
         return error
-
-
-def _text_of(outcome: Outcome) -> str:
-    """Return the start of a call's error, or of a result that is text, as many tools return their errors so."""
-    return str(result)[:300] if isinstance(result := _result_or_error(outcome), str | BaseException) else ""
-
-
-def _asks_for_main_thread(outcome: Outcome) -> bool:
-    return bool(_NEEDS_MAIN_THREAD.search(_text_of(outcome)))

@@ -5,6 +5,8 @@ turns. That is right only while the chat template leaves the earlier turns as th
 drops old reasoning, the prompt is what the template writes, and begins another segment.
 """
 
+import json
+import re
 from dataclasses import dataclass, replace
 
 from treadle.data.chat.episode import Episode, Segment
@@ -15,6 +17,8 @@ from treadle.data.formats.turns import Turn
 from treadle.data.store.prompts import Prompter
 from treadle.errors import InputError
 from treadle.inference.sampler import Reply
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -87,6 +91,8 @@ class Transcript:
     def add(self, reply: Reply) -> Turn:
         """Record the reply to the last prompt, and return it as a turn in which each call has an id."""
         (thread, text, prompt), episode = self._asked, self.episode
+        if _LONE_SURROGATE.search(json.dumps([vars(call) for call in reply.calls], ensure_ascii=False)):
+            reply = reply._replace(content=reply.text.rpartition("</think>")[2], calls=())  # No prompt could hold them.
         if not thread:
             self._threads.append(thread := _Thread(Segment([], [], [])))
             episode.segments.append(thread.segment)

@@ -1,5 +1,6 @@
 """Rollouts from a server: sending it the run's weights, and checking that it then samples from them."""
 
+import logging
 import secrets
 import shutil
 import statistics
@@ -18,6 +19,8 @@ from treadle.inference.engine.requests import TokenRequest
 from treadle.inference.sampler import Sampler
 from treadle.methods.context.rollouts import Rollouts, example_of
 from treadle.methods.context.run_context import RunContext
+
+log = logging.getLogger(__name__)
 
 # The check's prompt is long enough to fill several blocks of a prefix cache, and is the same every time, so that a
 # cache which has outlived its weights is hit. Its tokens are random, as every weight then shows in the reply.
@@ -82,8 +85,13 @@ class RemoteRollouts:
         has_stood_still = last and last[:2] == check[:2] and _difference(last.ours, check.ours) > self._least_change
         if not error <= self._tolerance or has_stood_still:
             raise MetricError(self._diagnosis(error))
-        if not last and error <= FP32_TOLERANCE / 3 and self._run.recipe.train.precision == "fp32":
-            self._tolerance = FP32_TOLERANCE
+        if not last and self._run.recipe.train.precision == "fp32":
+            if error <= FP32_TOLERANCE / 3:
+                self._tolerance = FP32_TOLERANCE
+            else:
+                log.warning(
+                    "The server's log-probabilities are %.2g off. It computes in 16 bits, or has another base.", error
+                )
         self._last = last if last and last[:2] == check[:2] else check
 
     @property

@@ -49,10 +49,7 @@ class Collector:
         """
         asked = rollouts.prompts_of(step)
         own = self._for_training(rollouts, asked)
-        if in_background:
-            with closing(Worker()) as worker:
-                future = worker.start(own)
-            return lambda: self._of_step(step, rollouts, self._round(asked, lambda: future.result()(), step - 1))
+        own = self._started(own) if in_background else own
         return lambda: self._of_step(step, rollouts, self._round(asked, own, step - 1))
 
     def held_out(self, split: str, step: int) -> tuple[dict[str, Groups], dict[str, float | None]]:
@@ -71,6 +68,23 @@ class Collector:
         )
         rest = iter(whole.groups)
         return {name: list(islice(rest, len(own))) for name, own in by_source.items()}, self._metrics(whole)
+
+    def _started(self, own: OwnReplies) -> OwnReplies:
+        """Start to sample on another thread. Tools that need the main thread wait for it, and so overlap nothing."""
+        host = self._player.host if self._player else None
+        if host and host.needs_main_thread:
+            return own
+        with closing(Worker()) as worker:
+            future = worker.start(own)
+
+        def finished() -> list[Reply]:
+            outcome = future.result()
+            if not (host and host.needs_main_thread):
+                return outcome()
+            host.close()  # Its instances belong to the other thread.
+            return own()
+
+        return finished
 
     def _for_training(self, rollouts: Rollouts, asked: Sequence[Asked]) -> OwnReplies:
         def own() -> list[Reply]:

@@ -127,7 +127,7 @@ class ReinforcementLearning(Method):
     def as_compared(self) -> dict[str, Any]:
         code = {key: list(map(score_name, self._episode_code.get(key, ()))) for key in CODE_KEYS}
         rewards = [Path(score_name(name)).name for name in self._settings.rewards]
-        may_differ = dict.fromkeys(["rl.reward_seconds", "rl.tool_seconds", "rl.engine"])
+        may_differ = dict.fromkeys(["rl.reward_seconds", "rl.tool_seconds", "rl.tool_threads", "rl.engine"])
         return {"rl.rewards": rewards, **code, **may_differ}
 
     def load(self, job: Job, find: Callable, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> None:
@@ -140,7 +140,7 @@ class ReinforcementLearning(Method):
                 "reward model's folder. A resumed run must name its own functions again, and its judges."
             )
         if self._player:
-            self._player.check_format(job.prompter)
+            self._player.check_format(job.prompter, settings.max_tokens, job.corpus.lengths.example)
         self._server = RemoteServer.at(settings.engine) if settings.engine else None
         models = {name: RewardModel(name, self.recipe.model, device, dtype, version) for name in reward_models(names)}
         metrics = find_metrics(

@@ -41,7 +41,7 @@ def token_weight(settings: Rl, samples: int, reply_tokens: int) -> float:
     The loop always divides by the step's reply tokens. The factor replaces that with the algorithm's own denominator.
     """
     own = {"grpo": reply_tokens, "dr_grpo": samples * settings.max_tokens, "rloo": samples}
-    return reply_tokens / own[settings.advantage]
+    return reply_tokens / (own[settings.advantage] or 1)
 
 
 class PolicyGradient(Objective):
