@@ -1,6 +1,7 @@
 """Reading the rows of an environment or an agent, which need not hold a prompt."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.data.formats.shapes import CHAT_FIELDS, Items
@@ -14,8 +15,15 @@ PROMPT_FIELDS = ("prompt", "messages", "conversations", "question", "instruction
 NUMBERING_COLUMNS = ("id", "idx", "index", "uid", "uuid", "unnamed: 0")
 
 
+@dataclass
 class EnvironmentItems(Items):
     """Rows whose prompt is one field, or is empty. The others may be secrets of the task, so they stay out of it."""
+
+    reads: Collection[str] = ()  # the columns that the environment reads, by which a table's header is known too
+
+    def _recognises(self, names: Collection[str]) -> float:
+        is_read = not set(map(field_name, names)).isdisjoint(map(field_name, self.reads))
+        return 1 if is_read and not self.source.columns else super()._recognises(names)
 
     def _named(self, record: Record) -> dict[str, Any]:
         if self.source.columns:

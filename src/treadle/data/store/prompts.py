@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -267,10 +268,13 @@ class Prompter:
                 yield Tokens(place, ids, None, False), {"input_ids": ids.tolist()}, False
         else:
             version = self.chat_format.version
+            reader = (
+                Items if self.environment_reads is None else partial(EnvironmentItems, reads=self.environment_reads)
+            )
             items = (
                 Preferences(source, unread, version, ignored=self.ignored)
                 if self.of_preferences
-                else (Items if self.environment_reads is None else EnvironmentItems)(
+                else reader(
                     source, unread, version, needs_answers=False, prefers_prompt=self.of_rollouts, ignored=self.ignored
                 )
             )
