@@ -59,9 +59,7 @@ def main():
     (slow,) = sides(settings | {"tool_seconds": SLOW_TOOL_SECONDS}, {})
     slow.run_alone(args.steps)
     seconds, waiting = (mean(step[name] for step in slow.steps) for name in ("seconds", "waiting"))
-    print(
-        f"With tools of {SLOW_TOOL_SECONDS} s, a step takes {seconds:.1f} s, and waits for {waiting / seconds:.1%}."
-    )
+    print(f"With tools of {SLOW_TOOL_SECONDS} s, a step takes {seconds:.1f} s, and waits for {waiting / seconds:.1%}.")
 
 
 if __name__ == "__main__":

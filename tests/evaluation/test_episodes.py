@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from statistics import fmean
 
 import pytest
@@ -77,9 +78,18 @@ def test_select_makes_traces_that_teach_the_good_calls_alone(play, playing, inpu
     treadle.select(run, best := tmp_path / "best.jsonl", best=True)
     treadle.select(run, pairs := tmp_path / "pairs.jsonl", pairs=True)
 
-    assert len(lines(best)) > 6
+    def has_a_sound_reply(episode):
+        starts = [at for at, each in enumerate(episode["messages"]) if each["role"] == "assistant"]
+        replies = [(episode["messages"][at], range(at, stop)) for at, stop in pairwise([*starts, 10**6])]
+        return any(
+            (each["content"] or "tool_calls" in each) and not any(at in span for at in episode["errors"])
+            for each, span in replies
+        )
+
+    usable = [each for each in rollouts(run) if each["ended"] and has_a_sound_reply(each["episode"])]
+    assert len(lines(best)) > 3
     for row in lines(best):
-        own = [each for each in rollouts(run) if each["prompt"] == row["prompt"][0]["content"] and each["ended"]]
+        own = [each for each in usable if each["prompt"] == row["prompt"][0]["content"]]
         assert total([row["completion"]]) == [max(each["scores"]["reward"] for each in own)] and row["tools"]
     plain = {key: value for key, value in playing.items() if not key.startswith("rl.")} | {"output": tmp_path / "next"}
     shown = treadle.inspect(helpers.recipe("finetune", plain, {"data.train": best}), examples=9)

@@ -28,7 +28,15 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.comparison.figures import RowFigures, figure_names, row_figures, summary
-from treadle.evaluation.episodes import EpisodeOptions, Episodes, checked, loaded_code, played, scorer_for
+from treadle.evaluation.episodes import (
+    EpisodeOptions,
+    Episodes,
+    checked,
+    loaded_code,
+    played,
+    scorer_for,
+    warn_of_missing_code,
+)
 from treadle.evaluation.heads.command import HeadEvaluation
 from treadle.evaluation.held_out import Score, score
 from treadle.evaluation.predictions.rows import (
@@ -257,7 +265,10 @@ class _Entrant:
         if (saved := Saved.find(model, recipe, may_score=True)).head:
             return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(scorer.metrics))
         generator = Generator(saved, recipe)
-        generator.prompter = episodes.reading(generator, sampling.max_tokens) if episodes else generator.prompter
+        if episodes:
+            generator.prompter = episodes.reading(generator, sampling.max_tokens)
+        else:
+            warn_of_missing_code(saved)
         entrant = cls(generator, recipe, located, replace(scorer, columns={}), episodes.player if episodes else None)
         check_tokenizer(saved.chat_format, sampling.shape)
 

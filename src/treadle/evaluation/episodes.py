@@ -1,5 +1,6 @@
 """Playing and scoring episodes for held-out rows, as `eval`, `predict` and a run's task metrics all do."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -12,9 +13,12 @@ from treadle.evaluation.task_metrics import EpisodeReward, Judged, Metric, Metri
 from treadle.inference.episodes.player import Find, Player, Start, columns_read
 from treadle.inference.generation import Generator
 from treadle.inference.sampler import Sampler, Sampling
+from treadle.inference.saved import Saved
 from treadle.recipe import Recipe
-from treadle.recipe.episodes import EPISODE_KEYS, trained_columns
+from treadle.recipe.episodes import EPISODE_KEYS, trained_code_keys, trained_columns
 from treadle.user_code import FROM_PYTHON, loader, name_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,12 @@ def loaded_code(settings: Recipe, passed: dict, sampling: Sampling) -> Iterator[
             return
         with closing(Player(settings.episodes, find)) as player:
             yield find, Episodes(player, columns_read(settings.episodes, find))
+
+
+def warn_of_missing_code(saved: Saved) -> None:
+    """Warn if a model that is about to give single replies was last trained in episodes."""
+    if options := [key.replace("rl.", "--") for key in trained_code_keys(saved.metadata.recipe)]:
+        log.warning("%s was trained in episodes. To play them here too, add %s.", saved.path, " and ".join(options))
 
 
 def scorer_for(metrics: Sequence[Metric], player: Player | None, role: str = "metric") -> MetricScorer:

@@ -39,3 +39,8 @@ def trained_columns(stages: Sequence[dict[str, Any] | None]) -> list[str] | None
     """Return `rl.columns` from the last of a model's stored recipes that has them, or None if none has."""
     stored = (((recipe or {}).get("rl") or {}).get("columns") for recipe in reversed(stages))
     return next((each for each in stored if isinstance(each, list)), None)
+
+
+def trained_code_keys(recipe: dict[str, Any] | None) -> list[str]:
+    """Return the keys of a model's stored recipe that name the code of its episodes."""
+    return [key for key in CODE_KEYS if ((recipe or {}).get("rl") or {}).get(key.removeprefix("rl."))]

@@ -215,8 +215,9 @@ def test_an_environment_that_answers_in_messages_says_when_it_is_done(episodes, 
         rows=[{"target": 2}, {"target": 9}], environment=f"{inputs}/agents.py:Game", max_tokens=40, samples=3
     )
     assert [(each["turns"], each["cut_by"]) for each in played] == [(2, None)] * 3 + [(3, "max_turns")] * 3
+    assert "<tool_call>" in str([reply["content"] for each in played for reply in each["messages"]])
     for each in played:
-        assert each["opening"] == {"prompt": [{"role": "user", "content": "Speak."}]}
+        assert each["opening"] == {"prompt": [{"role": "user", "content": "Speak."}]} and not each["calls"]
         assert each["scores"]["environment"] == sum(len(reply["content"]) % 2 for reply in each["messages"][::2])
 
 

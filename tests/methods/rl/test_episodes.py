@@ -199,10 +199,24 @@ def test_a_step_in_which_no_episode_has_room_makes_no_update(play, tmp_path, cap
     assert "line 1: the opening fills" in capsys.readouterr().err
 
 
-def test_nothing_of_this_machine_is_published_with_the_model(code, play, inputs):
+def test_an_agent_that_forgets_to_return_its_reward_stops_the_run(play):
+    async def agent(row, client):
+        await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hello."}])
+
+    with pytest.raises(treadle.TreadleError, match="The agent gave None as the reward of every episode of step 1"):
+        play(agent=agent)
+
+
+def test_nothing_of_this_machine_is_published_with_the_model_which_remembers_its_episodes(code, play, cli, inputs):
     final = play(code("tools") | code("environment") | {"rl.tools": [], "train.steps": 1}).output / "final"
     published = "".join(file.read_text() for file in (final / "README.md", final / "treadle.json"))
     assert "Counter" in published and str(inputs) not in published
+    assert (
+        "To play them here too, add --environment"
+        in cli(
+            "predict", final, "--data", inputs / "tasks.jsonl", "--out", final.with_name("out.jsonl"), "--max-tokens", 1
+        )[2]
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,6 +227,7 @@ def test_nothing_of_this_machine_is_published_with_the_model(code, play, inputs)
         ({"rl.agent": "add"}, "must be an async function"),
         ({"rl.tools": "turns", "rl.rewards": "turns"}, "turns can't be described to the model"),
         ({"rl.tools": "add"}, "No reward"),
+        ({"rl.environment": "add"}, "If it is a tool, name it in rl.tools"),
         ({"rl.environment": "Counter", "rl.clip_high": 0.1}, "rl.clip_high has no effect without rl.updates"),
         ({"rl.tools": "add", "rl.environment": "Counter"}, "two tools are called add"),
         ({"rl.environment": "TOOL"}, "must be a class"),

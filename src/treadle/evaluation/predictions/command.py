@@ -19,7 +19,7 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
-from treadle.evaluation.episodes import EpisodeOptions, checked, loaded_code, played, scorer_for
+from treadle.evaluation.episodes import EpisodeOptions, checked, loaded_code, played, scorer_for, warn_of_missing_code
 from treadle.evaluation.predictions.file import PredictionsFile
 from treadle.evaluation.predictions.rows import EPISODE, FIELDS, SAMPLE_FIELDS, Sample, require_free_fields
 from treadle.evaluation.predictions.sampling import (
@@ -148,6 +148,8 @@ def _predict_on_rank(
         player = episodes.player if episodes else None
         if episodes:
             generator.prompter = ranks.together(partial(episodes.reading, generator, sampling.max_tokens))
+        else:
+            warn_of_missing_code(saved)
         read = partial(generator.prompter.read, source, cache)
         wanted = order.metrics if ranks.is_main or player else ()
         scorer = ranks.together(lambda: scorer_for(find_metrics(wanted, load, "--metric", recipe=settings), player))

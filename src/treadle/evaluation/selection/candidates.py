@@ -15,6 +15,8 @@ from treadle.data.sources.readers import container_of, records
 from treadle.errors import InputError
 from treadle.evaluation.predictions import rows
 
+# This field of a prompt keeps apart the episodes that open alike, such as two games with different secrets.
+TASK = "episode_task"
 _ROLLOUT_FIELDS = {"reply", "ended", "scores", "place"}
 _HOW_TO_SCORE = "Make the file with `treadle predict --samples 8 --metric NAME`, or name an RL run's folder."
 
@@ -110,9 +112,8 @@ def _with_episode(candidate: Candidate, stored: Any) -> Candidate:
     errors = _listed(episode, "errors", place)
     for failed in filter(None, (to_last_reply(messages[:at]) for at in range(len(messages)) if at in errors)):
         failed[-1]["weight"] = 0
-    # The task keeps apart those that open with the same words, such as two games with different secrets.
     opening = as_object(episode.get("opening"), "opening", place) if episode.get("is_one_chat") and messages else None
-    prompt = _prompt_text(opening and opening | {"episode_task": episode.get("task")}, "opening", place)
+    prompt = _prompt_text(opening and opening | {TASK: episode.get("task")}, "opening", place)
     return candidate._replace(prompt=prompt, messages=to_last_reply(messages))
 
 

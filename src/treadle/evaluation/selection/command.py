@@ -12,7 +12,7 @@ from typing import Any
 
 from treadle.errors import InputError, TreadleError
 from treadle.evaluation.predictions.rows import json_line, require_new, written_whole
-from treadle.evaluation.selection.candidates import Candidate, files_of, read_candidates
+from treadle.evaluation.selection.candidates import TASK, Candidate, files_of, read_candidates
 from treadle.evaluation.selection.ranking import Extremes, Ranked, Ranking, significant
 from treadle.privacy import Readers
 from treadle.wording import counted
@@ -76,7 +76,7 @@ def select(
     selection = Selection(path, metric)
     try:
         with closing(Ranking()) as ranking:
-            _rank(read_candidates(files, data), ranking, selection)
+            _rank(read_candidates(files, data), ranking, selection, pairs)
             floor = None if min_score is None else significant(min_score)
             with written_whole(path, Readers.of(files)) as file:
                 file.writelines(map(json_line, _rows(ranking, selection, pairs, per_prompt, floor)))
@@ -86,7 +86,7 @@ def select(
     return selection
 
 
-def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selection) -> None:
+def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selection, pairs: bool) -> None:
     """Add the usable samples to the ranking, and count the others."""
     is_named = False
     for candidate in candidates:
@@ -99,7 +99,7 @@ def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selectio
             selection.dropped["cut_short"] += 1
         elif candidate.prompt is None:
             selection.dropped["unknown_prompt"] += 1
-        elif not any(map(_says_something, messages)):
+        elif not any(_says_something(each) for each in messages if pairs or each.get("weight") != 0):
             selection.dropped["empty"] += 1
         elif score is None:
             selection.dropped["unscored"] += 1
@@ -108,7 +108,8 @@ def _rank(candidates: Iterable[Candidate], ranking: Ranking, selection: Selectio
 
 
 def _says_something(message: dict[str, Any]) -> bool:
-    return bool(str(message.get("content") or "").strip() or message.get("tool_calls"))
+    is_reply = message.get("role", "assistant") == "assistant"
+    return is_reply and bool(str(message.get("content") or "").strip() or message.get("tool_calls"))
 
 
 def _metric_of(candidate: Candidate, asked: str | None) -> str:
@@ -155,7 +156,7 @@ def _rows(
             turns = {name: json.loads(reply.messages) for name, reply in replies.items()}
             for message in (each for listed in turns.values() for each in listed) if pairs else ():
                 message.pop("weight", None)  # A failed call is just what a rejected episode is to show.
-            yield json.loads(group.prompt) | turns | label
+            yield {name: value for name, value in json.loads(group.prompt).items() if name != TASK} | turns | label
 
 
 def _best(group: Extremes, floor: float | None, top: float) -> list[dict[str, Ranked]]:

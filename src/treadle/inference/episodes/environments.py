@@ -169,9 +169,9 @@ class Environments:
         self, reply: Turn, tools: Mapping[str, Callable], kind: _Kind, seat: Seat, transcript: Transcript
     ) -> Script[bool]:
         """Add the answer to a reply to the transcript, and return whether the episode goes on."""
-        if reply.calls and (tools or not kind.steps):
+        if reply.calls:
             yield from self._runner.answer(reply.calls, tools, seat, transcript)
-        elif transcript.has_malformed_call and tools:
+        elif transcript.has_malformed_call:
             self._runner.answer_malformed(transcript)
         elif kind.steps:
             step = seat.instance.step
@@ -205,6 +205,11 @@ class Environments:
             return _Kind(None, schemas_of(functions, "rl.tools"))
         if not callable(factory):
             raise InputError(f"{KEY} must be a class, a function that makes an instance, or a dict of those.")
+        if inspect.isfunction(factory) and any(
+            each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+            for each in inspect.signature(factory).parameters.values()
+        ):
+            raise InputError(f"{KEY}: {name_of(factory)} takes arguments. If it is a tool, name it in rl.tools.")
         seat = self._seat(name)
         try:
             instance = seat.instance = run_alone(self._required(seat, factory))

@@ -34,6 +34,8 @@ def schemas_of(functions: Sequence[Any], key: str) -> dict[str, dict[str, Any]]:
             schema = get_json_schema(function)
         except Exception as error:  # A type hint may be any expression.
             private = " If it is no tool, begin its name with an underscore." * inspect.ismethod(function)
+            if private and name_of(function) == "step":
+                private = " If it is to answer whole replies, define it as step(self, message), without `: str`."
             raise InputError(
                 f"{key}: {name_of(function)} can't be described to the model: {first_line(error).rstrip('.!')}. Give "
                 f"it type hints, and a docstring that describes each argument under `Args:`.{private}"
@@ -64,7 +66,7 @@ class ToolRunner:
             if at >= MOST_CALLS:
                 text, has_failed = _error(f"A reply may make at most {MOST_CALLS} calls."), True
             elif (tool := tools.get(call.name)) is None:
-                text, has_failed = _error(f"Tool {call.name[:100]} not found."), True
+                text, has_failed = self._failed("an unknown tool", f"Tool {call.name[:100]} not found.")
             else:
                 waiting = (
                     seat.finished(started[at], self._seconds)
@@ -87,19 +89,19 @@ class ToolRunner:
         try:
             outcome = yield from waiting
         except TimeIsUpError:
-            return self._failed(name, f"The tool gave no result in {self._seconds:g} seconds.", "rl.tool_seconds")
+            return self._failed(name, f"The tool gave no result in {self._seconds:g} seconds.")
         try:
             result = outcome()
             text = str(result)
         except BaseException as error:  # SystemExit too, which must not end the run
-            return self._failed(name, str(error) or type(error).__name__, type(error).__name__)
+            return self._failed(name, str(error) or type(error).__name__)
         return text if (parts := text_of_parts(result, name)) is None else parts, False
 
-    def _failed(self, name: str, message: str, cause: str) -> tuple[str, bool]:
+    def _failed(self, name: str, message: str) -> tuple[str, bool]:
         if name not in self._have_failed:
             self._have_failed.add(name)
             said = printable(" ".join(message.split())[:200])
-            log.info("The first failed call of %s (%s) is answered with: %s", name, cause, said)
+            log.info("The first failed call of %s is answered with: %s", name, said)
         return _error(message), True
 
 

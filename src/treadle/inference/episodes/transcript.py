@@ -91,8 +91,10 @@ class Transcript:
     def add(self, reply: Reply) -> Turn:
         """Record the reply to the last prompt, and return it as a turn in which each call has an id."""
         (thread, text, prompt), episode = self._asked, self.episode
-        if _LONE_SURROGATE.search(json.dumps([vars(call) for call in reply.calls], ensure_ascii=False)):
-            reply = reply._replace(content=reply.text.rpartition("</think>")[2], calls=())  # No prompt could hold them.
+        # Calls stay text where no tools are offered, as in serving, and if no later prompt could hold them.
+        written, has_tools = json.dumps([vars(call) for call in reply.calls], ensure_ascii=False), bool(self.chat.tools)
+        if reply.calls and (not has_tools or _LONE_SURROGATE.search(written)):
+            reply = reply._replace(content=reply.text.rpartition("</think>")[2].strip(), calls=())
         if not thread:
             self._threads.append(thread := _Thread(Segment([], [], [])))
             episode.segments.append(thread.segment)
@@ -101,7 +103,9 @@ class Transcript:
         thread.segment.logprobs += reply.logprobs
         thread.prompt, thread.reply = text, _without_space(self._format.decode_reply(prompt, reply.ids))
         thread.stop = self.tokenizer.decode(reply.ids[-1:]) if self._stop_ids & set(reply.ids[-1:]) else ""
-        self.has_malformed_call = reply.ended and not reply.calls and self._format.has_malformed_call(prompt, reply.ids)
+        self.has_malformed_call = (
+            has_tools and reply.ended and not reply.calls and self._format.has_malformed_call(prompt, reply.ids)
+        )
         # Mistral's templates take only ids of nine letters and digits.
         calls = tuple(replace(call, id=f"call{episode.calls + at:05d}") for at, call in enumerate(reply.calls, 1))
         episode.turns, episode.calls = episode.turns + 1, episode.calls + len(calls) + self.has_malformed_call

@@ -163,8 +163,9 @@ class Job:
     def row_description(self) -> str:
         """A phrase for messages that says what one row holds, such as "one pair"."""
         if rollouts := self.traits.sampling:
-            if tokens := self.traits.episode_tokens:
-                return f"one prompt with {rollouts.group_size} episodes of up to {tokens:,} tokens"
+            if self.traits.episode_tokens:
+                longest = self.models.longest_example
+                return f"one prompt with {rollouts.group_size} episodes of up to {longest:,} tokens"
             replies = f"{rollouts.group_size} replies" if rollouts.group_size > 1 else "a reply"
             return f"one prompt with {replies} of up to {rollouts.max_tokens:,} tokens"
         if not self.corpus.has_examples:
@@ -176,6 +177,8 @@ class Job:
 
     def report_data(self, counts: bool = True) -> None:
         self.corpus.report(counts, self.reply_tokens)
+        if self.traits.episode_tokens:
+            log.info("These prompts do not yet have the tools, or any text from an environment or agent.")
 
     def report(self) -> None:
         """Log the run's data and length, and warn of settings that will have no effect."""

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from treadle.errors import MetricError
 from treadle.evaluation.rewards import Rewards, Scored
 from treadle.inference.episodes.player import Player
 from treadle.methods.context.rollouts import Asked, Reply, Rollouts, reply_figures, share_of
@@ -109,6 +110,9 @@ class Collector:
             metrics["refilled_groups"] = sum(map(has_signal, batch)) - sum(map(has_signal, first.groups))
         if self._player:
             metrics["waiting_seconds"] = sum(each.waited_seconds for each in rounds)
+        if metrics["reward"] is None and not self._settings.rewards:
+            name = self._rewards.names[0]
+            raise MetricError(f"The {name} gave None as the reward of every episode of step {step}. Return a number.")
         self._count_skipped(everything)
         rows = [
             each.as_rollout(number, self._rewards.judges) for number, group in enumerate(everything) for each in group

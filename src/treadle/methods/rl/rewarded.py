@@ -26,6 +26,8 @@ from treadle.wording import counted
 
 log = logging.getLogger(__name__)
 
+FEWEST_TELLING_STEPS = 3  # A resumed launch of fewer steps may lack a signal by chance.
+
 
 class Rewarded(Running):
     """Runs RL. Each step trains on rewarded samples, weighted by their advantages.
@@ -45,7 +47,7 @@ class Rewarded(Running):
     ) -> None:
         super().__init__(run, objective)
         self.rewards, self.settings, self._player, self._remote = rewards, settings, player, remote
-        self.had_signal = set[bool]()  # holds True if a step had a non-zero advantage, and False if one had none
+        self.had_signal = list[bool]()  # whether each step of this launch had a non-zero advantage
         self._collector = Collector(run, rewards, settings, player)
         self._pending = PendingSteps(run.state) if settings.lag else dict[int, StepSamples]()
         self._under_way: dict[int, Callable[[], StepSamples]] = {}
@@ -61,7 +63,7 @@ class Rewarded(Running):
                     self._pending[due] = self._collector.begin(due, rollouts)()
         samples = self._pending[step]
         self.run.ranks.on_main(partial(write_rollouts, self.run.folder, step, samples.rollouts))
-        self.had_signal.add(any(advantage for group in samples.groups for advantage, _ in group))
+        self.had_signal.append(any(advantage for group in samples.groups for advantage, _ in group))
         weight = token_weight(self.settings, samples.samples, samples.tokens)
         examples = [
             [_example(Segment(**fields), advantage, weight) for advantage, fields in group] for group in samples.groups
@@ -99,11 +101,13 @@ class Rewarded(Running):
         for name, count in self._collector.skipped.items():
             outcome = "no readable verdict" if name in self.rewards.judges else "None"
             log.info("%s gave %s for %s.", name, outcome, counted(count, "sample"))
-        if self.had_signal == {False}:
+        is_telling = len(self.had_signal) >= min(FEWEST_TELLING_STEPS, self.run.progress.step)
+        if self.had_signal and not any(self.had_signal) and is_telling:
             log.warning(
                 "Nothing was learnt in this launch: each prompt's samples all had one reward, or none. Read %s, and "
-                "try a higher rl.max_tokens or rl.group_size, or a reward that gives partial credit.",
+                "try a higher rl.max_tokens%s or rl.group_size, or a reward that gives partial credit.",
                 self.run.folder.rollouts_folder,
+                ", rl.max_turns" if self._player else "",
             )
         elif self.run.progress.empty_steps:
             steps = counted(self.run.progress.empty_steps, "step")
