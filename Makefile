@@ -33,7 +33,9 @@ FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/vers
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
 	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp and not vllm' -k 'not (deepspeed or lfm2 or deepseek_v32 or longcat)'
-FLOOR_TESTS ?= tests/training/test_equivalence.py tests/training/test_safeguards.py tests/optim tests/inference \
+# The host has no web framework, OpenAI client or grammar library, so the tests of those are not among these.
+FLOOR_TESTS ?= tests/training/test_equivalence.py tests/training/test_safeguards.py tests/optim tests/inference/engine \
+	$(filter-out %/test_constraints.py,$(wildcard tests/inference/test_*.py)) \
 	$(wildcard tests/model/test_*.py) $(addprefix tests/model/,architectures cpu cuda quantization self_check) \
 	tests/evaluation/test_during_training.py $(wildcard tests/methods/*/test_runs.py) tests/backends/test_long_and_large.py
 NEWEST_TESTS ?= tests/model/cuda/traced/test_cards_and_launches.py

@@ -79,12 +79,10 @@ def test_select_makes_traces_that_teach_the_good_calls_alone(play, playing, inpu
     treadle.select(run, pairs := tmp_path / "pairs.jsonl", pairs=True)
 
     def has_a_sound_reply(episode):
-        starts = [at for at, each in enumerate(episode["messages"]) if each["role"] == "assistant"]
-        replies = [(episode["messages"][at], range(at, stop)) for at, stop in pairwise([*starts, 10**6])]
-        return any(
-            (each["content"] or "tool_calls" in each) and not any(at in span for at in episode["errors"])
-            for each, span in replies
-        )
+        messages, errors = episode["messages"], set(episode["errors"])
+        starts = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
+        sound = [messages[at] for at, stop in pairwise([*starts, len(messages)]) if errors.isdisjoint(range(at, stop))]
+        return any(each["content"] or "tool_calls" in each for each in sound)
 
     usable = [each for each in rollouts(run) if each["ended"] and has_a_sound_reply(each["episode"])]
     assert len(lines(best)) > 3
