@@ -10,10 +10,11 @@ GUIDES = sorted((pages.ROOT / "docs/guides").glob("*.md"))
 each_guide = pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
 
 
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    """A tiny model whose context has room for the schemas of two tools."""
-    return helpers.save_tiny_model("llama", tmp_path_factory.mktemp("stand-in"), max_position_embeddings=512)
+@pytest.fixture
+def stand_in(guide, tmp_path_factory):
+    """A tiny model whose context has room for the schemas of two tools, and for agents a whole episode too."""
+    context = 1536 if guide.stem == "agents" else 512
+    return helpers.save_tiny_model("llama", tmp_path_factory.mktemp("stand-in"), max_position_embeddings=context)
 
 
 def wording(line):

@@ -31,7 +31,7 @@ REPLY_SECONDS = 3600  # the longest wait for one reply, or for weights to load
 CONTACT_SECONDS = 20
 CONNECTION_TRIES = 3
 POLL_SECONDS = 0.005  # `step` waits this long for a reply, so that its caller can attend to tools in between.
-_VLLM_NEEDS = "docs/remote-engine.md says how to start vLLM for training."
+_VLLM_NEEDS = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or without LoRA VLLM_SERVER_DEV_MODE=1."
 
 
 class Weights(NamedTuple):
