@@ -31,7 +31,7 @@ def started(user: UserFunction, keywords: dict[str, Any], seconds: float | None)
 
     A plain function runs to its end here. An async function runs on a background event loop.
     """
-    with time_limit(seconds, partial(_timeout_error, user, seconds)):
+    with time_limit(seconds, partial(too_slow, user, seconds)):
         result = user.guarded(lambda: user.function(**keywords))
     if not inspect.isawaitable(result):
         return lambda: result
@@ -41,7 +41,7 @@ def started(user: UserFunction, keywords: dict[str, Any], seconds: float | None)
         try:
             outcome = future.result(seconds)
         except TimeoutError:
-            raise _timeout_error(user, seconds) from None
+            raise too_slow(user, seconds) from None
         finally:
             future.cancel()
         return user.guarded(outcome)
@@ -162,5 +162,6 @@ def time_limit(seconds: float | None, error: Callable[[], Exception]) -> Iterato
         raise error()
 
 
-def _timeout_error(user: UserFunction, seconds: float | None) -> Exception:
+def too_slow(user: UserFunction, seconds: float | None) -> Exception:
+    """Return the error for a call of the user's function that ran past its time limit."""
     return user.error(f"gave no result in {seconds:g} s. If it needs longer, raise rl.reward_seconds.")

@@ -12,13 +12,13 @@ from treadle.errors import InputError, TreadleError, import_extra
 from treadle.inference.episodes.endpoint import Endpoint, response
 from treadle.inference.episodes.environments import checked_reward
 from treadle.inference.episodes.script import Ask, Script
-from treadle.inference.episodes.seats import Seat, TimeIsUpError, too_slow
+from treadle.inference.episodes.seats import Seat, TimeIsUpError
 from treadle.inference.episodes.transcript import Transcript
 from treadle.inference.serving.limits import ApiError
 from treadle.inference.serving.orders import blaming, read_chat, stated_max_tokens
 from treadle.inference.serving.parameters import ChatParameters, read_parameters
 from treadle.recipe.episodes import EpisodeSettings
-from treadle.user_calls import on_event_loop
+from treadle.user_calls import on_event_loop, too_slow
 from treadle.user_code import UserFunction
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from treadle.errors import TreadleError
 from treadle.inference.episodes.script import Script, Wait
-from treadle.user_calls import Outcome, Worker, on_event_loop, outcome_of, time_limit
+from treadle.user_calls import Outcome, Worker, on_event_loop, outcome_of, time_limit, too_slow
 from treadle.user_code import UserFunction, name_of
 
 # Python, SQLite and asyncio say this to code that needs the main thread, on which TRL runs every plain tool.
@@ -78,10 +77,6 @@ class Seat:
             return user.guarded((yield from self.result(user.function, call, seconds)))
         except TimeIsUpError:
             raise too_slow(user, seconds) from None
-
-
-def too_slow(user: UserFunction, seconds: float | None) -> TreadleError:
-    return user.error(f"gave no result in {seconds:g} s. If it needs longer, raise rl.reward_seconds.")
 
 
 def run_alone(script: Script[Any]) -> Any:
