@@ -101,6 +101,51 @@ def tiny_model(inputs):
     return folder
 
 
+@pytest.fixture(scope="session")
+def seeing_model(inputs):
+    """The folder of a tiny random vision-language model of the named family."""
+    from tests.support import seeing
+
+    def folder(name="idefics3"):
+        if not (inputs / f"seeing-{name}").exists():
+            seeing.save_seeing_model(name, inputs / f"seeing-{name}")
+        return inputs / f"seeing-{name}"
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def album(inputs, pairs):
+    """A folder of 12 pictures, with `rows.jsonl` about them. Some rows have two pictures, and some have none."""
+    from tests.support import seeing
+
+    names = seeing.write_pictures(folder := inputs / "album")
+    shown = [[names[n % 12]] if n % 4 < 2 else [] if n % 4 == 2 else [names[n % 12], names[n % 5]] for n in range(24)]
+    rows = [
+        {"messages": [seeing.asking(pair["question"], *own), seeing.saying(pair["answer"])]}
+        for pair, own in zip(pairs, shown, strict=False)
+    ]
+    helpers.write_jsonl(folder / "rows.jsonl", rows)
+    return folder
+
+
+@pytest.fixture
+def looking(finetuning, seeing_model, album):
+    """Overrides for a quick `finetune` on pictures."""
+    return finetuning | {
+        "model.path": str(seeing_model()),
+        "data.train": str(album / "rows.jsonl"),
+        "data.seq_len": 200,
+    }
+
+
+@pytest.fixture
+def look(looking):
+    return lambda changes=(), command="finetune", **options: treadle.train(
+        helpers.recipe(command, looking, changes), **options
+    )
+
+
 @pytest.fixture
 def pretraining(text, tmp_path):
     """Overrides for a quick `pretrain`."""

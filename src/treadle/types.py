@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treadle.pictures.decoding import Picture
+
 IGNORE = -100
 """The label of a position that has no target, and so no loss."""
 
@@ -28,6 +30,7 @@ class Row:
     group_sizes: tuple[int, ...] = ()  # how many examples in turn must share a micro-batch; by default, 1 each
     extras: tuple[Mapping[str, Any], ...] = ()  # any data that goes with each example, such as its other columns
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # a float for each label, such as its advantage
+    pictures: tuple[tuple[Picture, ...], ...] = ()  # those of each example, in the order of their tokens
 
     @property
     def groups(self) -> tuple[int, ...]:
@@ -59,6 +62,7 @@ class Batch:
     is_dummy: bool = False  # whether the batch is only there to keep this rank in step with the others
     on_host: "Batch | None" = None  # the batch's original on the CPU, once it has been moved to a device
     fields: Mapping[str, Tensor] = field(default_factory=dict)  # the rows' fields, each with a value for every target
+    pictures: tuple[tuple[Picture, ...], ...] = ()  # those of each example, in the order of their tokens
 
     @property
     def tokens(self) -> int:

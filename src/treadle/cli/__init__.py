@@ -52,6 +52,9 @@ Stop = Annotated[list[str] | None, typer.Option(help="End a reply before this te
 SchemaFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Hold each reply to the JSON Schema in this file.")
 ]
+Images = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="Show this picture to the model. Repeat it for several.")
+]
 Choices = Annotated[
     str | None,
     typer.Option(metavar="A,B", help="Hold each reply to one of these texts. Put one with a comma in double quotes."),
@@ -221,10 +224,10 @@ def inspect(
 
     recipe = recipe_of(words, config)
     from treadle.cli.views import show_inspection
-    from treadle.planning.commands.inspection import inspect_with_tokenizer
+    from treadle.planning.commands.inspection import inspect_with_format
 
-    found, tokenizer = inspect_with_tokenizer(recipe, examples, step)
-    print(json.dumps(found)) if as_json else show_inspection(found, tokenizer)
+    found, chat_format = inspect_with_format(recipe, examples, step)
+    print(json.dumps(found)) if as_json else show_inspection(found, chat_format)
 
 
 @app.command(context_settings=WITH_SCRIPT_FLAGS, epilog=common_keys("tokenize"))
@@ -485,6 +488,7 @@ def generate(
     schema: SchemaFile = None,
     choices: Choices = None,
     template_args: TemplateArgs = None,
+    image: Images = None,
 ) -> None:
     """Print a chat model's reply to a prompt, or a base model's continuation of it."""
     from treadle.inference import chat
@@ -500,6 +504,7 @@ def generate(
         schema=schema,
         choices=choices,
         overrides=_with_template_args(overrides, template_args),
+        images=image or [],
     )
     print(printable(reply))
 
@@ -554,6 +559,7 @@ def chat(
     schema: SchemaFile = None,
     choices: Choices = None,
     template_args: TemplateArgs = None,
+    image: Images = None,
 ) -> None:
     """Chat with a model in the terminal."""
     from treadle.cli.talk import talk
@@ -571,7 +577,8 @@ def chat(
             schema=schema,
             choices=choices,
             overrides=_with_template_args(overrides, template_args),
-        )
+        ),
+        image or [],
     )
 
 

@@ -8,8 +8,12 @@ from treadle.inference.chat import Chat
 from treadle.metrics import logs
 
 
-def talk(chat: Chat) -> None:
-    """Read messages from standard input and stream the model's replies, until the user leaves."""
+def talk(chat: Chat, images: list[str]) -> None:
+    """Read messages from standard input and stream the model's replies, until the user leaves.
+
+    `images` go with the first message, and `/image FILE` adds one to the next.
+    """
+    chat.message("", images)  # A bad picture is named before the weights load.
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):
@@ -19,6 +23,8 @@ def talk(chat: Chat) -> None:
     if not chat.generator.is_chat:
         print("This model does not chat: it continues each line.", file=sys.stderr)
     print("/clear starts again, Ctrl-C cuts a reply short, and /exit or Ctrl-D leaves.", file=sys.stderr)
+    if sees := chat.generator.saved.chat_format.processor:
+        print("/image FILE shows a picture with your next message.", file=sys.stderr)
     while True:
         try:
             text = input("> " if is_terminal else "")
@@ -29,9 +35,16 @@ def talk(chat: Chat) -> None:
             return
         if text.strip() == "/clear":
             chat.turns.clear()
+        elif sees and text.lstrip().startswith("/image "):
+            try:
+                chat.message("", file := [text.strip().removeprefix("/image").strip(" '\"")])
+                images = [*images, *file]
+            except InputError as error:
+                print(printable(f"Error: {error}"), file=sys.stderr)
         elif text.strip():
             try:
-                chat.say(text, lambda piece: print(printable(piece), end="", flush=True))
+                chat.say(text, lambda piece: print(printable(piece), end="", flush=True), images)
+                images = []
             except KeyboardInterrupt:
                 print("\nCut short, and left out of the conversation.", end="", file=sys.stderr)
             except InputError as error:

@@ -12,12 +12,14 @@ from rich.text import Text
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.errors import printable
 from treadle.metrics.records import format_with_stderr, task_metrics
+from treadle.pictures.decoding import Picture, thumbnail
 from treadle.wording import counted
 
 SHOWN_TOKENS = 2048
+PREVIEW_PIXELS = 48, 24
 
 
-def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
+def show_inspection(found: dict[str, Any], chat_format: Any) -> None:
     """Print the result of `treadle inspect`: a table of the sources, then examples with their target tokens marked."""
     console = Console(highlight=False, markup=False, emoji=False)
     table = Table(*(name.replace("_", " ") for name in found["sources"][0]), box=None, pad_edge=False)
@@ -29,13 +31,30 @@ def show_inspection(found: dict[str, Any], tokenizer: Any) -> None:
     # Without colour, as in a pipe, brackets carry the same information.
     has_colour = console.color_system is not None and not console.no_color
     console.print("\nTargets are", Text("green", "green") if has_colour else "between ⟦ and ⟧")
-    for title, ids, is_target in _passages(found):
-        text = Text()
-        for predicted, run in groupby(zip(ids[:SHOWN_TOKENS], is_target, strict=False), lambda pair: pair[1]):
-            piece = printable(tokenizer.decode([token for token, _ in run]))
+    for title, ids, is_target, pictures in _passages(found):
+        text, most = Text(), SHOWN_TOKENS + 2 * sum(each["tokens"] for each in pictures)
+        for predicted, run in groupby(zip(ids[:most], is_target, strict=False), lambda pair: pair[1]):
+            piece = printable(chat_format.shown([token for token, _ in run], [Picture(**each) for each in pictures]))
             text.append(f"⟦{piece}⟧" if predicted and not has_colour else piece, "green" if predicted else "dim")
-        shown = f", the first {SHOWN_TOKENS:,} shown" * (len(ids) > SHOWN_TOKENS)
+        shown = f", the first {most:,} shown" * (len(ids) > most)
         console.print(Text(f"\n── {printable(title)}{shown}", "bold"), text, sep="\n", soft_wrap=True)
+        for picture in (Picture(**each) for each in pictures):
+            sizes = f"{picture.width:,} by {picture.height:,} pixels, in {picture.tokens:,} tokens"
+            console.print(printable(f"<image> is {picture.source}: {sizes}"), soft_wrap=True)
+            if has_colour:
+                console.print(_drawn(picture), soft_wrap=True)
+
+
+def _drawn(picture: Picture) -> Text:
+    """Return a small picture as coloured half blocks, each of which shows two pixels."""
+    text, image = Text(), thumbnail(picture, *PREVIEW_PIXELS)
+    for y in range(0, image.height if image else 0, 2):
+        assert image
+        for x in range(image.width):
+            top, bottom = (image.getpixel((x, min(row, image.height - 1))) for row in (y, y + 1))
+            text.append("▀", f"rgb{top} on rgb{bottom}".replace(", ", ","))
+        text.append("\n")
+    return text
 
 
 def show_plan(plan: dict[str, Any]) -> None:
@@ -148,8 +167,8 @@ def show_check(check: tuple[str, bool, str]) -> None:
     print(f"{'ok' if passed else 'FAILED':<8}{name:<24}{detail}", flush=True)
 
 
-def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
-    """Return the title, token ids and target mask of each example that `treadle inspect` shows."""
+def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool], list[dict[str, Any]]]]:
+    """Return the title, token ids, target mask and pictures of each example that `treadle inspect` shows."""
     passages = []
     for number, example in enumerate(() if "rows" in found else found["examples"], 1):
         label = f", labelled {str(example['label']).lower()}" if "label" in example else ""
@@ -157,10 +176,11 @@ def _passages(found: dict[str, Any]) -> list[tuple[str, list[int], list[bool]]]:
         sides = {f", {side}": example[side] for side in ("chosen", "rejected") if side in example} or {label: example}
         for kind, each in sides.items():
             title = f"{example['source']}, example {number}{kind}: {each['length']:,} tokens"
-            passages.append((title, each["input_ids"], each["is_target"]))
+            passages.append((title, each["input_ids"], each["is_target"], each.get("pictures", [])))
     for number, row in enumerate(found.get("rows", ()), 1):
         is_target = [False, *(label >= 0 for label in row["labels"])]
         for part, (stop, length) in enumerate(zip(accumulate(row["lengths"]), row["lengths"], strict=True), 1):
             title = f"row {number} ({row['source']}), part {part} of {len(row['lengths'])}: {length:,} tokens"
-            passages.append((title, row["input_ids"][stop - length : stop], is_target[stop - length : stop]))
+            own, pictures = slice(stop - length, stop), row["pictures"][part - 1] if "pictures" in row else []
+            passages.append((title, row["input_ids"][own], is_target[own], pictures))
     return passages

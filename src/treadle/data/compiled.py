@@ -12,6 +12,7 @@ from treadle.data.batching.packing import best_fit, in_order
 from treadle.data.batching.rows import DocumentEnds, Examples, Windows
 from treadle.data.batching.scored import ScoredExamples
 from treadle.data.chat.chat_format import ChatFormat
+from treadle.data.pictures.reader import PictureReader
 from treadle.data.sources.locating import Located
 from treadle.data.sources.splits import Shares
 from treadle.data.store import prompt_digests
@@ -86,11 +87,18 @@ class CompiledSource:
                 f"beyond the model's {self.vocab_size} embeddings. Use the tokenizer that belongs to this model."
             )
         self.usable = self._find_usable()
+        if self.usable is not None and self.store.pictures:  # No picture's tokens are ever cut.
+            self.usable = np.setdiff1d(self.usable, self.store.pictures.cut_at(self.lengths.example))
+            if not len(self.usable):
+                raise InputError(self._all_skipped_message())
 
     @classmethod
     def prompter(cls, chat_format: ChatFormat, vocab_size: int, is_chat: bool, data: Data) -> Prompter:
         """Return the `Prompter` that reads sources of this kind as prompts for the model to answer."""
-        return Prompter(chat_format, vocab_size, is_chat, data.ignore_fields, cls.of_preferences, cls.of_rollouts)
+        pictures = PictureReader(chat_format.processor, data, keeps_embedded=True)
+        return Prompter(
+            chat_format, vocab_size, is_chat, data.ignore_fields, cls.of_preferences, cls.of_rollouts, pictures=pictures
+        )
 
     def _read(self) -> None:
         """Set `store` to the source's token store, and `extras` to its other columns if this kind keeps them."""
@@ -120,6 +128,12 @@ class CompiledSource:
 
     def _all_skipped_message(self) -> str:
         """Return the error message for a source in which every example was skipped."""
+        if pictures := self.store.pictures:
+            return (
+                f"All {self.documents} examples of {self.source} were skipped: none has its pictures and a reply "
+                f"within {self.lengths}. A picture takes up to {pictures.largest.tokens:,} tokens, which "
+                "data.max_pixels lowers."
+            )
         return (
             f"All {self.documents} examples of {self.source} were skipped: none has a target within {self.lengths}. "
             f"{self.lengths.remedy}, or check that the rows have answers."
@@ -143,7 +157,8 @@ class CompiledSource:
         else:  # In a stream, a document's first token is predicted from the end of the one before.
             first = is_stream and number > 0 and not self.ends.mask_loss
             is_target = [bool(first), *[True] * (len(ids) - 1)][: len(ids)]
-        return {"input_ids": ids, "is_target": is_target, "length": length}
+        pictures = {"pictures": [each._asdict() for each in store.pictures[number]]} if store.pictures else {}
+        return {"input_ids": ids, "is_target": is_target, "length": length, **pictures}
 
     @property
     def documents(self) -> int:

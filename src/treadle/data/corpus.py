@@ -12,6 +12,7 @@ from treadle.data.batching.rows import DocumentEnds
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.compiled import CompiledSource, Lengths, Part, Rows
 from treadle.data.held_out import NO_DIGESTS, SPLITS, Division, count_examples, divide, training_shares
+from treadle.data.pictures.stored import StoredPictures
 from treadle.data.sources.locating import Located, Sources, locate, locate_all
 from treadle.data.sources.splits import WHOLE, Shares
 from treadle.data.store.encoding import Encoder
@@ -93,7 +94,14 @@ class Corpus:
 
     @property
     def files(self) -> list[Path]:
-        return [file for compiled in self.sources for file in compiled.source.files]
+        """The sources' files, and of their pictures enough to tell who may read them all."""
+        of_pictures = [file for each in self.pictures for file in each.most_private]
+        return [file for compiled in self.sources for file in compiled.source.files] + of_pictures
+
+    @property
+    def pictures(self) -> list[StoredPictures]:
+        """The pictures of each source that has any."""
+        return [compiled.store.pictures for compiled in self.sources if compiled.store.pictures]
 
     @property
     def has_examples(self) -> bool:
@@ -106,8 +114,18 @@ class Corpus:
         return min(self.lengths.example, max(int(compiled.sizes.max(initial=0)) for compiled in self.sources))
 
     def fingerprints(self) -> dict[str, str]:
-        """Return a digest of each split's tokenised data, under recipe keys such as `data.train`."""
-        return {
+        """Return a digest of each split's tokenised data, under recipe keys such as `data.train`.
+
+        Pictures and their processor have entries of their own, so that a refusal can say what has changed.
+        """
+        of_pictures = {
+            f"a picture of data.{split}": digest(prints)
+            for split, sources in self._by_split.items()
+            if (prints := [each.store.pictures.fingerprint for each in sources if each.store.pictures])
+        }
+        if of_pictures and (processor := self.chat_format.processor):
+            of_pictures["the model's image processor"] = processor.fingerprint
+        return of_pictures | {
             f"data.{split}": digest(
                 [each.fingerprint for compiled in sources for each in (compiled.store, compiled.extras) if each]
             )
@@ -155,6 +173,13 @@ class Corpus:
             name, store = compiled.source.name, compiled.store
             if counts:
                 _report_counts(compiled, reply_tokens)
+            if counts and (pictures := store.pictures):
+                sizes = (
+                    f"{pictures.tokens // pictures.count:,} tokens on average, and up to {pictures.largest.tokens:,}"
+                )
+                log.info(
+                    "%s: %s, of %s.", name, counted(pictures.count // compiled.examples_in_a_row, "picture"), sizes
+                )
             if compiled.source.note:
                 log.info("%s: %s.", name, compiled.source.note)
             if store.unused_fields:
@@ -190,7 +215,7 @@ class Corpus:
 def _report_counts(compiled: CompiledSource, reply_tokens: int) -> None:
     name, store, truncated = compiled.source.name, compiled.store, compiled.truncated(reply_tokens)
     unit = "document" if compiled.usable is None else compiled.unit
-    why = compiled.why_skipped
+    why = compiled.why_skipped + " or not all of its pictures" * bool(store.pictures)
     if compiled.lengths.truncates:
         why += " within data.seq_len"
     elif compiled.lengths.context and compiled.usable is not None:

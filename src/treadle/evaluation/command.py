@@ -54,7 +54,7 @@ from treadle.evaluation.predictions.sampling import answered, starts_of, sum_up_
 from treadle.evaluation.task_metrics import Metric, MetricScorer, find_metrics
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.episodes.player import Player
-from treadle.inference.generation import Generator
+from treadle.inference.generation import PICTURE_KEYS, Generator
 from treadle.inference.reply_shape import Schema, shape_of
 from treadle.inference.sampler import Sampling, stop_strings
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
@@ -71,6 +71,7 @@ from treadle.recipe.parsing import Overrides
 log = logging.getLogger(__name__)
 
 SCORING_KEYS = (
+    *PICTURE_KEYS,
     "data.seq_len",
     "data.loss_on",
     "data.truncate",

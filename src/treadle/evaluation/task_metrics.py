@@ -78,6 +78,12 @@ class Metric:
 
     def check(self, prompt: Prompt) -> None:
         """Raise InputError if this is a built-in metric or a judge that can't score the row."""
+        is_blind = self.is_judge or (isinstance(self.function, RewardModel) and not self.function.takes_pictures)
+        if prompt.pictures and is_blind:
+            raise InputError(
+                f"{prompt.place}: the row has a picture, which {self.name} would not see. Use a built-in metric, a "
+                "function of your own, or a reward model that `treadle reward` trained from a vision-language model."
+            )
         if (self.is_built_in or self.is_judge) and (objection := self.function.objection(prompt)):
             if not prompt.reference and (task := unsupervised_row_advice(by_name(prompt.fields, prompt.place))):
                 raise InputError(f"{prompt.place}: {task}")
@@ -139,6 +145,9 @@ class Metric:
 
     def _begin(self, call: Call) -> Callable[[], Any]:
         keywords: dict[str, Any] = _keywords(call.rows, call.columns) | dict(call.extra_keywords)
+        for at, (prompt, _) in enumerate(call.rows if isinstance(self.function, RewardModel) else ()):
+            if prompt.pictures and prompt.as_row:  # A prompt that is text has only tags in their place.
+                keywords["prompts"][at] = prompt.as_row["prompt"]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters):
             keywords = {each.name: keywords[each.name] for each in self.parameters if each.name in keywords}
         shared = {*call.extra_keywords, ENVIRONMENTS}

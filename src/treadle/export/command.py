@@ -146,6 +146,7 @@ def _write_folder(saved: Saved, network: Any, out: Path, dtype: torch.dtype) -> 
         chat_format=saved.chat_format.settings.to_dict(),
     )
     files = companion_files(saved.base, saved.tokenizer) | companion_files(saved.path, saved.tokenizer)
+    files |= processor.files() if (processor := saved.chat_format.processor) else {}
     files |= {CARD: merged_card(metadata).encode()} if metadata.merged else {}
     writer = ModelWriter(
         network, saved.chat_format, None, metadata, FILE_BYTES[1], dtype, with_latent=False, files=files

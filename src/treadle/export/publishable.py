@@ -15,12 +15,12 @@ from treadle.user_code import JUDGE, judge_file
 # These keys and sections say how the weights were trained, and reveal nothing about a person, project or machine.
 PUBLISHED = (
     *("version", "seed", "lora", "ternary", *METHOD_SECTIONS, "optim"),
-    *("model.preset", "model.config", "model.load_in_4bit", "model.revisions"),
+    *("model.preset", "model.config", "model.load_in_4bit", "model.revisions", "model.train_vision"),
     *("tokenizer.vocab_size", "tokenizer.special_tokens", "tokenizer.template_args", "tokenizer.date"),
     *("data.split", "data.split_by", "data.min_valid", "data.seq_len", "data.truncate", "data.loss_on", "data.pack"),
     *("data.shuffle", "data.shuffle_documents", "data.reset_position_ids", "data.reset_attention_mask"),
     *("data.eod_mask_loss", "train.steps", "train.epochs", "train.rows", "train.global_batch", "train.precision"),
-    *("train.fp8", "train.int8", "checkpoint.final"),
+    *("train.fp8", "train.int8", "checkpoint.final", "data.max_pixels"),
 )
 # These keys name a file or a folder. A Hub id is kept, and a local path is cut to its last component.
 PATH_KEYS = (

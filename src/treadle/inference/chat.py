@@ -7,10 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL.Image import Image
 
+from treadle.data.chat.episode import message_text
 from treadle.data.chat.messages import as_message
 from treadle.data.chat.replies import ParsedReply
+from treadle.data.formats import shapes
 from treadle.data.formats.turns import Turn
+from treadle.data.store.encoding import Tokenised
 from treadle.errors import InputError
 from treadle.inference.constraints import check_tokenizer
 from treadle.inference.generation import Generator, fresh_seed
@@ -23,6 +27,7 @@ from treadle.recipe.parsing import Overrides
 log = logging.getLogger(__name__)
 
 USUAL_TOP_K = 50  # transformers' default, for a model whose generation_config.json sets no top_k
+Pictures = Sequence[Location | Image] | Location | Image
 
 
 def generate(
@@ -37,11 +42,12 @@ def generate(
     top_p: float | None = None,
     schema: Schema | None = None,
     choices: str | Sequence[str] | None = None,
+    images: Pictures = (),
 ) -> str:
     """Load a model and return its reply to `prompt`. A `temperature` of 0 means greedy decoding.
 
     With `raw`, or if the model was trained on plain text, the result is a continuation of the prompt instead.
-    `schema`, a JSON Schema or its file, or else `choices` holds the reply to a shape.
+    `schema`, a JSON Schema or its file, or else `choices` holds the reply to a shape. `images` go before the prompt.
     """
     return Chat(
         model,
@@ -53,7 +59,7 @@ def generate(
         top_p=top_p,
         schema=schema,
         choices=choices,
-    ).say(prompt)
+    ).say(prompt, images=images)
 
 
 class Chat:
@@ -80,7 +86,7 @@ class Chat:
         self._sampling = Sampling(max_tokens, temperature, 1.0 if top_p is None else top_p, shape=shape)
         with logs.console():
             self._sampling.warn_of_unused_settings()
-            settings = command_settings(overrides, "generate` or `chat", *RUNNING_KEYS)
+            settings = command_settings(overrides, "generate` or `chat", *RUNNING_KEYS, "data.fetch_images")
             self.generator = Generator(Saved.find(model, settings), settings, raw)
         if (system or settings.data.system or settings.tokenizer.template_args) and not self.generator.is_chat:
             raise InputError("A system prompt or the template's arguments need a model that chats, and no --raw.")
@@ -91,16 +97,16 @@ class Chat:
         self.turns: list[dict[str, Any]] = []
         self.ended = True  # whether the last reply came to its end, and was not cut off
 
-    def say(self, text: str, show: Callable[[str], None] = lambda text: None) -> str:
+    def say(self, text: str, show: Callable[[str], None] = lambda text: None, images: Pictures = ()) -> str:
         """Send a user's message and return the reply. `show` is called with each piece of it as it is generated.
 
         Of a reply that is held to a shape, only the answer is returned, though `show` gets any reasoning too.
+        `images` are files, data URLs or Pillow images, which go before the text.
         """
         with logs.console():
-            turns, generator = [*self.turns, {"role": "user", "content": text}], self.generator
-            if any(
-                each["content"].encode(errors="replace").decode() != each["content"] for each in self._system + turns
-            ):
+            generator = self.generator
+            turns = [*self.turns, self.message(text, images)]
+            if any(each.encode(errors="replace").decode() != each for each in map(message_text, self._system + turns)):
                 raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.")
             context = generator.context or math.inf
             room = context - min(self._sampling.max_tokens, context / 2)
@@ -108,17 +114,27 @@ class Chat:
                 turns = turns[2:]
             if forgotten := len(self.turns) + 1 - len(turns):
                 log.warning("The %d oldest turns no longer fit in the model's context, and are forgotten.", forgotten)
-            reply = self._stream(generator.encode(self._system + turns if generator.is_chat else text), show)
+            reply = self._stream(generator.tokenised(self._system + turns if generator.is_chat else text), show)
             said = as_message(Turn("assistant", reply.content, reply.reasoning, reply.calls))
             self.turns = [*turns, said] if generator.is_chat else []
             return reply.content if self._sampling.shape else reply.text
 
-    def _stream(self, prompt: list[int], show: Callable[[str], None]) -> ParsedReply:
+    def message(self, text: str, images: Pictures = ()) -> dict[str, Any]:
+        """Return a user's message with its pictures. Raise InputError if one of them can't be used."""
+        listed = list(images) if isinstance(images, list | tuple) else [images]
+        if not listed:
+            return {"role": "user", "content": text}
+        if not self.generator.is_chat:
+            raise InputError("--image needs a model that chats, and no --raw.")
+        chat = shapes.Chat("--image", [Turn("user", text)], [], listed_pictures=tuple(listed))
+        return as_message(self.generator.prompter.pictures.opened(chat).turns[0])
+
+    def _stream(self, tokenised: Tokenised, show: Callable[[str], None]) -> ParsedReply:
         """Generate a reply to the prompt, and pass its text to `show` piece by piece.
 
         Whenever the model's context is full, generation goes on from the more recent half of it.
         """
-        sampler, shown = self.generator.sampler, ""
+        sampler, shown, (prompt, pictures) = self.generator.sampler, "", tokenised
         chat_format, is_chat = self.generator.saved.chat_format, self.generator.is_chat
         model_defaults = sampler.served.wrapped.model.generation_config
         top_k = USUAL_TOP_K if model_defaults.top_k is None else max(0, model_defaults.top_k)
@@ -144,9 +160,13 @@ class Chat:
 
         window, ended = prompt, False
         while not ended and (room := sampling.max_tokens - len(ids)):
-            request = Request(window, 0 if sampling.is_greedy else fresh_seed(self._seeds), constraint=shaped)
+            request = Request(
+                window, 0 if sampling.is_greedy else fresh_seed(self._seeds), constraint=shaped, pictures=pictures
+            )
             (reply,) = sampler.sample([request], replace(sampling, max_tokens=room), watch)
             window, ended = (prompt + ids)[-((sampler.engine.context or 2) // 2) :], reply.ended
+            if pictures:  # Half of the context might hold only half of a picture.
+                break
         advance((parsed := shaped.parse(ids) if shaped else chat_format.parse(prompt, ids, is_chat)).text)
         self.ended = ended
         if shaped and not ended:

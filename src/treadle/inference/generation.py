@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from treadle import hardware
+from treadle.data.chat.picture_tokens import pictures_of
 from treadle.data.formats.shapes import Chat
 from treadle.data.formats.turns import read_tools, read_turns
 from treadle.data.formats.unread import Unread
+from treadle.data.pictures.reader import PictureReader
+from treadle.data.store.encoding import Tokenised
 from treadle.data.store.prompts import Prompter
 from treadle.distributed import joining
 from treadle.distributed.process import restoring_process
@@ -26,7 +29,7 @@ from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_setti
 from treadle.inference.served import Served
 from treadle.metrics import logs
 from treadle.model import device_check
-from treadle.model.assembly import takes_packed, with_loss
+from treadle.model.assembly import add_vision, takes_packed, with_loss
 from treadle.model.decoding.cache_check import takes_cache
 from treadle.model.loading.adapter_files import adapter_base
 from treadle.model.loading.config import context_length
@@ -35,7 +38,8 @@ from treadle.recipe.parsing import Overrides
 
 log = logging.getLogger(__name__)
 
-SAMPLING_KEYS = (*RUNNING_KEYS, "data.ignore_fields", "train.micro_batch", "eval.micro_batch")
+PICTURE_KEYS = ("data.image_root", "data.fetch_images")
+SAMPLING_KEYS = (*RUNNING_KEYS, *PICTURE_KEYS, "data.ignore_fields", "train.micro_batch", "eval.micro_batch")
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -67,7 +71,10 @@ class Generator:
         self.saved, self._settings, self.seq_len, self._ranks = saved, settings, seq_len, ranks or Ranks()
         self.is_chat = saved.is_chat and not raw
         self.context = context_length(saved.config)
-        self.prompter = Prompter(saved.chat_format, saved.vocab_size, self.is_chat, settings.data.ignore_fields)
+        pictures = PictureReader(saved.chat_format.processor, settings.data)
+        self.prompter = Prompter(
+            saved.chat_format, saved.vocab_size, self.is_chat, settings.data.ignore_fields, pictures=pictures
+        )
         local_rank = joining.local_rank() if ranks else 0
         train = settings.train
         self.micro_batch = settings.eval.micro_batch or (None if train.micro_batch == "auto" else train.micro_batch)
@@ -110,9 +117,11 @@ class Generator:
         seed = fresh_seed() if seed is None and not sampling.is_greedy else seed
         with logs.console():
             sampling.warn_of_unused_settings()
+            tokenised = (
+                self.tokenised(prompt, f"Prompt {number}", tools=tools) for number, prompt in enumerate(prompts)
+            )
             requests = [
-                Request(self.encode(prompt, f"Prompt {number}", tools=tools), seed_for(seed, number))
-                for number, prompt in enumerate(prompts)
+                Request(ids, seed_for(seed, at), pictures=pictures) for at, (ids, pictures) in enumerate(tokenised)
             ]
             replies = list(self.sampler.sample(requests, sampling))
             if cut := [number for number, reply in enumerate(replies) if not reply.ended]:
@@ -133,17 +142,28 @@ class Generator:
         `place` names the prompt in error messages. With `fits`, a prompt that leaves no room for a reply in the model's
         context raises InputError.
         """
+        return self.tokenised(prompt, place, fits, tools).ids
+
+    def tokenised(
+        self,
+        prompt: str | Messages,
+        place: str = "The prompt",
+        fits: bool = True,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> Tokenised:
+        """Return the token ids of a prompt as `encode` does, and the pictures that its messages hold."""
         prompt = [{"role": "user", "content": prompt}] if tools and isinstance(prompt, str) else prompt
         if isinstance(prompt, str):
-            ids = self.prompter.of_text(prompt, place)
+            ids, pictures = Tokenised(self.prompter.of_text(prompt, place))
         elif isinstance(prompt, list | tuple):
             turns = [replace(turn, is_context=True) for turn in read_turns(list(prompt), place, Unread())]
-            ids = self.prompter.of_chat(Chat(place, turns, read_tools(list(tools), place)))
+            chat = self.prompter.pictures.opened(Chat(place, turns, read_tools(list(tools), place)))
+            ids, pictures = self.prompter.of_chat(chat), pictures_of(chat.turns)
         else:
             raise InputError(f"{place} is {prompt!r:.40}. Give a text, or a list of turns with role and content.")
         if fits and self.context and len(ids) >= self.context:
             raise InputError(f"{place} has {len(ids)} tokens, and the model's context is {self.context}. Shorten it.")
-        return ids
+        return Tokenised(ids, pictures)
 
     def load(self) -> Sampler:
         """Load the weights now, if that has not happened yet, and return the sampler."""
@@ -168,6 +188,8 @@ class Generator:
                 log.warning("The fast path is turned off: in the self-check on %s, %s.", device.type, reason)
                 is_packed = False
             wrapped = with_loss(model, is_packed, device, self.dtype)
+        if processor := saved.chat_format.processor:
+            add_vision(wrapped, processor, saved.config, saved.trust_remote_code)
         records_graphs = device.type == "cuda" and self._settings.train.cuda_graphs is not False
         return Served(wrapped.eval(), device, self._ranks, records_graphs=records_graphs)
 

@@ -35,13 +35,17 @@ class OwnRewardModel:
         self._scorer = Scorer(saved, recipe, Ranks())
         self._scorer.load(self._scorer.generator.context or 1)
 
+    @property
+    def takes_pictures(self) -> bool:
+        return bool(self._scorer.saved.chat_format.processor)
+
     def __call__(self, prompts: Sequence, completions: Sequence, columns: dict[str, Any]) -> list[float | None]:
         """Return each reply's reward, or None if it does not fit the context. `columns` are those of the rows."""
         chats = [
             _chat(prompt, reply, {name: values[at] for name, values in columns.items() if values})
             for at, (prompt, reply) in enumerate(zip(prompts, completions, strict=True))
         ]
-        scores = self._scorer.scores([[ids] for ids in self._scorer.encoder.ids_of(chats)])
+        scores = self._scorer.scores([[example] for example in self._scorer.encoder.ids_of(chats)])
         return [None if each is None else float(each[0, 0]) for each in scores]
 
 

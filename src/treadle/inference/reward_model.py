@@ -59,6 +59,10 @@ class RewardModel:
         self._reads_pairs = self._tokenizer.encode("a", "b")[0] == self._tokenizer.cls_token_id
         self._model = files.load(config, dtype).to(device).eval()
 
+    @property
+    def takes_pictures(self) -> bool:
+        return bool(self._own and self._own.takes_pictures)
+
     def __call__(
         self,
         prompts: list,

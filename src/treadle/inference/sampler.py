@@ -16,6 +16,7 @@ from treadle.inference.engine.remote import RemoteEngine
 from treadle.inference.engine.requests import GREEDY_BELOW, HOTTEST, Constraint, Delta, TokenRequest
 from treadle.inference.reply_shape import ReplyShape
 from treadle.inference.served import Served
+from treadle.pictures.decoding import Picture
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class Request(NamedTuple):
     tools: tuple[dict[str, Any], ...] = ()  # their schemas give the types of a tool call's arguments
     constraint: Constraint | None = None  # takes the place of the one that `Sampling.shape` would give
     with_logprobs: bool = False  # whether the reply is to have its `logprobs`
+    pictures: tuple[Picture, ...] = ()  # those for which the prompt's image tokens stand
 
 
 class Reply(NamedTuple):
@@ -143,7 +145,8 @@ class Sampler:
         """Generate a reply to each row of a data source with its seed, and pair the reply with the row's prompt."""
         prompts, to_sample = tee(prompts)
         requests = (
-            Request(prompt.ids, seed, tools=tuple(prompt.tools)) for seed, prompt in zip(seeds, to_sample, strict=False)
+            Request(prompt.ids, seed, tools=tuple(prompt.tools), pictures=prompt.pictures)
+            for seed, prompt in zip(seeds, to_sample, strict=False)
         )
         # The replies are the first argument of `zip`, so that the generator of `sample` runs to its end.
         return zip(self.sample(requests, sampling), prompts, strict=False)
@@ -188,6 +191,7 @@ class Sampler:
             seed=request.seed,
             stop_ids=self.stop_ids,
             constraint=shaped or request.constraint,
+            pictures=request.pictures,
         )
 
     def take(

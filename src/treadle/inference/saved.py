@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from treadle.checkpoint.metadata import BUFFERS, ModelMetadata, has_its_weights
 from treadle.checkpoint.run_folder import RunFolder
@@ -24,7 +24,7 @@ from treadle.data.store.encoding import cache_of
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
-from treadle.model.architecture import config_for_tensors, has_score_head
+from treadle.model.architecture import config_for_tensors, has_score_head, text_modules
 from treadle.model.cpu import kernels
 from treadle.model.cpu.matmul import use_fastest_linears
 from treadle.model.decoding.cache_check import takes_narrow_weights
@@ -61,6 +61,7 @@ from treadle.model.loading.weights import (
     weights_fingerprint,
 )
 from treadle.model.quantization.four_bit import load_in_four_bits, preload_bitsandbytes
+from treadle.pictures.processor import PictureProcessor
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import Overrides, leaves, overridden, parse_overrides
 from treadle.recipe.schema import known_keys
@@ -70,7 +71,7 @@ log = logging.getLogger(__name__)
 
 LOADING_KEYS = (
     *("model.path", "model.config", "model.revisions", "model.trust_remote_code"),
-    *("tokenizer.path", "tokenizer.chat_template", "tokenizer.template_args", "data.system"),
+    *("tokenizer.path", "tokenizer.chat_template", "tokenizer.template_args", "data.system", "data.max_pixels"),
 )
 RUNNING_KEYS = ("train.device", "train.precision", "train.int8", "train.cuda_graphs", "model.load_in_4bit")
 _IDLE_IN_INFERENCE = re.compile(
@@ -142,7 +143,8 @@ class Saved:
             tokenizer.chat_template = read_template(recipe.tokenizer.chat_template)
         tokenizer = with_pad_token(tokenizer) if head else tokenizer
         check_template_args(tokenizer, recipe.tokenizer.template_args)
-        chat_format = ChatFormat(tokenizer, ChatSettings.stored_in(metadata).under(recipe))
+        processor = PictureProcessor.find([path, base], config, tokenizer, recipe.data.max_pixels, trust)
+        chat_format = ChatFormat(tokenizer, ChatSettings.stored_in(metadata).under(recipe), processor=processor)
         was_qlora = base is not None and (metadata.recipe or {}).get("model", {}).get("load_in_4bit", False)
         in_4bit = recipe.model.load_in_4bit if recipe.sets("model.load_in_4bit") else was_qlora
         if in_4bit and base is None:
@@ -204,7 +206,12 @@ class Saved:
             cast([module.requires_grad_(False) for module in modules], dtype)
             for parameter in (each for module in modules for each in module.parameters(recurse=False)):
                 parameter.data = parameter.data.to(device)
-            if narrows and self.base is None:
+            # The modules outside the blocks may hold a tower, whose code reads the types of its weights.
+            if (
+                narrows
+                and self.base is None
+                and not (self.chat_format.processor and isinstance(modules[-1], PreTrainedModel))
+            ):
                 narrow(modules)
 
         if stays_unmerged:
@@ -271,7 +278,7 @@ class Saved:
         if in_int8:
             make_int8_for_inference(models, device, dtype, self.trust_remote_code)
         if narrows:
-            narrow(module for model in models for name, module in model.named_modules() if "lora_" not in name)
+            narrow(module for model in models for name, module in text_modules(model).items() if "lora_" not in name)
             for model in models:
                 use_fastest_linears(model)  # These take weights that are narrower than their inputs.
 

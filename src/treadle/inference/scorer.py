@@ -11,7 +11,7 @@ from torch import nn
 
 from treadle.data.batching.batches import Batcher
 from treadle.data.batching.scored import scored_row
-from treadle.data.store.encoding import Encoder
+from treadle.data.store.encoding import Encoder, Tokenised
 from treadle.distributed.ranks import Ranks
 from treadle.errors import TreadleError
 from treadle.inference.generation import Generator
@@ -84,10 +84,16 @@ class Scorer:
         rows, tokens = (self.generator.micro_batch, MICRO_BATCH_TOKENS[device.type]) if wrapped.packed else (None, 1)
         return Batcher(ROWS_AT_ONCE, rows, tokens, Ranks(), shares_prefixes=wrapped.shares_prefix_on(device))
 
-    def fits(self, ids: Sequence[int]) -> bool:
-        return 0 < len(ids) <= (self.generator.context or len(ids))
+    def cut(self, example: Tokenised) -> Tokenised:
+        """Return the example cut to `cut_length`, or without any tokens if it would lose some of a picture's."""
+        ids, processor = example.ids[: self.cut_length], self.saved.chat_format.processor
+        is_whole = not example.pictures or not processor or processor.end_of_pictures(example.ids) <= len(ids)
+        return example._replace(ids=ids if is_whole else [])
 
-    def scores(self, groups: Sequence[Sequence[Sequence[int]]]) -> list[np.ndarray | None]:
+    def fits(self, example: Tokenised) -> bool:
+        return 0 < len(example.ids) <= (self.generator.context or len(example.ids))
+
+    def scores(self, groups: Sequence[Sequence[Tokenised]]) -> list[np.ndarray | None]:
         """Return the scores of each group of examples, as [examples, outputs]. A group's common prefix is shared.
 
         A group gets None if it has an example that is empty, or longer than the model's context.
@@ -98,7 +104,8 @@ class Scorer:
         pad, rows = self.saved.tokenizer.pad_token_id, []
         for number in fitting:
             extras = [{"number": (number, place)} for place in range(len(groups[number]))]
-            rows.append(scored_row("", [np.array(ids) for ids in groups[number]], pad, extras))
+            ids, pictures = zip(*groups[number], strict=True)
+            rows.append(scored_row("", list(map(np.array, ids)), pad, extras, pictures))
         scores = self.scored(self.batcher.divide(rows)).scores
         found = dict(zip(fitting, np.split(scores, np.cumsum([len(row.lengths) for row in rows])), strict=False))
         return [found.get(number) for number in range(len(groups))]

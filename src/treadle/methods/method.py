@@ -61,7 +61,7 @@ class Running:
         The ranks share the generation. Only the first rank judges, so a metric sees the same calls with any number of
         ranks.
         """
-        requests = [Request(prompt.ids, tools=tuple(prompt.tools)) for prompt in prompts]
+        requests = [Request(prompt.ids, tools=tuple(prompt.tools), pictures=prompt.pictures) for prompt in prompts]
         answered = list(zip(prompts, shared_replies(self.run.sampler, requests, sampling), strict=True))
         scores = self.run.ranks.on_main(lambda: [scores for *_, scores in scorer.scored(answered)])
         return [(*pair, own) for pair, own in zip(answered, scores, strict=True)]

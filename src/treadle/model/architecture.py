@@ -1,18 +1,22 @@
 """Choosing the transformers class for a checkpoint, and finding the language model within a multimodal model."""
 
 import copy
+import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedModel,
 )
+from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
@@ -53,10 +57,36 @@ def auto_class(config: Any) -> Any:
     parameters differently.
     """
     if has_score_head(config):
-        return AutoModelForSequenceClassification
+        has_own = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        return (
+            AutoModelForSequenceClassification
+            if has_own
+            else classifier_class(config) or AutoModelForSequenceClassification
+        )
     names_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
     has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not names_text_class
     return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+
+
+def classifier_class(config: Any) -> Any:
+    """Return the class of sequence classifier for a configuration, or None if there is none."""
+    if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    is_seeing = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and getattr(config, "vision_config", None)
+    return _generic_classifier(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]) if is_seeing else None
+
+
+@cache
+def _generic_classifier(generator: Any) -> Any:
+    """Return a classifier for a vision-language model that has none, built as transformers builds its own."""
+    family = next(base for base in generator.__mro__[1:] if issubclass(base, PreTrainedModel))
+    name = re.sub(r"(For[A-Z]\w*)?$", CLASSIFIER_SUFFIX, generator.__name__, count=1)
+
+    def from_config(kind: Any, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
+        return kind._from_config(config, **options)
+
+    members = {"__module__": generator.__module__, "config_class": generator.config_class}
+    return type(name, (GenericForSequenceClassification, family), members | {"from_config": classmethod(from_config)})
 
 
 def config_for_tensors(config: Any, tensor_names: Iterable[str]) -> Any:

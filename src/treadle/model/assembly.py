@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,10 +28,13 @@ from treadle.model.loading.weights import (
 from treadle.model.parallel.expert_parallel import keep_own_experts
 from treadle.model.quantization.four_bit import load_in_four_bits
 from treadle.model.quantization.ternary.choice import choose_layout
-from treadle.model.self_check import fast_path
+from treadle.model.self_check import fast_path, with_pictures
 from treadle.model.transform import Transform
 from treadle.model.transforms import Matmuls, transforms_for
+from treadle.model.vision.encoder import Vision
+from treadle.model.vision.feature_cache import FeatureCache
 from treadle.model.wrapper import ModelWithLoss
+from treadle.pictures.processor import PictureProcessor
 from treadle.recipe import Recipe
 from treadle.types import SUPERVISED, Trainee, Traits
 
@@ -40,13 +43,24 @@ log = logging.getLogger(__name__)
 META = torch.device("meta")
 
 
-def takes_packed(config: Any, seq_len: int, trust_remote_code: bool, head_is_adapted: bool = False) -> bool:
-    """Return whether the model can take the fast path with packed examples, and warn with the reason if it can't."""
+def takes_packed(
+    config: Any,
+    seq_len: int,
+    trust_remote_code: bool,
+    head_is_adapted: bool = False,
+    processor: PictureProcessor | None = None,
+) -> bool:
+    """Return whether the model can take the fast path with packed examples, and warn with the reason if it can't.
+
+    With a `processor`, the examples may have pictures.
+    """
     reason = (
         "lora.targets includes its output head"
         if head_is_adapted
         else fast_path.unsupported_reason(config, seq_len, trust_remote_code)
     )
+    if processor and not reason:
+        reason = with_pictures.unsupported_reason(config, processor, trust_remote_code)
     if reason:
         log.warning("Using %s's own forward pass, one example at a time: %s.", config.model_type, reason)
     return not reason
@@ -56,6 +70,19 @@ def with_loss(model: Any, packed: bool, device: torch.device, dtype: torch.dtype
     """Wrap a model for scoring or generation, without the transforms that only training needs."""
     Matmuls(device).apply(wrapped := ModelWithLoss(model, packed, dtype))
     return wrapped
+
+
+def add_vision(wrapped: ModelWithLoss, processor: PictureProcessor, config: Any, trust_remote_code: bool) -> None:
+    """Let a saved model take pictures. Their self-check waits for the first one, as most prompts may have none."""
+
+    @cache
+    def is_packed() -> bool:
+        if reason := with_pictures.unsupported_reason(config, processor, trust_remote_code):
+            log.warning("Pictures take %s's own forward pass, one prompt at a time: %s.", config.model_type, reason)
+        return not reason
+
+    wrapped.vision = Vision(wrapped.model, processor, FeatureCache())
+    wrapped.vision.is_packed = is_packed
 
 
 def build_model(

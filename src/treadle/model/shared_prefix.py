@@ -34,16 +34,20 @@ class Sharing(NamedTuple):
     offsets: Tensor  # [examples + 1]: where each example starts among the computed tokens
     repeats: Repeats | None  # set if some targets are duplicates too
     predicting: Tensor | None = None  # the computed tokens that have a target, each once
+    kept_on_host: np.ndarray | None = None
 
 
-def sharing_of(batch: Batch) -> Sharing | None:
+def sharing_of(batch: Batch, picture_rows: np.ndarray | None = None) -> Sharing | None:
     """Find the prefixes that the batch's examples share, or return None if sharing would save too little.
 
     The examples are sorted, so the longest prefix that one shares with any before it is shared with its neighbour.
+    Different pictures have the same token ids, so `picture_rows` must tell their tokens apart.
     """
     host, device = batch.on_host or batch, batch.input_ids.device
     starts = [0, *accumulate(batch.lengths)]
-    tokens = np.stack([host.input_ids.numpy(), host.position_ids.numpy()], 1)
+    ids = host.input_ids.numpy()
+    ids = ids if picture_rows is None else np.where(picture_rows < 0, ids, -1 - picture_rows)
+    tokens = np.stack([ids, host.position_ids.numpy()], 1)
     examples = np.split(tokens, starts[1:-1])
     shared, first = np.zeros(len(examples), np.int64), np.arange(len(tokens))
     for before, after in pairwise(sorted(range(len(examples)), key=lambda number: examples[number].tobytes())):
@@ -65,4 +69,4 @@ def sharing_of(batch: Batch) -> Sharing | None:
 
     repeats = Repeats(moved(distinct), moved(places)) if len(distinct) < len(targets) else None
     predicting = moved(np.unique(source[host.target_index.numpy()]))
-    return Sharing(torch.from_numpy(shared), moved(kept), moved(source), moved(offsets), repeats, predicting)
+    return Sharing(torch.from_numpy(shared), moved(kept), moved(source), moved(offsets), repeats, predicting, kept)

@@ -23,6 +23,7 @@ from treadle.model.quantization.weight_formats import Float8, Int8, ShardedFourB
 from treadle.model.self_check.fast_path import can_skip_in_last_block
 from treadle.model.transform import Transform
 from treadle.model.unused_tokens import skip_in_last_block
+from treadle.model.vision.parts import frozen_parts, unregister, vision_parts
 from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe import Recipe
 from treadle.types import Traits
@@ -47,10 +48,11 @@ def transforms_for(
     if recipe.lora and models:
         from treadle.model.lora.adapters import Adapters  # PEFT takes seconds to import
 
-        transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), models))
+        transforms.append(Adapters(recipe.lora, recipe.seed, str(recipe.model.path), models, recipe.model.train_vision))
     is_meta = device.type == "meta"
     if models:
-        transforms.append(TextOnly(keeps_frozen=not recipe.lora and not is_meta, at_once=is_meta))
+        train_vision = recipe.model.train_vision if models.processor else None
+        transforms.append(Towers(not recipe.lora and not is_meta, device, train_vision))
     if is_meta:  # The later transforms change how the model runs, not what parameters it has.
         return transforms
     transforms.append(Matmuls(device))
@@ -79,34 +81,62 @@ def transforms_for(
 
 
 @dataclass(frozen=True)
-class TextOnly(Transform):
-    """A transform that freezes everything but the language model, and keeps vision and audio towers off the device."""
+class Towers(Transform):
+    """A transform that freezes all but the language model and any vision parts that train, and puts the rest aside.
+
+    A tower that the run never calls loses its weights. A frozen one that encodes pictures goes to the device whole.
+    """
 
     keeps_frozen: bool  # whether to keep an exact copy of each frozen weight on the host, for saving whole models
-    at_once: bool  # whether to act now and not as each block loads, because no weights will be loaded
+    device: torch.device
+    train_vision: str | None  # the value of `model.train_vision`, or None if the data has no pictures
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         for member in wrapped.members:
-            text = {each for module in text_modules(member.model).values() for each in module.parameters(recurse=False)}
-            for parameter in set(member.model.parameters()) - text:
+            model, train_vision = member.model, self.train_vision if member is wrapped else "none"
+            seeing = _modules_of(vision_parts(model)) if self.train_vision else set()
+            apart = frozen_parts(model, train_vision) if self.train_vision and train_vision else {}
+            trained = set(text_modules(model).values()) | (seeing - _modules_of(apart))
+            for parameter in set(model.parameters()) - {p for each in trained for p in each.parameters(recurse=False)}:
                 parameter.requires_grad = False
-            names = {module: name for name, module in member.model.named_modules()}
+            names = {module: name for name, module in model.named_modules()}
             kept = wrapped.frozen if self.keeps_frozen and member is wrapped else None
-            idle = {module for tower in towers(member.model).values() for module in tower.modules()}
-            if member.loaders and not self.at_once:
-                member.loaders.append(partial(_set_aside, names, idle, kept))
+            idle = _modules_of(towers(model)) - seeing
+            steps = [
+                partial(_set_aside, names, idle, _modules_of(apart), kept),
+                partial(self._keep_apart, model, apart),
+            ]
+            if self.device.type == "meta" or not (member.loaders or apart):  # No weights are still to be loaded.
+                for step in steps:
+                    step(list(names))
             else:
-                _set_aside(names, idle, kept, list(names))
+                member.loaders += steps
+
+    def _keep_apart(self, model: nn.Module, parts: dict[str, nn.Module], modules: list[nn.Module]) -> None:
+        for name, part in parts.items() if model in modules else ():
+            unregister(model, name)
+            part.to(self.device)
 
 
-def _set_aside(names: dict, idle: set, kept: dict | None, modules: list[nn.Module]) -> None:
-    """Copy the frozen parameters of `modules` into `kept`, and remove the parameters of the modules that are `idle`."""
+def _modules_of(parts: dict[str, nn.Module]) -> set[nn.Module]:
+    return {module for part in parts.values() for module in part.modules()}
+
+
+def _set_aside(names: dict, idle: set, apart: set, kept: dict | None, modules: list[nn.Module]) -> None:
+    """Copy the frozen parameters of `modules` into `kept`, and remove the parameters of the modules that are `idle`.
+
+    The buffers of the modules that are to be kept `apart` are copied too, as the model will no longer list them.
+    """
     for module in modules:
         for key, parameter in list(module.named_parameters(recurse=False)):
             if kept is not None and not parameter.requires_grad:
-                kept[f"{names[module]}.{key}".lstrip(".")] = parameter.detach().to("cpu", copy=module not in idle)
+                is_shared = module in idle or module in apart  # Nothing will write to these.
+                kept[f"{names[module]}.{key}".lstrip(".")] = parameter.detach().to("cpu", copy=not is_shared)
             if module in idle:
                 setattr(module, key, None)
+        for key, buffer in module.named_buffers(recurse=False) if kept is not None and module in apart else ():
+            if kept is not None and key not in module._non_persistent_buffers_set:
+                kept[f"{names[module]}.{key}"] = buffer.cpu()
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,18 @@ to a function that the objective supplies."""
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError, first_line
 from treadle.model.architecture import backbone, has_score_head, language_model, output_head
 from treadle.model.attention import packed as attention
+from treadle.model.attention.both_ways import blocks_of
 from treadle.model.attention.kv_cache import CacheStep
 from treadle.model.attention.recurrent import chunks_of, pack_recurrent_layers
 from treadle.model.cpu.fused_layers import fuse_layers
@@ -24,6 +26,8 @@ from treadle.model.heads.predictions import ChunkedPredictions, LogitPredictions
 from treadle.model.parallel.context_parallel import JoinedPredictions, gathered_tokens, split_of
 from treadle.model.shared_prefix import Repeats, Sharing, sharing_of
 from treadle.model.unused_tokens import LEAST_SAVING, without_tails
+from treadle.model.vision.encoder import Vision
+from treadle.model.vision.layout import PictureLayout
 from treadle.types import Batch, to_device
 
 
@@ -56,6 +60,7 @@ class ModelWithLoss(nn.Module):
         self.even_rows = False  # whether the run's examples all have one length
         self.flex_windows: tuple[int, ...] = ()  # the sliding windows that train with FlexAttention; 0 is no window
         self.graphs: BackboneGraphs | None = None
+        self.vision: Vision | None = None  # set if the model is to be given pictures
         self.revision = 0  # This rises whenever a user's hook may have changed what the model computes.
         self._has_router = has_router(model.config)
         self._options = {"use_cache": False} | ({"output_router_logits": True} if self._has_router else {})
@@ -84,6 +89,10 @@ class ModelWithLoss(nn.Module):
     def needs_whole_examples(self) -> bool:
         """Whether every example must be computed whole, which rules out shared prefixes and context parallelism."""
         return bool(not self.packed or self._attention_chunk or self._scales_by_position or self._is_recurrent)
+
+    def packs(self, with_pictures: bool) -> bool:
+        """Return whether examples take the fast path, which may hold for text and not for pictures."""
+        return self.packed and not (with_pictures and self.vision and not self.vision.is_packed())
 
     def shares_prefix_on(self, device: torch.device) -> bool:
         """Return whether a prefix that several examples share is computed only once on this device."""
@@ -127,38 +136,58 @@ class ModelWithLoss(nn.Module):
     def unpacked(self) -> Iterator[None]:
         """Let the transformers model take its usual inputs, masks and KV cache included, in eval mode and without
         gradients."""
-        config, was_training = self._config, self.training
-        before, config._attn_implementation = config._attn_implementation, self._own_attention
+        was_training = self.training
         self.eval()
         try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with self._with_own_attention(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
-            config._attn_implementation = before
             self.train(was_training)
+
+    @contextmanager
+    def _with_own_attention(self) -> Iterator[None]:
+        before, self._config._attn_implementation = self._config._attn_implementation, self._own_attention
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = before
 
     def _predict(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         """Return the predictions, and each example's router loss."""
+        if batch.pictures and not self.vision:
+            raise InputError(f"A batch has pictures, and this {self.model.config.model_type} model was given no tower.")
         if self.context:
             return self._across_ranks(batch)
-        return self._packed(batch) if self.packed else self._one_at_a_time(batch)
+        if self.packs(bool(batch.pictures)):
+            return self._packed(batch)
+        with self._with_own_attention() if self.packed else nullcontext():
+            return self._one_at_a_time(batch)
 
     def _packed(self, batch: Batch) -> tuple[Predictions, list[Any]]:
         """Predict on the fast path, with one pass of the backbone over all the examples."""
+        whole = batch
         if self.skips_unused_tokens and not self._has_router:  # A router's loss counts every token.
             batch = without_tails(batch)
+        pictures = self.vision.layout(whole, batch.lengths) if self.vision and batch.pictures else None
         graphs = self.graphs if self.training and torch.is_grad_enabled() else None
         if graphs and (hidden := graphs.hidden_states(batch)) is not None:
             hidden = hidden.index_select(0, batch.target_index) if len(batch.target_index) < len(hidden) else hidden
             return self._predictions(hidden, batch.target_ids), []
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
-        if sharing := sharing_of(batch) if self.shares_prefix_on(ids.device) else None:
+        if sharing := sharing_of(batch, pictures and pictures.rows) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
         options: dict[str, Any] = self._options | self._layout(batch.lengths, ids.device, sharing)
         needed: Any = sharing.predicting if sharing else targets
         if self.skips_unused_tokens and 0 < len(needed) <= (1 - LEAST_SAVING) * len(ids):
             options["treadle_boundaries"] = options["treadle_boundaries"]._replace(needed=needed)
-        output = self._run_backbone(ids, positions, options)
+        if pictures and self.vision and self.vision.attends_both_ways:
+            lengths, shared = (
+                np.array(batch.lengths),
+                sharing.shared.numpy() if sharing else np.zeros(len(batch.lengths), int),
+            )
+            blocks = blocks_of(pictures.runs, _starts(lengths - shared), _starts(lengths), shared)
+            options["treadle_boundaries"] = options["treadle_boundaries"]._replace(pictures=blocks)
+        output = self._run_backbone(ids, positions, options, pictures, sharing.kept_on_host if sharing else None)
         hidden = output.last_hidden_state[0]
         if sharing or len(targets) < len(hidden):
             hidden = hidden.index_select(0, targets)
@@ -174,7 +203,9 @@ class ModelWithLoss(nn.Module):
         bounds = attention.boundaries(split.lengths, batch.input_ids.device, split.pieces)
         bounds = bounds._replace(split=split, keeps_keys=self.recomputes or not torch.is_grad_enabled())
         options = self._options | {"treadle_boundaries": bounds}
-        output = self._run_backbone(batch.input_ids[split.tokens], batch.position_ids[split.tokens], options)
+        pictures = self.vision.layout(batch, batch.lengths) if self.vision and batch.pictures else None
+        ids, positions = batch.input_ids[split.tokens], batch.position_ids[split.tokens]
+        output = self._run_backbone(ids, positions, options, pictures, split.tokens.cpu().numpy() if pictures else None)
         hidden = output.last_hidden_state[0].index_select(0, split.target_index)
         own = self._predictions(hidden, batch.target_ids[split.targets])
         by_layer = [gathered_tokens(each, split) for each in output.router_logits] if self._has_router else []
@@ -185,19 +216,34 @@ class ModelWithLoss(nn.Module):
     def _predictions(self, hidden: Tensor, targets: Tensor, repeats: Repeats | None = None) -> ChunkedPredictions:
         return ChunkedPredictions(output_head(self.model), self.chunked_head, hidden, targets, repeats)
 
-    def _run_backbone(self, ids: Tensor, positions: Tensor, options: dict[str, Any]) -> Any:
-        return self.model.get_submodule(self._backbone)(input_ids=ids[None], position_ids=positions[None], **options)
+    def _run_backbone(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        options: dict[str, Any],
+        pictures: PictureLayout | None,
+        taken: np.ndarray | None = None,
+    ) -> Any:
+        """Run the text backbone. `taken` says which tokens of the pictures' layout `ids` are, if they are not all."""
+        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+        if self.vision and (pictures or self.vision.is_in_every_pass):
+            inputs = self.vision.backbone_inputs(ids, positions, pictures, slice(None) if taken is None else taken)
+        return self.model.get_submodule(self._backbone)(**inputs, **options)
 
     def _cached(self, batch: Batch, cache: CacheStep) -> Predictions:
         """Predict during generation, reading and extending the KV cache."""
         ids, positions = batch.input_ids, batch.position_ids
         places = positions if self._scales_by_position else None
         bounds = attention.Boundaries(cache.offsets, None, 0, places=places, cache=cache, chunk=self._attention_chunk)
+        if cache.pictures and self.vision and self.vision.attends_both_ways:
+            starts, _, past, new = np.array(cache.spans).T
+            runs = [(span, start + past[span], stop + past[span]) for span, start, stop in cache.pictures.runs]
+            bounds = bounds._replace(pictures=blocks_of(runs, _starts(new), starts, past))
         options: dict[str, Any] = {"use_cache": False, "treadle_boundaries": bounds}
         if self._is_recurrent:
             options["treadle_chunks"] = chunks_of(batch.lengths, ids.device, cache)
-        hidden = self._run_backbone(ids, positions, options).last_hidden_state[0].index_select(0, batch.target_index)
-        return self._predictions(hidden, batch.target_ids)
+        hidden = self._run_backbone(ids, positions, options, cache.pictures).last_hidden_state[0]
+        return self._predictions(hidden.index_select(0, batch.target_index), batch.target_ids)
 
     def _layout(self, lengths: tuple[int, ...], device: torch.device, sharing: Sharing | None) -> dict[str, Any]:
         """Return the keyword arguments with which attention and recurrent layers keep the packed examples apart."""
@@ -229,13 +275,15 @@ class ModelWithLoss(nn.Module):
         Under a score head that is the backbone's pass, as the classifier's own would choose the scored token itself.
         """
         outputs, router_losses = [], []
-        for tokens, targets in zip(_slices(batch.lengths), _slices(batch.target_counts), strict=True):
+        by_example = _slices(batch.lengths), _slices(batch.target_counts), batch.pictures or [()] * len(batch.lengths)
+        for tokens, targets, pictures in zip(*by_example, strict=True):
             ids = batch.input_ids[None, tokens]
             # Positions are passed only if they are not 0, 1, 2 and so on, as a model such as RoBERTa counts otherwise.
             restarts = self._takes_positions and batch.position_ids[tokens.stop - 1] != ids.shape[1] - 1
-            positions = {"position_ids": batch.position_ids[None, tokens]} if restarts else {}
+            more = {"position_ids": batch.position_ids[None, tokens]} if restarts else {}
+            more |= self.vision.own_inputs(ids, pictures) if self.vision else {}
             # Without a mask, transformers would take a reset of the positions for a new example.
-            output = self._own_forward(input_ids=ids, attention_mask=torch.ones_like(ids), **positions, **self._options)
+            output = self._own_forward(input_ids=ids, attention_mask=torch.ones_like(ids), **more, **self._options)
             by_token = output.last_hidden_state if self._has_score_head else output.logits
             outputs.append(by_token[0, batch.target_index[targets] - tokens.start].float())
             router_losses.append(0 if getattr(output, "aux_loss", None) is None else output.aux_loss)
@@ -249,7 +297,8 @@ class ModelWithLoss(nn.Module):
             return (self.model.base_model if self._has_score_head else self.model)(**inputs)
         except (TypeError, ValueError, AttributeError) as error:  # Some models also need an image or audio.
             name = type(self.model).__name__
-            raise InputError(f"{name}'s own forward pass fails on text: {first_line(error)}") from error
+            given = "a picture" if "pixel_values" in inputs else "text"
+            raise InputError(f"{name}'s own forward pass fails on {given}: {first_line(error)}") from error
 
 
 def has_router(config: Any) -> bool:
@@ -264,6 +313,10 @@ def has_router(config: Any) -> bool:
 def expert_count(text_config: Any) -> int:
     keys = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
     return max(getattr(text_config, key, None) or 0 for key in keys)
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum() - lengths
 
 
 def _slices(lengths: tuple[int, ...]) -> Iterator[slice]:

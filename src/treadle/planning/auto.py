@@ -34,11 +34,12 @@ from treadle.model.quantization.weight_formats import held_in_int8
 from treadle.model.self_check.fast_path import uncalled_linear_kinds
 from treadle.model.self_check.small_copy import keep_few_layers
 from treadle.planning import graph_choice
-from treadle.planning.layout import check_layout, check_model
+from treadle.planning.layout import check_layout, check_model, check_vision
 from treadle.planning.memory.activations import BlockMemory, trace_blocks
 from treadle.planning.memory.calibration import CalibrationMemory, calibration_memory
 from treadle.planning.memory.formulas import Footprint, MemoryModel
 from treadle.planning.memory.sampling import SamplingMemory, largest_round, sampling_memory
+from treadle.planning.memory.tower import tower_sizes
 from treadle.planning.memory.traced_memory import TracedMemoryModel
 from treadle.recipe import Recipe
 from treadle.types import IGNORE, Traits
@@ -513,6 +514,9 @@ def choose_auto(
         )
     if not footprint or not packed:
         footprint, packed = _examine_models(asked, models, packed, machine.ranks)
+        footprint = replace(
+            footprint, tower=tower_sizes(asked, models, job.corpus) if job and models.processor else None
+        )
     result = Plan(asked, models, job, footprint, machine, workload, packed, asked.replace(changes), None, traces)
     if backend == "auto":
         parts = MemoryModel(footprint, result.recipe, machine.ranks, result.dtype).by_part(0)
@@ -535,6 +539,7 @@ def choose_auto(
             return replace(tried[-1], asked=asked)
     if train.cuda_graphs:
         unmet = graph_choice.unmet_requirement(result.recipe, models.config, result.takes_many)
+        unmet = "data without pictures" if models.processor else unmet
         if unmet and train.cuda_graphs is True:
             raise InputError(f"train.cuda_graphs needs {unmet}. Use train.cuda_graphs=false.")
         if not unmet and (train.cuda_graphs is True or result._with("train.cuda_graphs", True)._gains_by_graphs()):
@@ -570,9 +575,12 @@ def _examine_models(
         *((each.config, False) for each in models.companions.values()),
     ]
     packed = packed or tuple(
-        takes_packed(config, models.longest_sequence, trust, head_is_adapted) for config, head_is_adapted in members
+        takes_packed(config, models.longest_sequence, trust, head_is_adapted, models.processor)
+        for config, head_is_adapted in members
     )
     check_model(recipe, list(footprints), packed, ranks)
+    if models.processor:
+        check_vision(recipe, model, packed[0], ranks)
     return footprint, packed
 
 

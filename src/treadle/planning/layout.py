@@ -8,6 +8,7 @@ from treadle.methods import method_of
 from treadle.model.experts import is_experts
 from treadle.model.long_rows import dense_mlps
 from treadle.model.quantization.fp8 import fp8_layers
+from treadle.model.vision.parts import attends_both_ways
 from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe import Recipe
 
@@ -60,6 +61,18 @@ def check_model(recipe: Recipe, models: list[Any], packed: tuple[bool, ...], ran
                 f"parallel.context: {each.config.model_type} {why}, so a row can't be divided. Use parallel.context=1; "
                 "train.offload_activations and train.tile_mlp make room for a long row on one device."
             )
+
+
+def check_vision(recipe: Recipe, model: Any, is_packed: bool, ranks: int) -> None:
+    """Raise `InputError` unless the recipe's layout can give pictures to the model."""
+    name, parallel = model.config.model_type, recipe.parallel
+    if parallel.context > 1 and attends_both_ways(model):
+        raise InputError(f"parallel.context: a picture's tokens see each other in {name}. Use parallel.context=1.")
+    if recipe.model.train_vision != "none" and not is_packed and ranks > 1 and parallel.implied_backend != "ddp":
+        raise InputError(
+            f"{name} is off the fast path, so its vision parts can train on several ranks only with "
+            "parallel.backend=ddp. Add that, or use model.train_vision=none."
+        )
 
 
 def warn_of_idle_ranks(recipe: Recipe, ranks: int, step_rows: int | None) -> None:

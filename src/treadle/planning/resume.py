@@ -29,6 +29,7 @@ NOT_COMPARED = {
     *("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.valid", "data.test"),
     *("model.trust_remote_code", "data.cache", "model.cache", "lora.start_from"),
     *("data.ignore_fields", "model.revisions", "data.seen"),
+    *("data.image_root", "data.fetch_images", "data.image_cache_gib"),
 }
 NOT_INHERITED = (
     *(*OWN_CODE_KEYS, "hooks", "model.trust_remote_code"),  # opening a checkpoint must never run code

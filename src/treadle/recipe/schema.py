@@ -96,6 +96,9 @@ class Model(Section):
     """Run the code that comes with the model. Only the command line or a Python call can grant this."""
     load_in_4bit: bool = False
     """QLoRA: hold the frozen model in NF4, through bitsandbytes. It works on every backend but deepspeed."""
+    train_vision: Annotated[Literal["none", "projector", "all"], AnyCase] = "none"
+    """What trains beside the language model when the data has pictures: nothing, the `projector`, or `all` the tower
+    too."""
     cache: Location | None = None
     """Where a model from the hub is kept. Default: Hugging Face's own cache."""
     revisions: dict[str, str] = {}
@@ -170,6 +173,14 @@ class Data(Section):
     """A system prompt for the chats that have none. The trained model and its later stages use it by default."""
     ignore_fields: Annotated[list[str], OneOrMany] = []
     """Fields of the data to ignore although they look as if they matter, such as a `weight` or an `image`."""
+    max_pixels: PositiveInt | None = None
+    """The most pixels of a picture that the model is given. It is saved with the model. Default: the processor's."""
+    image_root: Location | None = None
+    """The folder at which relative paths of pictures start. Default: that of each data file."""
+    fetch_images: bool = False
+    """Download the pictures that rows name by an http or https URL, and keep them in the cache."""
+    image_cache_gib: NonNegativeFloat = 20
+    """The most GiB of the cache that hold a frozen vision tower's outputs; 0 keeps none on disk."""
     pack: bool | Auto = "auto"
     """Sequence packing: fill each row with whole examples. `auto` packs unless that leaves too few steps."""
     shuffle: bool = True

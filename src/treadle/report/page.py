@@ -18,6 +18,7 @@ from treadle.recipe.descriptions import headline_metrics, judge_names
 from treadle.recipe.parsing import to_yaml
 from treadle.report.charts import MOST_POINTS, charts, colour_of
 from treadle.report.measures import Labels, labels_of
+from treadle.report.pictures import thumbnailer
 from treadle.report.runs import Run
 
 MARK = '<meta name="generator" content="treadle">'
@@ -38,6 +39,7 @@ def render(runs: Sequence[Run]) -> str:
         charts=charts(runs),
         replies=[_replies(run, MOST_REPLIES if len(runs) == 1 else 10) for run in runs],
         message_text=message_text,
+        thumbnails=thumbnailer(),
         most_rollouts=MOST_ROLLOUTS,
         most_points=MOST_POINTS if any(len(run.lines["train"]) > MOST_POINTS for run in runs) else None,
         plotly=_plotly_script(),

@@ -32,6 +32,7 @@ from treadle.planning.advice import advice_text, calibration_advice, gibibytes
 from treadle.planning.auto import Machine, Plan
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.recipe import Recipe
+from treadle.training.vision import add_vision
 from treadle.types import Backend
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
     counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
     name = public_name(model.path or "") or ("from scratch" if model.config else str(model.preset))
     log.info("Model: %s (%s), %s", name, plan.models.config.model_type, counts)
-    if plan.models.config.get_text_config() is not plan.models.config:
+    if plan.models.config.get_text_config() is not plan.models.config and not plan.models.processor:
         log.info("Only the language model trains. The rest, such as a vision tower, is kept as it is.")
     log.info("Running on %s", plan.summary())
     if tokens := plan.overlong_example:
@@ -156,6 +157,8 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
         group = ranks.mesh.context_group(device)
         for member in wrapped.members:
             member.context = group
+    if models.processor:
+        add_vision(wrapped, plan, ranks)
     trainee = make_trainee(wrapped, ranks.together)
     muon_dtype = torch.bfloat16 if precision != "fp32" and plan.machine.has_bf16 else torch.float32
     matrices, embeddings = hidden_matrices(wrapped.model), embeddings_and_head(wrapped.model)

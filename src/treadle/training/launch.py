@@ -71,7 +71,9 @@ def train(
                     raise InputError(f"{split}_data is passed, and the recipe has data.{split}. Keep one.")
                 rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
         hooks = [hooks] if callable(hooks) else list(hooks or ())
-        request = Request(recipe.replace(rows), restart, Stopper(recipe.train), rows, hooks, code)
+        # Relative paths of pictures would otherwise start in the scratch folder.
+        root = {"data.image_root": Path.cwd()} if rows and not recipe.data.image_root else {}
+        request = Request(recipe.replace(rows | root), restart, Stopper(recipe.train), rows, hooks, code)
         while True:
             try:
                 return on_ranks(partial(_run_rank, request), nproc)

@@ -73,7 +73,7 @@ def model_writer(run: RunContext, plan: Plan, stored: Recipe) -> ModelWriter:
     """Return the writer that saves the model to `best/` and `final/`, with its tokenizer and metadata."""
     job, wrapped, base, parallel = run.job, run.learner.wrapped, run.recipe.model.path, run.recipe.parallel
     start, changes = starting_metadata(run.recipe)[1], dict[str, Any]()
-    head = job.traits.head
+    head, processor = job.traits.head, job.corpus.chat_format.processor
     if stored.lora:
         untied = {"tie_word_embeddings": False} if job.models.is_untied else {}
         changes = {"config": stored.model.config | untied, "vocab_size": job.models.grown_vocab_size}
@@ -96,7 +96,7 @@ def model_writer(run: RunContext, plan: Plan, stored: Recipe) -> ModelWriter:
         metadata,
         4 * plan.footprint.parameters // shards,  # the bytes of one rank's part of the weights, in fp32
         frozen=wrapped.frozen,
-        files=companion_files(base, job.tokenizer),
+        files=companion_files(base, job.tokenizer) | (processor.files() if processor else {}),
     )
 
 

@@ -98,6 +98,7 @@ def collate(rows: Sequence[Row]) -> Batch:
         group_sizes=whole.group_sizes,
         extras=whole.extras,
         fields={name: torch.from_numpy(values[target_index]) for name, values in whole.fields.items()},
+        pictures=whole.pictures,
     )
 
 
@@ -128,7 +129,8 @@ def _examples(batch: Batch) -> list[Row]:
 
     ids, labels, positions = batch.input_ids.numpy(), by_token(batch.target_ids), batch.position_ids.numpy()
     fields = {name: by_token(values) for name, values in batch.fields.items()}
-    return list(_groups(Row("", ids, labels, positions, batch.lengths, extras=batch.extras, fields=fields)))
+    whole = Row("", ids, labels, positions, batch.lengths, extras=batch.extras, fields=fields, pictures=batch.pictures)
+    return list(_groups(whole))
 
 
 def _groups(row: Row) -> Iterator[Row]:
@@ -138,11 +140,13 @@ def _groups(row: Row) -> Iterator[Row]:
         span = slice(offsets[first], offsets[stop])
         arrays = row.input_ids[span], row.labels[span], row.position_ids[span]
         fields = {name: values[span] for name, values in row.fields.items()}
-        yield Row(row.source, *arrays, row.lengths[first:stop], (stop - first,), row.extras[first:stop], fields)
+        own = slice(first, stop)
+        yield Row(row.source, *arrays, row.lengths[own], (stop - first,), row.extras[own], fields, row.pictures[own])
 
 
 def _concatenated(rows: Sequence[Row]) -> Row:
     """Lay the rows end to end as one row, in which each group stays a group."""
+    pictures = tuple(pictures for row in rows for pictures in row.pictures or [()] * len(row.lengths))
     return Row(
         rows[0].source,
         input_ids=np.concatenate([row.input_ids for row in rows]),
@@ -152,6 +156,7 @@ def _concatenated(rows: Sequence[Row]) -> Row:
         group_sizes=tuple(size for row in rows for size in row.groups),
         extras=tuple(extras for row in rows for extras in row.extras or [{}] * len(row.lengths)),
         fields={name: np.concatenate([row.fields[name] for row in rows]) for name in rows[0].fields},
+        pictures=pictures if any(pictures) else (),
     )
 
 

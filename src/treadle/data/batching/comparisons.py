@@ -76,7 +76,8 @@ class Comparisons:
         shifted = np.roll(np.where(is_target, ids := ids.astype(np.int64), IGNORE), -1)
         number = self.first_number + 2 * first
         extras = {"number": number, "label": bool(labels[first])}, {"number": number + 1, "label": False}
-        return Row(self.source, ids, shifted, np.concatenate([np.arange(n) for n in lengths]), lengths, (2,), extras)
+        positions, pictures = np.concatenate([np.arange(n) for n in lengths]), self.store.pictures_of([first, first])
+        return Row(self.source, ids, shifted, positions, lengths, (2,), extras, pictures=pictures)
 
     def _others(self, slots: np.ndarray | int) -> np.ndarray:
         """Return the index in the store of the example that gives each row its second reply."""

@@ -112,7 +112,7 @@ class Examples:
         row_numbers = pack(np.minimum(lengths, seq_len), seq_len) if pack else np.arange(len(examples))
         order = np.argsort(row_numbers, kind="stable")
         self._starts, self._lengths = starts[order], lengths[order]
-        self._numbers = examples[order] if extras else examples[:0]
+        self._numbers = examples[order] if extras or store.pictures else examples[:0]
         self._bounds = np.concatenate([[0], np.bincount(row_numbers).cumsum()])
         self.longest, self.epoch_tokens = int(lengths.max(initial=0)), int(lengths.sum())
 
@@ -133,4 +133,5 @@ class Examples:
         # An example's first token is never a target, so the shift can't carry a label across a boundary.
         labels = np.roll(np.where(is_target, ids, IGNORE), -1)
         extras = tuple(self._extras[number] for number in self._numbers[members]) if self._extras else ()
-        return Row(self.source, ids, labels, positions, tuple(lengths.tolist()), extras=extras)
+        pictures = self._store.pictures_of(self._numbers[members])
+        return Row(self.source, ids, labels, positions, tuple(lengths.tolist()), extras=extras, pictures=pictures)

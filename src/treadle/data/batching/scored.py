@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.data.store.extras import Extras
 from treadle.data.store.token_store import TokenStore
+from treadle.pictures.decoding import Picture
 from treadle.types import IGNORE, Row
 
 
@@ -20,14 +21,20 @@ def up_to_scored_token(ids: np.ndarray, pad_id: int | None) -> np.ndarray:
     return ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1]
 
 
-def scored_row(source: str, examples: Sequence[np.ndarray], pad_id: int | None, extras: Sequence[Mapping]) -> Row:
+def scored_row(
+    source: str,
+    examples: Sequence[np.ndarray],
+    pad_id: int | None,
+    extras: Sequence[Mapping],
+    pictures: Sequence[tuple[Picture, ...]] = (),
+) -> Row:
     """Return one group of examples as a row, in which the scored token of each is its one target."""
     examples = [up_to_scored_token(ids, pad_id) for ids in examples]
     lengths, ids = tuple(map(len, examples)), np.concatenate(examples).astype(np.int64)
     labels = np.full(len(ids), IGNORE)
     labels[np.cumsum(lengths) - 1] = 0  # A score head reads only where the targets are, and not their ids.
     positions = np.concatenate([np.arange(length) for length in lengths])
-    return Row(source, ids, labels, positions, lengths, (len(lengths),), tuple(extras))
+    return Row(source, ids, labels, positions, lengths, (len(lengths),), tuple(extras), pictures=tuple(pictures))
 
 
 @dataclass(frozen=True)
@@ -63,4 +70,4 @@ class ScoredExamples:
         numbers = range(int(self.firsts[slot]), int(self.firsts[slot]) + self.group_size)
         examples = [tokens[offsets[number] : offsets[number + 1]][: self.most_tokens] for number in numbers]
         extras: list[dict[str, Any]] = [{"number": n} | (self.extras[n] if self.extras else {}) for n in numbers]
-        return scored_row(self.source, examples, self.pad_id, extras)
+        return scored_row(self.source, examples, self.pad_id, extras, self.store.pictures_of(numbers))

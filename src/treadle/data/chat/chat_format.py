@@ -8,7 +8,7 @@ import datetime
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,14 +17,17 @@ from typing import Any
 from treadle.checkpoint.metadata import ModelMetadata
 from treadle.data.chat.call_syntax import learn_call_syntax
 from treadle.data.chat.chat_examples import ChatExamples
+from treadle.data.chat.picture_tokens import expanded, pictures_of
 from treadle.data.chat.replies import ParsedReply, ReplyReader
 from treadle.data.chat.template import DEFAULT_TEMPLATE, Template
 from treadle.data.chat.template_defaults import with_defaults
 from treadle.data.chat.turn_spans import Rendered
 from treadle.data.formats.earlier_versions import FORMAT_VERSION
 from treadle.data.formats.shapes import Chat
-from treadle.data.formats.turns import Call, Turn
+from treadle.data.formats.turns import PICTURE, PICTURE_TAG, Call, Turn
 from treadle.errors import InputError
+from treadle.pictures.decoding import Picture
+from treadle.pictures.processor import PictureProcessor
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -65,12 +68,19 @@ class ChatSettings:
 class ChatFormat:
     """A tokenizer with its chat settings, which renders prompts and examples and parses replies."""
 
-    def __init__(self, tokenizer: Any, settings: ChatSettings | None = None, version: int = FORMAT_VERSION) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: ChatSettings | None = None,
+        version: int = FORMAT_VERSION,
+        processor: PictureProcessor | None = None,
+    ) -> None:
         """Make the format for token stores of this `version`.
 
-        A run that began on an earlier one keeps its token ids.
+        A run that began on an earlier one keeps its token ids. `processor` is given if the model takes pictures.
         """
         self.tokenizer, self.settings, self.version = tokenizer, settings or ChatSettings(), version
+        self.processor = processor
 
     @cached_property
     def template(self) -> Template:
@@ -82,13 +92,31 @@ class ChatFormat:
 
     def prompt(self, chat: Chat) -> str:
         """Return the text after which the model replies to this chat."""
+        if pictures_of(chat.turns):
+            return self._with_pictures(chat, lambda plain: Rendered(self._examples.prompt(plain), [], {})).text
         return self._examples.prompt(chat) if self.version > 2 else self._examples.prompt_before_version_3(chat)
 
     def example(self, chat: Chat, loss_on_all: bool = False) -> Rendered:
         """Return a chat's text to train on, with its spans. The text begins with the prompt of the last reply."""
+        if pictures_of(chat.turns):
+            return self._with_pictures(chat, lambda plain: self._examples.example(plain, loss_on_all))
         if self.version > 2:
             return self._examples.example(chat, loss_on_all)
         return self._examples.example_before_version_3(chat, loss_on_all, keeps_duplicate_tokens=self.version == 1)
+
+    def _with_pictures(self, chat: Chat, render: Callable[[Chat], Rendered]) -> Rendered:
+        """Render a chat whose pictures a `PictureReader` has opened."""
+        if not self.processor or not all(isinstance(each, Picture) for each in pictures_of(chat.turns)):
+            raise InputError(f"{chat.place}: the chat has a picture, and only text can be given here. Remove it.")
+        turns = chat.turns
+        if not self.template.writes_pictures(placeholder := self.processor.placeholder):
+            turns = [
+                replace(turn, content=turn.content.replace(PICTURE, placeholder), pictures=())
+                if turn.pictures
+                else turn
+                for turn in turns
+            ]
+        return expanded(render(replace(chat, turns=turns)), chat, self.processor)
 
     def stop_ids(self, model: Any, is_chat: bool) -> list[int]:
         """Return the ids that end a reply: the model's and tokenizer's EOS, and in a chat the template's own."""
@@ -104,6 +132,14 @@ class ChatFormat:
         lead_in, decode = prompt[-LEAD_IN:], self.tokenizer.decode
         before, after = decode(lead_in), decode(lead_in + ids)
         return after[len(before) :] if after.startswith(before) else decode(ids)
+
+    def shown(self, ids: Sequence[int], pictures: Sequence[Picture]) -> str:
+        """Decode a prompt or an example for people to read, with a tag in the place of each picture's tokens."""
+        text = self.tokenizer.decode(ids)
+        for each in pictures if self.processor else ():
+            assert self.processor
+            text = text.replace(self.processor.expansion(each.width, each.height).text, PICTURE_TAG, 1)
+        return text
 
     def has_reached(self, stop: Collection[str], prompt: list[int], ids: list[int], is_chat: bool) -> bool:
         """Return whether the last of a reply's `ids` has completed one of the `stop` strings."""
@@ -177,7 +213,7 @@ class ChatFormat:
         if not (switch := self.template.thinking_switch) or switch in self.settings.template_args:
             return None
         args = {**self.settings.template_args, switch: True}
-        return ChatFormat(self.tokenizer, replace(self.settings, template_args=args), self.version)
+        return ChatFormat(self.tokenizer, replace(self.settings, template_args=args), self.version, self.processor)
 
     @cached_property
     def _examples(self) -> ChatExamples:

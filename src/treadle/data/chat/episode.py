@@ -1,8 +1,12 @@
 """The record of an episode: a chat of many turns between a model and its tools, environment or agent."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from treadle.data.formats.turns import PICTURE_TAG
+from treadle.pictures.decoding import Picture
 
 Message = dict[str, Any]
 """A turn in OpenAI's form, with a role and content."""
@@ -21,6 +25,7 @@ class Segment:
     ids: list[int]
     sampled: list[int]  # the positions in `ids` of the tokens that the model chose
     logprobs: list[float]  # of those tokens as they were drawn, if that was recorded
+    pictures: Sequence[Picture] = ()  # those of the prompt
 
 
 @dataclass
@@ -50,7 +55,9 @@ def message_text(message: Message) -> str:
     """Return a message for people to read: its content, and then each tool call on a line of its own."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
-    return "\n".join(filter(None, [message["content"], *calls]))
+    content = message["content"]
+    text = "".join(part.get("text", PICTURE_TAG) for part in content) if isinstance(content, list) else content
+    return "\n".join(filter(None, [text, *calls]))
 
 
 def to_last_reply(messages: list[Message]) -> list[Message]:

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from treadle.data.chat.messages import as_tool_call
+from treadle.data.chat.messages import as_parts, as_tool_call
 from treadle.data.formats.shapes import Chat
-from treadle.data.formats.turns import REASONING_FIELDS, Call, Turn
+from treadle.data.formats.turns import PICTURE, REASONING_FIELDS, Call, Turn
 from treadle.errors import InputError, first_line
 
 DEFAULT_TEMPLATE = (
@@ -134,6 +134,14 @@ class Template:
                 f"{chat.place}: the chat template leaves out the {turn.role} turn {turn.content!r:.40}. Put that text "
                 f"into a user's turn, or use a template that writes it: tokenizer.chat_template={self._bundled}"
             )
+
+    def writes_pictures(self, placeholder: str) -> bool:
+        """Return whether the template writes `placeholder` for a part of type image. One for text alone does not."""
+        return self._with_a_picture.count(placeholder) == 1
+
+    @cached_property
+    def _with_a_picture(self) -> str:
+        return self._probe(Turn("user", f"{PICTURE}zqQUESTION", pictures=(None,)))
 
     def no_tools(self, chat: Chat) -> InputError:
         """Return the error for a chat whose tools or tool calls the template leaves out."""
@@ -334,7 +342,7 @@ class Template:
         return [{"type": "text", "text": text}] if self._as_parts else text
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        content = self.content_of(turn.content)
+        content = as_parts(turn, lambda picture: {}) if turn.pictures else self.content_of(turn.content)
         message: dict[str, Any] = {"role": turn.role, "content": content, **dict(turn.extras)}
         if turn.reasoning:
             message |= dict.fromkeys(REASONING_FIELDS, turn.reasoning)

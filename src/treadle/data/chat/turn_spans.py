@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from treadle.data.chat.template import Template
 from treadle.data.formats.shapes import Chat
-from treadle.data.formats.turns import Turn
+from treadle.data.formats.turns import PICTURE, Turn
 from treadle.errors import InputError
 
 _MARK = re.compile(r"zq(END|WHY|CALL\d+x)(\d+)qz")
@@ -82,7 +82,7 @@ class ChatRenderer:
         left_out, anchor = 0, (-1, 0)
         for number, turn in enumerate(chat.turns):
             is_written = number in layout.ends
-            left_out += bool(turn.content.strip()) and not is_written
+            left_out += bool(turn.content.replace(PICTURE, "").strip()) and not is_written
             left_out += (
                 bool(turn.reasoning) and number not in layout.reasoned and hidden.get(number, "\0") not in layout.text
             )
@@ -217,8 +217,11 @@ def _with_marks(turn: Turn, number: int, in_middle: bool) -> Turn:
     """Return the turn with marks in its content, its reasoning and the names of its tool calls."""
 
     def marked(text: str, kind: str) -> str:
-        """Put the mark before any trailing space, which a template may trim, and never in empty text."""
-        end = len(text.rstrip())
+        """Put the mark before any trailing space, which a template may trim, and never in empty text.
+
+        It also goes before any pictures at the end, where it would be a new part of the content.
+        """
+        end = len(text.replace(PICTURE, " ").rstrip() if turn.pictures else text.rstrip())
         at = end // 2 if in_middle and turn.role != "assistant" else end
         return f"{text[:at]}zq{kind}{number}qz{text[at:]}" if end else text
 

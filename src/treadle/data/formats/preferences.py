@@ -14,7 +14,7 @@ from treadle.data.formats.shapes import KNOWN, Chat, Items
 from treadle.data.formats.turn_masks import with_plain_weights
 from treadle.data.formats.turns import Turn, holds_turns, is_turn
 from treadle.data.formats.unread import as_flag
-from treadle.data.sources.fields import by_name, field_name, nested, unpacked
+from treadle.data.sources.fields import field_name, nested, unpacked
 from treadle.data.sources.readers import Record
 from treadle.errors import InputError
 
@@ -24,6 +24,7 @@ PROMPTS = ("prompt", "question", "instruction", "input", "conversations", "conve
 BESIDE_A_PROMPT = ("context", "history")
 BESIDE_A_CHAT = ("system", "system_prompt", "tools")
 
+_SKIPPED = [Turn("user", "skipped")]
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")  # as in hh-rlhf
 
 
@@ -62,7 +63,7 @@ class Preferences(Items):
             self.shape = shape
             for chat, label in chats:
                 self.labels.append(label)
-                yield chat
+                yield chat if chat.turns == _SKIPPED else self._with_pictures(chat, record)
         if not self.labels:
             raise InputError(f"{self.source} is empty. Point to a file with rows in it.")
 
@@ -75,7 +76,7 @@ class Preferences(Items):
         return bool(names & set(LABELS) and super()._recognises(names))
 
     def _named(self, record: Record) -> dict[str, Any]:
-        row = by_name(record.fields, record.place)
+        row = self._without_pictures(record)
         row = with_usual_names(row, self._renamed, record.place) if self.version > 2 else row
         mapped = {name: nested(row, column, record.place) for name, column in self._renamed.items()}
         if lacking := [
@@ -225,7 +226,7 @@ def _is_missing(value: Any) -> bool:
 
 def _nothing_to_compare(place: str) -> list[tuple[Chat, bool]]:
     """Return a stand-in pair of chats without targets, which is later counted as skipped."""
-    return [(Chat(place, [Turn("user", "skipped")], []), label) for label in (True, False)]
+    return [(Chat(place, _SKIPPED, []), label) for label in (True, False)]
 
 
 def _as_whole_chat(prompt: list[Turn], side: list[Turn], where: str) -> list[Turn]:

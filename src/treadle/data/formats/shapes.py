@@ -5,10 +5,12 @@ its fields.
 """
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from treadle.data.formats.reasoning import reasoning_beside
 from treadle.data.formats.template_args import TEMPLATE_ARGS, read_template_args
 from treadle.data.formats.turn_masks import with_plain_weights
 from treadle.data.formats.turns import (
+    PICTURE_TAG,
     Turn,
     holds_turns,
     is_part,
@@ -32,7 +35,7 @@ from treadle.data.formats.turns import (
     read_tools,
     read_turns,
 )
-from treadle.data.formats.unread import Unread, unsupervised_row_advice
+from treadle.data.formats.unread import Unread, is_picture_column, unread_media, unsupervised_row_advice
 from treadle.data.sources.fields import as_list, as_text, by_name, field_name, is_empty, nested, unpacked
 from treadle.data.sources.locating import Located
 from treadle.data.sources.readers import Record, records
@@ -62,6 +65,9 @@ SHAPES = [  # each shape's name, required fields and optional fields; the first 
 NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 _IN_ANY_CHAT = {"passage", "choices", "reasoning", TEMPLATE_ARGS}
 KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional} | _IN_ANY_CHAT
+_ASKING = {*(needed[0] for _, needed, _ in SHAPES), "chosen"} - {"text"}
+_CAPTIONS = ("completion", "response", "text", "caption", "answer", "output")
+_NUMBERED_PICTURE = re.compile(r"image_?(\d+)")
 _FOR_DPO = "the row compares replies. `treadle dpo` learns from the better and the worse."
 
 
@@ -82,6 +88,8 @@ class Chat:
     tools: list[dict[str, Any]]
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
     answers: tuple[str, ...] = ()  # the right answers, if the row lists several or gives an option's position
+    listed_pictures: tuple[Any, ...] = ()  # those of the row's own columns as they are stored, until they are opened
+    folder: Path = Path()  # that of the row's file, at which relative paths start
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,7 @@ class Items:
     needs_answers: bool = True  # If this is false, a missing answer is read as empty.
     prefers_prompt: bool = False  # whether `prompt` is the prompt whatever else a row has, unless `columns` are given
     ignored: Collection[str] = ()  # the value of `data.ignore_fields`
+    takes_pictures: bool = False  # whether the model does; if not, a column of pictures is an unread field
 
     _has_verdicts = False  # whether the rows rate their replies, so that their reasoning could be a judge's
 
@@ -132,6 +141,8 @@ class Items:
         self._shapes = [shape for shape in SHAPES if self._columns.keys() <= _fields_of(shape)]
         if not self._shapes:
             raise InputError(f"columns of {self.source}: {' and '.join(self._columns)} are not fields of one shape.")
+        if self.source.picture_column and not self.takes_pictures:
+            raise InputError(f"columns of {self.source}: {unread_media('image')}")
         self._unseen_columns = set(self._columns.values())
         self.prefers_prompt &= not self._columns
         self._mapped: Collection[str] = self._columns.keys()
@@ -149,7 +160,7 @@ class Items:
             kind, self.shape = kind or type(item), self.shape or shape
             if type(item) is not kind:
                 raise InputError(f"{item.place}: a {shape} row among {self.shape} rows. Is a field missing?")
-            yield item
+            yield self._with_pictures(item, record) if isinstance(item, Chat) else item
         if kind is None:
             raise InputError(f"{self.source} is empty. Point to a file with rows in it.")
         if self._unseen_columns:
@@ -161,18 +172,65 @@ class Items:
         for file in self.source.files:
             for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2):
                 if not all(value in (None, "") for value in record.fields.values()):
-                    yield record
+                    yield record._replace(file=file)
+
+    def _picture_columns(self, record: Record) -> list[str]:
+        """Return the names of the row's fields that hold pictures, in their order."""
+        if not self.takes_pictures:
+            return []
+        names = [name for name in map(field_name, record.fields) if name not in self._ignored]
+        if column := field_name(self.source.picture_column):
+            if column not in names and not self.shape:
+                raise InputError(f"{record.place}: the row has no {column}. Check the source's `columns`.")
+            return [column]
+        if record.file.name.lower().startswith("metadata.") and (listed := {"file_name", "file_names"} & {*names}):
+            return sorted(listed)  # as in the image folders of `datasets`
+        numbered = {int(found[1]): name for name in names if (found := _NUMBERED_PICTURE.fullmatch(name))}
+        # Of several plain names, the shortest holds the picture, and the others only say where it came from.
+        filled = [name for name, value in by_name(record.fields, record.place).items() if not is_empty(value)]
+        plain = sorted(filter(is_picture_column, names), key=lambda name: (name not in filled, len(name)))
+        return [numbered[number] for number in sorted(numbered)] or plain[:1]
+
+    def _listed_pictures(self, record: Record) -> tuple[Any, ...]:
+        columns = self._picture_columns(record)
+        cells = map(by_name(record.fields, record.place).get, columns) if columns else ()
+        lists = (cell if isinstance(cell, list) else [cell] for cell in map(unpacked, cells))
+        return tuple(each for listed in lists for each in listed if not is_empty(each))
+
+    def _with_pictures(self, chat: Chat, record: Record) -> Chat:
+        return replace(chat, listed_pictures=self._listed_pictures(record), folder=record.file.parent)
+
+    def _without_pictures(self, record: Record) -> dict[str, Any]:
+        """Return the row's fields by their normalised names, without those that hold or describe its pictures."""
+        row = by_name(record.fields, record.place)
+        if not (columns := self._picture_columns(record)):
+            return row
+        self.unread.record([name for name in row if is_picture_column(name) and name not in columns])
+        return {name: value for name, value in row.items() if name not in columns and not is_picture_column(name)}
 
     def _named(self, record: Record) -> dict[str, Any]:
         """Return a row's fields under the normalised names by which its shape is recognised."""
-        row = by_name(record.fields, record.place)
-        return with_usual_names(row, self._columns, record.place) if self.version > 2 else row
+        row = self._without_pictures(record)
+        row = with_usual_names(row, self._columns, record.place) if self.version > 2 else row
+        if {*row, *self._columns} & _ASKING or not (pictures := self._listed_pictures(record)):
+            return row
+        # The pictures are the whole prompt, and any text beside them is the reply, as a caption is.
+        reply = None if self._columns else next((name for name in _CAPTIONS if name in row), None)
+        return {"prompt": PICTURE_TAG * len(pictures)} | {
+            "completion" if name == reply else name: row[name] for name in row
+        }
 
     def _recognises(self, names: Collection[str]) -> float:
         """Return the fraction of its required fields that the best shape finds among `names`, or 0 if none fits."""
         tops = set(map(field_name, names))
         known = tops | {path for path in self._columns.values() if path.partition(".")[0] in tops}
-        return self._fraction_present(shape[1], known) if (shape := self._shape_of(known)) else 0
+        if shape := self._shape_of(known):
+            return self._fraction_present(shape[1], known)
+        return 0.5 * self._names_pictures(tops)
+
+    def _names_pictures(self, names: Collection[str]) -> bool:
+        own = field_name(self.source.picture_column) or "file_name"
+        return self.takes_pictures and any(is_picture_column(name) or name == own for name in names)
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
         """Return the entry of `SHAPES` that fits these field names, or None.

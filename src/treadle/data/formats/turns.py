@@ -17,6 +17,10 @@ ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
+PICTURE_PARTS = ("image", "image_url", "input_image")
+PICTURE = "\N{OBJECT REPLACEMENT CHARACTER}"  # stands for a picture in the content of a turn that has any
+PICTURE_TAG = "<image>"  # the same in the text of many data sets, and in prompts as treadle shows them
+_PICTURE_FIELDS = ("image", "image_url", "url", "path", "source", "base64", "bytes")
 ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 TRAINING_FIELDS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "masked")
 _TURN_FIELDS = (
@@ -56,6 +60,13 @@ class Turn:
     trained: bool | None = None  # whether to train on the turn, if the data says so with a field such as `weight`
     is_context: bool = False  # whether the turn is part of a prompt, and so not a reply to learn
     parts: tuple[tuple[int, int, bool], ...] = ()  # (start, stop, trained) for spans of `content` with their own weight
+    # One for each `PICTURE` in the content: as it is stored, or None if the row lists it apart, until it is opened.
+    pictures: tuple[Any, ...] = ()
+
+    @property
+    def text(self) -> str:
+        """The content for people to read, with a tag in the place of each picture."""
+        return self.content.replace(PICTURE, PICTURE_TAG) if self.pictures else self.content
 
 
 def read_turns(values: list, place: str, unread: Unread, joins_calls: bool = True) -> list[Turn]:
@@ -93,7 +104,7 @@ def read_history(value: Any, place: str, unread: Unread) -> list[Turn]:
 def read_text(value: Any, place: str, unread: Unread) -> str:
     """Read a field that must be plain text, which may be stored as a list of text parts.
 
-    Parts with weights, reasoning or tools are refused, since there is no turn to hold them.
+    Parts with weights, reasoning, tools or pictures are refused, since there is no turn to hold them.
     """
     if not isinstance(value, list | dict):
         return as_text(value, place)
@@ -101,8 +112,8 @@ def read_text(value: Any, place: str, unread: Unread) -> str:
         unread.check_turn(fields, ("parts", "role"), "turn", place)
         value = as_list(fields["parts"], "parts", place)
     *results, turn = _from_parts(value if isinstance(value, list) else [value], "user", place, unread)
-    if results or turn.calls or turn.reasoning or turn.parts:
-        raise InputError(f"{place}: parts with weights, reasoning or tools must be in a turn of `messages`.")
+    if results or turn.calls or turn.reasoning or turn.parts or turn.pictures:
+        raise InputError(f"{place}: parts with weights, reasoning, tools or pictures must be in a turn of `messages`.")
     return turn.content
 
 
@@ -214,6 +225,7 @@ def _is_typed(part: Any) -> bool:
 def _from_parts(parts: list, role: str, place: str, unread: Unread) -> list[Turn]:
     """Read a message's content parts. Return a turn for each tool result among them, and then the turn itself."""
     text, reasoning, calls, results, spans, length = [], [], [], [], [], 0
+    pictures: dict[int, Any] = {}  # by their place in `text`
     for part in parts:
         fields = {"text": part} if isinstance(part, str) else by_name(as_object(part, "a part", place), place)
         # Gemini and Bedrock give a part no type, but one key that says what it is.
@@ -234,10 +246,17 @@ def _from_parts(parts: list, role: str, place: str, unread: Unread) -> list[Turn
             if (trained := _trained(fields, place)) is not None:
                 spans.append((length - len(text[-1]), length, trained))
             fields = {name: value for name, value in fields.items() if name not in TRAINING_FIELDS}
+        elif kind in PICTURE_PARTS:
+            pictures[len(text)] = next((fields[name] for name in _PICTURE_FIELDS if fields.get(name)), None)
+            text, length = [*text, PICTURE], length + 1
+            fields = {name: value for name, value in fields.items() if name not in _PICTURE_FIELDS}
         else:
-            raise InputError(f"{place}: a part of type {kind}, but treadle trains on text. Remove such rows.")
+            raise InputError(f"{place}: a part of type {kind}, but treadle takes text and pictures. Remove such rows.")
         unread.check_turn(fields, {*_PART_FIELDS, key or kind}, "part", place)
-    return [*results, Turn(role, "".join(text), "".join(reasoning), tuple(calls), parts=tuple(spans))]
+    if pictures:
+        text = [each if at in pictures else each.replace(PICTURE, " ") for at, each in enumerate(text)]
+    turn = Turn(role, "".join(text), "".join(reasoning), tuple(calls), parts=tuple(spans))
+    return [*results, replace(turn, pictures=tuple(pictures.values()))]
 
 
 def _result(fields: dict[str, Any], place: str, unread: Unread) -> Turn:

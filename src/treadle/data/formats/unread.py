@@ -14,7 +14,8 @@ from treadle.data.sources.fields import is_empty, spells_turns, unpacked
 from treadle.errors import InputError
 
 MOST_NAMED = 20
-_MEDIA = re.compile(r"(image|img|audio|video|speech)(s|_?(url|path|file)s?)?|pixel_values|input_features")
+_PICTURES = re.compile(r"(image|img)(s|_?(url|path|file)s?)?")
+_MEDIA = re.compile(rf"{_PICTURES.pattern}|(audio|video|speech)(s|_?(url|path|file)s?)?|pixel_values|input_features")
 _MASK = re.compile(r"mask|weight|trainable|^train(ing)?($|_on|_detail)|^loss($|_)|^(ignore|skip)($|_loss)")
 _INVERTED_MASK = re.compile(r"masked|ignore|skip")
 _ANSWERS = (
@@ -63,9 +64,8 @@ class Unread:
             if is_empty(value := fields[name]):
                 continue
             if is_media(name):
-                self.object_to(
-                    name, "turn", place, f"a {what} has {name}, but treadle trains on text. Remove such rows."
-                )
+                remedy = 'A picture goes into the content, as a part such as {"type": "image", "image": PATH}.'
+                self.object_to(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
             elif name in ("tools", "functions", "function_calls"):
                 remedy = "Put definitions in the row's `tools`, and calls in a turn's `tool_calls`."
                 self.object_to(name, "turn", place, f"a {what} has {name}, which is not read there. {remedy}")
@@ -122,6 +122,17 @@ def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(name))
 
 
+def is_picture_column(name: str) -> bool:
+    return bool(_PICTURES.fullmatch(name))
+
+
+def unread_media(name: str) -> str:
+    """Return the message for a row whose field `name` holds media that the model can't be given."""
+    if is_picture_column(name):
+        return f"the row has {name}, and this model takes no pictures. Choose a vision-language model."
+    return f"the row has {name}, but treadle takes only text and pictures. Remove such rows."
+
+
 def is_mask(name: str) -> bool:
     return bool(_MASK.search(name))
 
@@ -165,7 +176,7 @@ def _objection(name: str, value: Any, shape: str) -> str | None:
     if name == "parent_id":
         return "the row is one message of a tree, by parent_id. Join each thread into a row of `messages`."
     if is_media(name):
-        return f"the row has {name}, but treadle trains on text. Remove such rows."
+        return unread_media(name)
     if shape != "text" and _is_negative_label(name, value):
         return (
             f"the row has {name}={value}, which marks a reply to avoid, as for KTO. Keep only the rows to learn from, "

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from treadle.data.formats.aliases import with_usual_names
 from treadle.data.formats.shapes import KNOWN, Chat, Document, Items
-from treadle.data.formats.turns import holds_turns, read_text
+from treadle.data.formats.turns import Turn, holds_turns, read_text
 from treadle.data.formats.unread import Objection, Unread
-from treadle.data.sources.fields import as_text, by_name, field_name, nested, unpacked
+from treadle.data.sources.fields import as_text, field_name, nested, unpacked
 from treadle.data.sources.readers import Record, text_lines
 from treadle.errors import InputError
 
@@ -63,17 +63,22 @@ class LabelledItems(Items):
         if self.source.container in ("text", "megatron"):
             yield from self._lines()
             return
-        label, texts = None, None
+        label, texts, has_pictures = None, None, False
         for record in self._records():
             row = self._named(record)
             if texts is None:
                 names = self._names_in([*record.fields, *row])
+                if has_pictures := bool(self._picture_columns(record)):  # Each row is then a chat, as pictures must be.
+                    names = [name for name in names if name in row or not self._names_pictures([name])]
+                    names = [name for name in names if name not in self._picture_columns(record)]
                 label = self._label_field(names, of_chats, record.place)
-                texts = self._text_fields([name for name in names if name != label], row, record.place)
+                texts = self._text_fields([name for name in names if name != label], row, record.place, has_pictures)
             cell = as_cell(row.pop(label or "", ""), record.place)
             item = self._text(row, texts, record.place) if texts else self._whole_chat(row, record.place)
-            self.shape = "text" if texts else "chats"
-            yield Labelled(item, cell, record.fields)
+            if has_pictures and isinstance(item, Document):
+                item = Chat(item.place, [Turn("user", item.text)], [])
+            self.shape = "chats" if isinstance(item, Chat) else "text"
+            yield Labelled(self._with_pictures(item, record) if isinstance(item, Chat) else item, cell, record.fields)
         if texts is None:
             raise InputError(f"{self.source} is empty. Point to a file with rows in it.")
 
@@ -95,6 +100,7 @@ class LabelledItems(Items):
         has_input = bool(
             known & {"text", *TEXTS, *HEADINGS, *(first for first, _ in TEXT_PAIRS)} or self._is_chat(known)
         )
+        has_input |= self._names_pictures(known)
         has_label = bool(known & {*LABELS, *OTHER_LABELS, "answer"}) and len(known) > 1
         return (has_input + has_label) / 2
 
@@ -105,7 +111,7 @@ class LabelledItems(Items):
         return [*mapped, *(name for name in names if name not in (*mapped, *mapped.values(), *self._ignored))]
 
     def _named(self, record: Record) -> dict[str, Any]:
-        row = with_usual_names(by_name(record.fields, record.place), self._renamed, record.place)
+        row = with_usual_names(self._without_pictures(record), self._renamed, record.place)
         mapped = {name: nested(row, column, record.place) for name, column in self._renamed.items()}
         used = {part for column in self._renamed.values() for part in (column, column.partition(".")[0])}
         others = {name: value for name, value in row.items() if name not in (*used, *mapped)}
@@ -129,7 +135,7 @@ class LabelledItems(Items):
         shape = self._shape_of(set(names) - {"text", "input_ids"})
         return bool(shape) and "text" not in self._renamed
 
-    def _text_fields(self, names: list[str], row: dict[str, Any], place: str) -> tuple[str, ...]:
+    def _text_fields(self, names: list[str], row: dict[str, Any], place: str, has_pictures: bool) -> tuple[str, ...]:
         """Return the fields that together are a row's text, or none if the row is a chat."""
         if "text" in self._renamed:
             return ("text", "text_pair") if "text_pair" in names else ("text",)
@@ -139,6 +145,8 @@ class LabelledItems(Items):
         if pair := next((pair for pair in TEXT_PAIRS if set(pair) <= set(names)), None):
             return (*headings, *pair)
         found = ["text"] if "text" in names else [name for name in TEXTS if name in names]
+        if not found and has_pictures:
+            return (*headings, "caption")  # which the row may lack, so that its pictures are all that is read
         if not found:  # A row's only other field must be its text.
             found = [
                 name for name in names if name not in (*_ROW_NAMES, *headings) and not name.endswith(("_id", " id"))

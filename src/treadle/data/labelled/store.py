@@ -15,11 +15,11 @@ from treadle.data.formats.turns import Turn
 from treadle.data.labelled.reading import Labelled, LabelledItems
 from treadle.data.sources.locating import Located
 from treadle.data.store import prompt_digests
-from treadle.data.store.encoding import Encoder, content_key
+from treadle.data.store.encoding import Encoder, Tokenised
 from treadle.data.store.extras import Extras, writing_extras
-from treadle.data.store.token_store import StoreWriter, TokenStore
+from treadle.data.store.token_store import StoreWriter, TokenStore, built_store
 from treadle.errors import InputError
-from treadle.files import build_once, digest
+from treadle.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +31,22 @@ LABELS_DIGEST = "labels.sha256"  # a digest of the labels alone, which stays the
 def open_labelled(source: Located, encoder: Encoder) -> tuple[TokenStore, Extras]:
     """Return a source's token store, and each row's `label` and `place`. They are built if the cache lacks them."""
     settings = encoder.key, encoder.chat_format.version, sorted(encoder.data.ignore_fields)
-    key = digest(FORMAT_VERSION, settings, content_key(source, encoder.cache), [file.name for file in source.files])
-    folder = build_once(encoder.cache / "labelled" / key, partial(_compile, source, encoder), derived_from=source.files)
+    key = digest(FORMAT_VERSION, settings, encoder.content_key(source), [file.name for file in source.files])
+    folder = built_store(encoder.cache / "labelled" / key, partial(_compile, source, encoder), source.files)
     return TokenStore.open(folder), Extras(folder, (folder / LABELS_DIGEST).read_text("ascii"))
 
 
 def _compile(source: Located, encoder: Encoder, folder: Path) -> None:
     log.info("Tokenising %s", source)
-    items, labels = LabelledItems(source, ignored=encoder.data.ignore_fields), hashlib.sha256()
+    reader, labels = encoder.pictures, hashlib.sha256()
+    items = LabelledItems(source, ignored=encoder.data.ignore_fields, takes_pictures=bool(reader.processor))
     with StoreWriter(folder, encoder.chat_format.version) as writer, writing_extras(folder) as add:
         writer.start(len(encoder.chat_format.tokenizer))
-        for (item, cell, _), ids in _tokenised(items.labelled(), encoder):
-            turns = item.turns if isinstance(item, Chat) else [Turn("user", item.text)]
+        for (item, cell, _), (ids, pictures) in _tokenised(items.labelled(), encoder):
+            turns = reader.opened(item).turns if isinstance(item, Chat) else [Turn("user", item.text)]
             writer.append_example(ids, np.zeros(len(ids), bool), item.place)
             writer.append_digests(prompt_digests.of_chat(turns))
+            writer.append_pictures(pictures, ids, reader.processor)
             add({"label": cell, "place": item.place.rpartition("/")[2]})
             labels.update(json.dumps(cell).encode())
         if not writer.length:
@@ -53,6 +55,6 @@ def _compile(source: Located, encoder: Encoder, folder: Path) -> None:
     (folder / LABELS_DIGEST).write_text(labels.hexdigest(), "ascii")
 
 
-def _tokenised(rows: Iterator[Labelled], encoder: Encoder) -> Iterator[tuple[Labelled, list[int]]]:
+def _tokenised(rows: Iterator[Labelled], encoder: Encoder) -> Iterator[tuple[Labelled, Tokenised]]:
     while some := list(islice(rows, ROWS_AT_ONCE)):
         yield from zip(some, encoder.ids_of([row.item for row in some]), strict=True)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from treadle.data.sources.fields import field_name
@@ -30,7 +29,7 @@ def with_trained_columns(source: Located, head: Mapping[str, Any] | None) -> Loc
     for columns in head["columns"] if head and not source.columns and source.container != "text" else ():
         if found := _found_in(source, columns):
             log.info("Reading %s as in training: %s.", source, ", ".join(map(" from ".join, found.items())))
-            return replace(source, columns=found)
+            return source.with_columns(found)
     return source
 
 

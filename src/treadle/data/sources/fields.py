@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.errors import InputError
+from treadle.pictures.decoding import as_data_url
 
 MAX_LITERAL_CHARS = 8 << 20  # Python's parser may need hundreds of bytes for each character
 _TURNS = re.compile(r"""\s*\[\s*{\s*(['"])(role|content|from)\1\s*:""", re.IGNORECASE)
@@ -36,6 +37,11 @@ def as_text(value: Any, place: str) -> str:
     except UnicodeEncodeError:
         raise InputError(f"{place}: the text holds half of a surrogate pair, such as a cut emoji. Fix it.") from None
     return value
+
+
+def as_json_text(value: Any) -> str:
+    """Return the text under which JSON holds a value that it has no type for. A picture's bytes stay whole."""
+    return as_data_url(value) if isinstance(value, bytes) else str(value)
 
 
 def is_empty(value: Any) -> bool:

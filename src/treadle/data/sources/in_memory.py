@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from treadle.errors import InputError
 from treadle.files import writing
+from treadle.pictures.decoding import as_data_url
 
 
 def write_rows(rows: Any, path: Path) -> Path:
@@ -46,7 +49,11 @@ def in_terms_of_rows(message: str, folder: str) -> str:
 
 
 def _as_json_value(value: Any) -> Any:
-    """Convert an array, a tensor or a date to a value that JSON can hold."""
+    """Convert an array, a tensor, a date or a picture to a value that JSON can hold."""
+    if isinstance(value, bytes | Image.Image):
+        return as_data_url(value)
+    if isinstance(value, Path):
+        return str(value)
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

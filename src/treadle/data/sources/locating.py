@@ -4,14 +4,19 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from treadle.data.sources.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of
+from treadle.data.sources.fields import field_name
+from treadle.data.sources.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of, text_blocks
 from treadle.errors import InputError, first_line
-from treadle.files import RUN_LOCK, default_cache, digest, write_text, writing
+from treadle.files import RUN_LOCK, default_cache, digest, sha256, write_text, writing
+from treadle.pictures.decoding import SUFFIXES
+from treadle.privacy import Readers
 from treadle.recipe.schema import Data, Source
 
 SPLIT_NAMES = {
@@ -32,10 +37,18 @@ class Located:
     files: tuple[Path, ...]
     columns: dict[str, str]
     note: str = ""  # which files were taken, where there was a choice
+    picture_column: str = ""  # the column that the source's `columns` give for `image`
 
     @property
     def container(self) -> str:
         return container_of(self.files[0])
+
+    def with_columns(self, columns: Mapping[str, str]) -> "Located":
+        """Return the source with these `columns`, of which that for `image` or `images` is kept apart."""
+        others = {name: column for name, column in columns.items() if field_name(name) not in ("image", "images")}
+        return replace(
+            self, columns=others, picture_column=min(map(columns.__getitem__, columns.keys() - others), default="")
+        )
 
     def __str__(self) -> str:
         more = len(self.files) - 1
@@ -64,7 +77,7 @@ def locate(sources: Sequence[Source], role: str) -> list[Located]:
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(sources) + 1))
         name = next(name for name in names if name not in located)
         files, note = _files(source, role)
-        located[name] = found = Located(name, tuple(files), source.columns, note)
+        located[name] = found = Located(name, tuple(files), {}, note).with_columns(source.columns)
         if source.columns and found.container in ("text", "megatron"):
             raise InputError(f"{source.path} has no columns. Remove `columns` from this source.")
     return list(located.values())
@@ -170,8 +183,13 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
 
     The splits come from the files' paths. If those do not show a training split and another, all files are under "".
     """
-    found = [file for file in _each_once(_walk(folder)) if file.stem.lower() not in NOT_DATA and file.suffix != ".bin"]
+    others = _each_once(file for file in _walk(folder) if not _is_picture(file))
+    found = [file for file in others if file.stem.lower() not in NOT_DATA and file.suffix != ".bin"]
     files = [file for file in found if suffix_of(file) in CONTAINERS]
+    if not files and (listings := _picture_listings(folder)):
+        return listings, len(found)
+    if files and all(map(_is_caption, files)):
+        return _picture_listings(folder), len(found) - len(files)
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({', '.join(CONTAINERS)}). For others, use a glob.")
     splits: dict[str, list[Path]] = {}
@@ -186,6 +204,50 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
     )
     passed_over = len(found) - sum(map(len, splits.values()))
     return {name: _one_kind(files, str(folder)) for name, files in splits.items()}, passed_over
+
+
+def _is_picture(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
+def _is_caption(file: Path) -> bool:
+    suffixes = (*SUFFIXES, *map(str.upper, SUFFIXES))
+    return file.suffix == ".txt" and any(file.with_suffix(suffix).exists() for suffix in suffixes)
+
+
+def _picture_listings(folder: Path) -> dict[str, list[Path]]:
+    """Write a file of rows to the cache for each split of a folder that holds only pictures, and return them.
+
+    A picture's row has the `text` of the .txt file of its name, or else the name of its subfolder as its `label`.
+    """
+    listings: dict[str, list[Path]] = {}
+    scratch = default_cache() / "listings"
+    with writing(scratch), ExitStack() as stack:
+        scratch.mkdir(parents=True, exist_ok=True)
+        drafts, streams = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))), {}
+        for inner, names in _folders(folder):
+            parts = inner.relative_to(folder).parts
+            split = parts[0].lower() if parts and parts[0].lower() in ("train", *SPLIT_NAMES["valid"]) else ""
+            for name in sorted(name for name in names if name[0] != "." and _is_picture(Path(name))):
+                row, caption = {"image": str(inner.absolute() / name)}, (inner / name).with_suffix(".txt")
+                if caption.is_file():
+                    row["text"] = "".join(text_blocks(caption)).strip()
+                elif parts[bool(split) :]:
+                    row["label"] = parts[-1]
+                if split not in streams:
+                    streams[split] = stack.enter_context((drafts / f"{split}.jsonl").open("w", encoding="utf-8"))
+                streams[split].write(json.dumps(row) + "\n")
+        if "" in streams and len(streams) > 1:
+            raise InputError(f"{folder} has pictures beside its {max(streams)} folder. Move them, or name one split.")
+        for split, stream in streams.items():
+            stream.close()
+            listing = scratch / sha256(draft := Path(stream.name))[:32] / f"{folder.resolve().name}.jsonl"
+            listing.parent.mkdir(exist_ok=True)
+            if not listing.exists():
+                Readers.of([folder]).restrict(draft)
+                draft.replace(listing)
+            listings[split] = [listing]
+    return listings
 
 
 def _split_named_by(path: Path) -> str:

@@ -43,6 +43,7 @@ Recognises = Callable[[Collection[str]], float]
 class Record(NamedTuple):
     place: str  # for messages, such as "chats.jsonl, line 7"
     fields: dict[str, Any]
+    file: Path = Path()
 
 
 def suffix_of(path: Path) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tokenizers
 
 from treadle.data.chat.chat_format import ChatFormat
+from treadle.data.chat.picture_tokens import pictures_of
 from treadle.data.chat.prompt_ends import PromptEnds
 from treadle.data.chat.template import DEFAULT_TEMPLATE
 from treadle.data.chat.turn_spans import Rendered
@@ -20,6 +21,7 @@ from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document, Items, Tokens
 from treadle.data.formats.turns import Turn
 from treadle.data.formats.unread import Objection, Unread
+from treadle.data.pictures.reader import PictureReader
 from treadle.data.sources.fields import as_text, field_name
 from treadle.data.sources.locating import Located
 from treadle.data.sources.passages import Passage, passages, split_passages
@@ -27,9 +29,10 @@ from treadle.data.sources.readers import suffix_of
 from treadle.data.sources.splits import Shares
 from treadle.data.store import prompt_digests
 from treadle.data.store.megatron import read_megatron
-from treadle.data.store.token_store import StoreWriter, TokenStore, matches_its_fingerprint
+from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, matches_its_fingerprint
 from treadle.errors import InputError
-from treadle.files import build_once, content_hash, default_cache, digest
+from treadle.files import content_hash, default_cache, digest
+from treadle.pictures.decoding import Picture
 from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,13 @@ def content_key(source: Located, cache: Path) -> list:
         raise InputError(f"Can't read {error.filename}: {error.strerror}.") from None
 
 
+class Tokenised(NamedTuple):
+    """The token ids of a text or a chat, with the pictures for which its image tokens stand."""
+
+    ids: list[int]
+    pictures: tuple[Picture, ...] = ()
+
+
 class Encoder:
     """A builder of token stores, for one tokenizer, chat format and set of data settings."""
 
@@ -72,12 +82,21 @@ class Encoder:
         self._backend.no_padding()
         self._start = [tokenizer.bos_token_id] if self._backend.encode("a").ids[:1] == [tokenizer.bos_token_id] else []
         self._backend.post_processor = None
+        self.pictures = PictureReader(chat_format.processor, data, keeps_embedded=True)
         self._id_limit = max(self._backend.get_vocab().values()) + 1
 
     @property
     def key(self) -> str:
         """A digest of everything that decides how a chat is tokenised."""
         return digest(self._key, self._chat_key)
+
+    def content_key(self, source: Located) -> list:
+        """Return the part of a cache key that stands for a source, with all that decides what pictures it has."""
+        key = content_key(source, self.cache)
+        if self.pictures.key and source.container != "text":  # The same relative path may name another picture.
+            places = [str(Path(self.data.image_root or file.parent, file.name).absolute()) for file in source.files]
+            key += [self.pictures.key, places]
+        return key + [source.picture_column] * bool(source.picture_column)
 
     def store(self, source: Located, shares: Shares, of_preferences: bool = False) -> TokenStore:
         """Return a source's token store, building it if the cache lacks it. `shares` divide plain text files."""
@@ -90,24 +109,27 @@ class Encoder:
         options: Any = shares if source.container == "text" else self._chat_key
         options = [options, "preferences"] if of_preferences else options
         options = [options, sorted(self._ignored)] if self._ignored and self._version > 2 else options
-        folder = self.cache / "stores" / digest(self._version, self._key, content_key(source, self.cache), options)
+        folder = self.cache / "stores" / digest(self._version, self._key, self.content_key(source), options)
         compile = partial(self._compile, source, shares, of_preferences)
-        store = TokenStore.open(build_once(folder, compile, matches_its_fingerprint, derived_from=source.files))
+        store = TokenStore.open(built_store(folder, compile, source.files, matches_its_fingerprint))
         for objection in (Objection(*fields) for fields in store.objections):
             self._refuse_if_fatal(objection)
             if objection.level == "text" and self._fatal_checks and objection.field not in self._ignored:
                 log.warning("%s: %s", objection.place, objection.message)
         return store
 
-    def ids_of(self, items: Sequence[Chat | Document]) -> list[list[int]]:
-        """Return the token ids that a score head reads: a chat's as in a store, and a text's as the tokenizer alone
-        gives them. An empty text has none."""
+    def ids_of(self, items: Sequence[Chat | Document]) -> list[Tokenised]:
+        """Return the token ids and pictures that a score head reads: a chat's as in a store, and a text's as the
+        tokenizer alone gives them. An empty text has none."""
         chats = self._tokenised(item for item in items if isinstance(item, Chat))
         texts = [item for item in items if isinstance(item, Document) and item.text]
         for text in texts:
             _within_limit(Chat(text.place, [Turn("user", text.text)], []))
         plain = iter(self._tokenizer([each.text for each in texts], verbose=False)["input_ids"] if texts else ())
-        return [next(chats)[2] if isinstance(item, Chat) else next(plain) if item.text else [] for item in items]
+        of_chats = (Tokenised(ids, pictures_of(chat.turns)) for chat, _, ids, _ in chats)
+        return [
+            next(of_chats) if isinstance(item, Chat) else Tokenised(next(plain) if item.text else []) for item in items
+        ]
 
     def _refuse_if_fatal(self, objection: Objection) -> None:
         if objection.level in self._fatal_checks and objection.field not in self._ignored:
@@ -121,7 +143,7 @@ class Encoder:
                 return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
             unread = Unread(self._refuse_if_fatal)
             items: Any = (Preferences if of_preferences else Items)(
-                source, unread, self._version, ignored=self._ignored
+                source, unread, self._version, ignored=self._ignored, takes_pictures=bool(self.pictures.processor)
             )
             rows: Any = iter(items)
             first = next(rows)
@@ -131,7 +153,7 @@ class Encoder:
             if isinstance(first, Document):
                 counts["empty"] = self._write_documents(rows, writer)
             elif isinstance(first, Chat):
-                counts = self._write_chats(rows, writer)
+                counts = self._write_chats(rows, writer, of_preferences)
             else:
                 self._write_tokens(rows, writer)
             if of_preferences:
@@ -176,7 +198,7 @@ class Encoder:
         self._write_stream(stream(), writer)
         return empty
 
-    def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter) -> Counter[str]:
+    def _write_chats(self, chats: Iterable[Chat], writer: StoreWriter, of_preferences: bool) -> Counter[str]:
         """Tokenise and write chats, and return the counts for `TokenStore.left_out` and `TokenStore.silenced`."""
         counts = Counter[str](left_out=0)
         for chat, example, ids, (starts, stops) in self._tokenised(chats):
@@ -185,6 +207,9 @@ class Encoder:
                 is_target[stops.searchsorted(start, "right") : starts.searchsorted(stop)] = trained
             writer.append_example(ids, is_target, chat.place)
             writer.append_digests(prompt_digests.of_chat(chat.turns))
+            if of_preferences and any(turn.pictures and not turn.is_context for turn in chat.turns):
+                raise InputError(f"{chat.place}: a picture comes after the two sides part. Move it into the prompt.")
+            writer.append_pictures(pictures_of(chat.turns), ids, self.pictures.processor)
             counts.update(left_out=example.left_out, **({"silenced": 1} if example.silenced else {}))
         return counts
 
@@ -192,6 +217,7 @@ class Encoder:
         """Yield each chat with its text, its token ids, and the character offsets at which they start and stop."""
         prompt_ends = PromptEnds(self._backend)
         chats = map(_within_limit, chats) if self._version > 1 else chats
+        chats = map(self.pictures.opened, self.pictures.ahead(chats))
         rendered = ((chat, self.chat_format.example(chat, self._loss_on_all)) for chat in chats)
         for group in _groups(rendered, lambda entry: len(entry[1].text)):
             encodings = self._backend.encode_batch([as_text(example.text, chat.place) for chat, example in group])

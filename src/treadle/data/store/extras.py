@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from treadle.data.formats.shapes import Document, Items
+from treadle.data.sources.fields import as_json_text
 from treadle.data.sources.locating import Located
-from treadle.data.store.encoding import Encoder, content_key
+from treadle.data.store.encoding import Encoder
 from treadle.errors import InputError
 from treadle.files import build_once, content_hash, digest
 
@@ -37,15 +38,13 @@ def other_columns(source: Located, encoder: Encoder) -> Extras:
     version, ignored = encoder.chat_format.version, encoder.data.ignore_fields
 
     def write(folder: Path) -> None:
-        items = Items(source, version=version, ignored=ignored)
+        items = Items(source, version=version, ignored=ignored, takes_pictures=bool(encoder.pictures.processor))
         with writing_extras(folder, sort_keys=True) as add:
             for item in items:
                 if not isinstance(item, Document) or item.text:  # the token store leaves out empty text
                     add(items.other_columns)
 
-    key = digest(
-        FORMAT_VERSION, content_key(source, encoder.cache), *([version, sorted(ignored)] if version > 2 else [])
-    )
+    key = digest(FORMAT_VERSION, encoder.content_key(source), *([version, sorted(ignored)] if version > 2 else []))
     folder = build_once(encoder.cache / "extras" / key, write, derived_from=source.files)
     return Extras(folder, content_hash(folder / "rows.jsonl", encoder.cache))
 
@@ -56,7 +55,7 @@ def writing_extras(folder: Path, sort_keys: bool = False) -> Iterator[Callable[[
     with (folder / "rows.jsonl").open("wb") as lines, (folder / "ends.bin").open("wb") as ends:
 
         def add(values: dict[str, Any]) -> None:
-            lines.write(json.dumps(values, default=str, sort_keys=sort_keys).encode() + b"\n")
+            lines.write(json.dumps(values, default=as_json_text, sort_keys=sort_keys).encode() + b"\n")
             ends.write(lines.tell().to_bytes(8, "little"))
 
         yield add

@@ -31,7 +31,8 @@ def of_turns(prompt: Sequence[Turn], rest: Any) -> Digests:
     `rest` is whatever else tells two rows with the same prompt apart.
     """
     said = [
-        (turn.role, _normalised(turn.content), [(call.name, call.arguments) for call in turn.calls]) for turn in prompt
+        (turn.role, _normalised(turn.content), [(call.name, call.arguments) for call in turn.calls], *_pictures(turn))
+        for turn in prompt
     ]
     asked = [turn for turn in said if turn[0] != "system"]
     first_reply = next((number for number, turn in enumerate(asked) if turn[0] == "assistant"), None)
@@ -42,7 +43,7 @@ def of_turns(prompt: Sequence[Turn], rest: Any) -> Digests:
 def of_chat(turns: Sequence[Turn]) -> Digests:
     """Return the digests of a whole chat, whose prompt is everything before its last reply."""
     last = max((number for number, turn in enumerate(turns) if turn.role == "assistant"), default=len(turns))
-    return of_turns(turns[:last], [(_normalised(turn.content), turn.calls) for turn in turns[last:]])
+    return of_turns(turns[:last], [(_normalised(turn.content), turn.calls, *_pictures(turn)) for turn in turns[last:]])
 
 
 def of_tokens(ids: np.ndarray, is_target: np.ndarray | None) -> Digests:
@@ -120,6 +121,10 @@ def are_seen(digests: np.ndarray, learnt: np.ndarray) -> np.ndarray:
 def _any_continuation(digests: np.ndarray) -> np.ndarray:
     """Return for each row a digest that stands for all chats with the same opening, however they go on."""
     return ~digests[:, OPENING]
+
+
+def _pictures(turn: Turn) -> list[str]:
+    return [picture.digest for picture in turn.pictures]
 
 
 def _normalised(text: str) -> str:

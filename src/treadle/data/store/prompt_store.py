@@ -11,9 +11,9 @@ from treadle.data.store.encoding import Encoder, content_key
 from treadle.data.store.extras import Extras, writing_extras
 from treadle.data.store.prompt_digests import WHOLE_ROW
 from treadle.data.store.prompts import Prompt, Prompter
-from treadle.data.store.token_store import StoreWriter, TokenStore
+from treadle.data.store.token_store import StoreWriter, TokenStore, built_store
 from treadle.errors import InputError
-from treadle.files import build_once, digest, seed_for
+from treadle.files import digest, seed_for
 from treadle.types import Row
 
 log = logging.getLogger(__name__)
@@ -32,18 +32,18 @@ def open_prompts(source: Located, prompter: Prompter, encoder: Encoder) -> tuple
     # The special tokens stay in the text of references. A run that began on an earlier version keeps its store.
     newer: list = [settings.special_tokens, EXTRAS_VERSION] if version > 2 else []
     newer += ["episodes", prompter.environment_reads] if prompter.of_episodes else []
+    newer += [encoder.content_key(source)] if encoder.pictures.key or source.picture_column else []
     key = digest(version, PROMPTS, encoder.key, prompter.is_chat, prompter.ignored, contents, names, *newer)
-    folder = build_once(
-        encoder.cache / "stores" / key,
-        partial(_compile, source, root, prompter, encoder.cache),
-        derived_from=source.files,
-    )
+    build = partial(_compile, source, root, prompter, encoder.cache)
+    folder = built_store(encoder.cache / "stores" / key, build, source.files)
     return TokenStore.open(folder), Extras(folder, digest(contents))
 
 
 def prompt_of(row: Row) -> Prompt:
     """Rebuild the `Prompt` that a row from a store of prompts holds."""
-    return Prompt(**{**row.extras[0], "ids": row.input_ids.tolist()})
+    return Prompt(
+        **{**row.extras[0], "ids": row.input_ids.tolist(), "pictures": row.pictures[0] if row.pictures else ()}
+    )
 
 
 def _compile(source: Located, root: str, prompter: Prompter, cache: Path, folder: Path) -> None:
@@ -54,7 +54,8 @@ def _compile(source: Located, root: str, prompter: Prompter, cache: Path, folder
         for prompt in reader.read(source, cache):
             writer.append_prompt(prompt.ids, prompt.place, is_usable=bool(prompt.text.strip()))
             writer.append_digests(_digests(prompt))
-            add(asdict(replace(prompt, place=prompt.place.removeprefix(root), ids=[], digests=())))
+            writer.append_pictures(prompt.pictures, prompt.ids, prompter.pictures.processor)
+            add(asdict(replace(prompt, place=prompt.place.removeprefix(root), ids=[], digests=(), pictures=())))
             longest = max(longest, prompt.reference_tokens)
             shape = PROMPTS if prompt.is_templated else shape
         if not writer.length:

@@ -14,18 +14,21 @@ import numpy as np
 
 from treadle.data.chat.chat_format import ChatFormat
 from treadle.data.chat.messages import as_message
+from treadle.data.chat.picture_tokens import pictures_of
 from treadle.data.chat.prompt_rows import as_prompt_row
 from treadle.data.formats.episode_rows import EnvironmentItems, columns_read
 from treadle.data.formats.preferences import Preferences
 from treadle.data.formats.shapes import Chat, Document, Items, Tokens
 from treadle.data.formats.turns import Call, Turn, is_turn
-from treadle.data.formats.unread import Objection, Unread, is_media
+from treadle.data.formats.unread import Objection, Unread, is_media, unread_media
+from treadle.data.pictures.reader import PictureReader, has_pictures
 from treadle.data.sources.fields import as_text, by_name, field_name, nested, unpacked
 from treadle.data.sources.locating import Located
 from treadle.data.sources.readers import text_lines
 from treadle.data.store import prompt_digests
 from treadle.data.store.megatron import read_megatron
 from treadle.errors import InputError
+from treadle.pictures.decoding import Picture
 from treadle.wording import counted
 
 log = logging.getLogger(__name__)
@@ -58,11 +61,13 @@ class Prompt:
     reference_tokens: int = 0  # how many tokens a model needs to write the reference, with any reasoning
     digests: tuple[int, ...] = ()
     as_row: dict[str, Any] | None = None  # the whole prompt as the fields of a row, if it is a chat
+    pictures: tuple[Picture, ...] = ()
 
     @property
-    def summary(self) -> dict[str, str]:
+    def summary(self) -> dict[str, Any]:
         """The fields that identify this prompt in files of generated replies."""
-        return {"place": self.place, "prompt": self.text, "reference": self.reference}
+        pictures = {"pictures": self.pictures} if self.pictures else {}
+        return {"place": self.place, "prompt": self.text, "reference": self.reference, **pictures}
 
 
 def default_reply_tokens(longest_reference: int) -> int:
@@ -83,6 +88,7 @@ class Prompter:
     unread: set[str] = field(default_factory=set)  # the fields seen so far that are in no prompt or reference
     of_episodes: bool = False  # whether the model goes on to make the tool calls, so that no prompt ends with any
     environment_reads: Collection[str] | None = None  # the columns that an environment or agent reads, if there is one
+    pictures: PictureReader = field(default_factory=lambda: PictureReader(None))
 
     @property
     def tokenizer(self) -> Any:
@@ -114,9 +120,8 @@ class Prompter:
         that reply instead, and the reply is the reference.
         """
         unread, references = Unread(self._refuse_if_fatal), set[str]()
-        for number, (item, fields, is_listed) in enumerate(self._rows(source, cache, unread)):
-            if wanted is not None and number not in wanted:
-                continue
+        rows = (row for at, row in enumerate(self._rows(source, cache, unread)) if wanted is None or at in wanted)
+        for item, fields, is_listed in self.pictures.ahead(rows, lambda row: row[0]):
             if isinstance(item, Document):
                 prompt = self._from_text(item)
             else:
@@ -149,7 +154,7 @@ class Prompter:
         if (name := objection.field) in map(field_name, self.ignored):
             return
         if is_media(name):
-            raise objection._replace(message=f"the row has {name}, and treadle prompts with text alone.").refusal()
+            raise objection._replace(message=unread_media(name)).refusal()
         if objection.about_prompt and self.chat_format.version > 2:
             raise objection.refusal()
 
@@ -160,6 +165,9 @@ class Prompter:
         return Prompt(row.place, ids, row.text, is_plain_text=True, digests=digests, as_row=as_row)
 
     def _from_chat(self, chat: Chat, is_listed: bool, to_judge: bool) -> Prompt:
+        if self.of_episodes and has_pictures(chat):
+            raise InputError(f"{chat.place}: the row has a picture, and episodes with tools take only text. Remove it.")
+        chat = self.pictures.opened(chat)
         last = max((number for number, turn in enumerate(chat.turns) if turn.role == "assistant"), default=None)
         is_reply = last is not None and (to_judge or last == len(chat.turns) - 1) and not chat.turns[last].is_context
         turns, reply = (chat.turns[:last], chat.turns[last or 0]) if is_reply else (chat.turns, Turn("assistant", ""))
@@ -180,7 +188,7 @@ class Prompter:
         return Prompt(
             chat.place,
             ids,
-            turns[-1].content if turns else "",
+            turns[-1].text if turns else "",
             reader.hidden.sub("", reference),
             has_reply=bool(reference),
             turns=[as_message(turn) for turn in turns] if is_listed else None,
@@ -191,6 +199,7 @@ class Prompter:
             ),
             digests=digests,
             as_row=as_prompt_row(replace(chat, turns=turns), self.chat_format),
+            pictures=pictures_of(turns),
         )
 
     def _was_taken_as_templated(self, turns: list[Turn], is_listed: bool) -> bool:
@@ -268,11 +277,14 @@ class Prompter:
                 yield Tokens(place, ids, None, False), {"input_ids": ids.tolist()}, False
         else:
             version = self.chat_format.version
+            sees = bool(self.pictures.processor)
             reader = (
-                Items if self.environment_reads is None else partial(EnvironmentItems, reads=self.environment_reads)
+                partial(Items, takes_pictures=sees)
+                if self.environment_reads is None
+                else partial(EnvironmentItems, reads=self.environment_reads)
             )
             items = (
-                Preferences(source, unread, version, ignored=self.ignored)
+                Preferences(source, unread, version, ignored=self.ignored, takes_pictures=sees)
                 if self.of_preferences
                 else reader(
                     source, unread, version, needs_answers=False, prefers_prompt=self.of_rollouts, ignored=self.ignored

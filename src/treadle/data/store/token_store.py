@@ -1,7 +1,7 @@
 """The token store: a tokenised source's token ids and loss masks, in memory-mapped files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from treadle.data.pictures.stored import PicturesWriter, StoredPictures
 from treadle.errors import InputError
-from treadle.files import content_hash, digest, sha256
+from treadle.files import build_once, content_hash, digest, sha256
+from treadle.pictures.decoding import Picture
+from treadle.pictures.processor import PictureProcessor
 
 NO_TARGET = 2**31 - 1
 
@@ -36,6 +39,7 @@ class TokenStore:
     longest_reference: int = 0  # in a store of prompts, the tokens of the longest reference answer
     unused_fields: Sequence[str] = ()
     objections: Sequence[Sequence[Any]] = ()  # each holds the fields of one `Objection`
+    pictures: StoredPictures | None = None  # None if no example has one
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -46,9 +50,30 @@ class TokenStore:
                 name: np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r", shape=length))
                 for name, (dtype, length) in meta["arrays"].items()
             }
+            pictures = StoredPictures.open(folder)
         except (OSError, ValueError):
             raise InputError(f"The token store {folder} is damaged. Delete it, and it will be built again.") from None
-        return cls(**meta["facts"], **arrays)
+        return cls(**meta["facts"], **arrays, pictures=pictures)
+
+    def pictures_of(self, examples: Iterable[int]) -> tuple[tuple[Picture, ...], ...]:
+        """Return the pictures of each of these examples, or nothing if the store has none."""
+        return tuple(self.pictures[example] for example in examples) if self.pictures else ()
+
+
+def built_store(
+    folder: Path,
+    build: Callable[[Path], None],
+    files: Sequence[Path],
+    is_sound_without_checksums: Callable[[Path], bool] = lambda _: False,
+) -> Path:
+    """Return the folder of a store that `build_once` keeps in the cache, and that knows its pictures as they are now.
+
+    Only a store can say which pictures its source names. If one has changed since, a second store is built beside it.
+    """
+    folder = build_once(folder, build, is_sound_without_checksums, files)
+    if (pictures := StoredPictures.open(folder)) and (state := pictures.changed_state()):
+        return build_once(folder.with_name(digest(folder.name, state)), build, derived_from=files)
+    return folder
 
 
 def matches_its_fingerprint(folder: Path) -> bool:
@@ -67,7 +92,8 @@ class StoreWriter(ExitStack):
         self._dtypes = {"offsets": "<i8", "is_target": "?", "first_target": "<i4", "labels": "?", "digests": "<u8"}
         self._files: dict[str, Any] = {}
         self._largest = (-1, "")
-        self.length = 0
+        self.length, self._examples = 0, 0
+        self._pictures = self.enter_context(PicturesWriter(folder))
         self._write("offsets", [0])
 
     def start(self, vocabulary_size: int) -> None:
@@ -82,6 +108,7 @@ class StoreWriter(ExitStack):
             self.length += len(ids)
         if ends_document:
             self._write("offsets", [self.length])
+            self._examples += 1
 
     def append_example(self, ids: list[int] | np.ndarray, is_target: np.ndarray, place: str) -> None:
         self.append(ids, place, ends_document=True)
@@ -94,6 +121,11 @@ class StoreWriter(ExitStack):
         self.append(ids, place, ends_document=True)
         self._write("is_target", np.zeros(len(ids), bool))
         self._write("first_target", [len(ids) if is_usable else NO_TARGET])
+
+    def append_pictures(self, pictures: Sequence[Picture], ids: list[int], processor: PictureProcessor | None) -> None:
+        """Record the pictures, if any, of the example with these `ids`, which must be the last that was appended."""
+        if pictures and processor:
+            self._pictures.append(self._examples - 1, pictures, processor.end_of_pictures(ids))
 
     def append_digests(self, digests: Sequence[int]) -> None:
         if self._version > 2:
@@ -108,6 +140,7 @@ class StoreWriter(ExitStack):
             name: (self._dtypes[name], f.tell() // np.dtype(self._dtypes[name]).itemsize)
             for name, f in self._files.items()
         }
+        self._pictures.finish()
         self.close()
         facts = {
             "shape": shape,

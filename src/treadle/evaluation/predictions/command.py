@@ -235,7 +235,8 @@ def _survey(prompts: Iterator[Prompt], name: str, generator: Generator, order: _
     for prompt in surveyed(prompts, generator.context, "get a null prediction"):
         require_free_fields(prompt, FIELDS if order.is_plain else (*FIELDS, *SAMPLE_FIELDS, EPISODE))
         longest = max(longest, prompt.reference_tokens)
-        total, running, has_text = total + 1, digest(running, prompt.ids), has_text or prompt.is_plain_text
+        running = digest(running, prompt.ids, *(picture.digest for picture in prompt.pictures))
+        total, has_text = total + 1, has_text or prompt.is_plain_text
     if not total:
         raise InputError(f"{name} is empty. Point to a file with rows in it.")
     if order.raw and not has_text:

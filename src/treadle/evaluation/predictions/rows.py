@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from treadle.data.chat.messages import as_tool_call
+from treadle.data.sources.fields import as_json_text
 from treadle.errors import InputError
 from treadle.files import replacing, writing
 from treadle.privacy import Readers
@@ -66,7 +67,9 @@ def require_free_fields(prompt: "Prompt", names: Collection[str]) -> None:
 
 def json_line(row: dict[str, Any]) -> bytes:
     """Return a row as one line of strict JSON, in which NaN and infinity become null."""
-    text = json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda nan: None), ensure_ascii=False)
+    text = json.dumps(
+        json.loads(json.dumps(row, default=as_json_text), parse_constant=lambda nan: None), ensure_ascii=False
+    )
     return (text if text.isascii() else text.translate(_LINE_ENDS)).encode(errors="backslashreplace") + b"\n"
 
 

@@ -20,7 +20,7 @@ from treadle.data.labelled.trained_fields import with_trained_columns, with_trai
 from treadle.data.sources.fields import field_name
 from treadle.data.sources.locating import Located
 from treadle.data.sources.readers import records
-from treadle.data.store.encoding import cache_of, content_key
+from treadle.data.store.encoding import Tokenised, cache_of, content_key
 from treadle.data.store.prompts import Prompt
 from treadle.distributed.ranks import Ranks
 from treadle.errors import InputError
@@ -92,14 +92,15 @@ def predict_scores(saved: Saved, settings: Recipe, source: Located, out: Path, o
 def _rows(source: Located, saved: Saved, ignored: list[str]) -> Iterator[_Row]:
     """Yield the source's rows. A reward model reads them as pairs if they compare replies."""
     assert saved.head
+    takes_pictures = bool(saved.chat_format.processor)
     if saved.head.kind == "reward" and _compares_replies(source):
-        chats = iter(pairs := Preferences(source, ignored=ignored))
+        chats = iter(pairs := Preferences(source, ignored=ignored, takes_pictures=takes_pictures))
         for chosen, rejected in zip(chats, chats, strict=True):
             is_tie = chosen.turns == rejected.turns
             yield _Row(Prompt(chosen.place, [], "", fields=pairs.fields), [] if is_tie else [chosen, rejected])
         return
     of_chats = saved.metadata.chat if saved.metadata.head else None  # unknown, for a model from elsewhere
-    items = LabelledItems(source, ignored=ignored)
+    items = LabelledItems(source, ignored=ignored, takes_pictures=takes_pictures)
     for item, _, fields in items.labelled(needs_labels=False, of_chats=bool(of_chats) or saved.head.kind == "reward"):
         saved.require_input(isinstance(item, Chat), item.place)
         if saved.head.kind == "reward" and isinstance(item, Chat) and item.turns[-1].role != "assistant":
@@ -120,9 +121,9 @@ def _compares_replies(source: Located) -> bool:
     return bool(first and compares(first.fields))
 
 
-def _token_ids(rows: list[_Row], scorer: Scorer) -> list[list[list[int]]]:
+def _token_ids(rows: list[_Row], scorer: Scorer) -> list[list[Tokenised]]:
     ids = iter(scorer.encoder.ids_of([item for row in rows for item in row.items]))
-    return [[next(ids)[: scorer.cut_length] for _ in row.items] for row in rows]
+    return [[scorer.cut(next(ids)) for _ in row.items] for row in rows]
 
 
 def _survey(rows: Iterator[_Row], scorer: Scorer) -> tuple[int, int, str]:
@@ -131,14 +132,15 @@ def _survey(rows: Iterator[_Row], scorer: Scorer) -> tuple[int, int, str]:
     while some := list(islice(rows, ROWS_IN_A_ROUND)):
         for row, group in zip(some, _token_ids(some, scorer), strict=True):
             require_free_fields(row.prompt, FIELDS)
-            total, running = total + 1, digest(running, group)
+            ids, pictures = [each.ids for each in group], [p.digest for each in group for p in each.pictures]
+            total, running = total + 1, digest(running, ids, *pictures)
             if not group or not all(map(scorer.fits, group)):
                 unscored.append(row.prompt.place)
-            elif (largest := max(map(max, group))) >= scorer.saved.vocab_size:
+            elif (largest := max(map(max, ids))) >= scorer.saved.vocab_size:
                 place = row.prompt.place
                 raise InputError(f"{place}: token id {largest} is beyond the model's embeddings. Check tokenizer.path.")
             else:
-                longest = max(longest, *map(len, group))
+                longest = max(longest, *map(len, ids))
     if unscored:
         message = "%s empty, tied or longer than the model's context, so the prediction is null. The first is %s."
         log.warning(message, counted(len(unscored), "row is", "rows are"), unscored[0])

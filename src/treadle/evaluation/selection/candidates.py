@@ -52,7 +52,7 @@ def read_candidates(files: Sequence[Path], data: Any = None) -> Iterator[Candida
     with ExitStack() as stack:
         run_prompts = None
         for file in files:
-            for place, stored in records(file, lambda names: bool({rows.SAMPLES, rows.SCORES} & set(names))):
+            for place, stored, _ in records(file, lambda names: bool({rows.SAMPLES, rows.SCORES} & set(names))):
                 row = {field_name(name): value for name, value in stored.items()}
                 if not is_empty(row.get(rows.SAMPLES)) or rows.SCORES in row:
                     yield from _of_predictions(row, place)

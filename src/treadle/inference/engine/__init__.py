@@ -88,12 +88,15 @@ class Engine:
         vocabulary = wrapped.model.config.get_text_config().vocab_size
         if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
             raise InputError(f"A prompt's token ids must be from 0 to {vocabulary - 1}.")
+        if request.pictures and not wrapped.vision:
+            raise InputError("A request has pictures, and this model takes none.")
+        pictures = wrapped.vision.placed(np.array(request.prompt), request.pictures) if wrapped.vision else []
         number, room = next(self._numbers), self._room(request)
         if room <= 0 and not (request.scores_prompt and length <= (self.context or math.inf)):
             self._deltas.append(Delta(number, finish="length", version=self.version))
             return number
-        self._sequences[number] = sequence = Sequence(number, request, length + max(1, room))
-        takes_cache = wrapped.packed and sequence.longest <= self.longest_cached
+        self._sequences[number] = sequence = Sequence(number, request, length + max(1, room), pictures=pictures)
+        takes_cache = wrapped.packs(bool(pictures)) and sequence.longest <= self.longest_cached
         (self._waiting if takes_cache else self._uncached).append(sequence)
         return number
 

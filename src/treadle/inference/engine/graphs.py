@@ -59,16 +59,18 @@ class DecodingGraphs:
         self._graphs, self._logits = {}, {}
         self._uses.clear()
 
-    def logits(self, spans: list[Span], ids: list[int], longest: int) -> Tensor | None:
+    def logits(self, spans: list[Span], ids: list[int], longest: int, shifts: list[int]) -> Tensor | None:
         """Return the padded logits of a pass that adds one token to each sequence, or None if it must run eagerly.
 
-        `longest` is a length that none of the sequences will pass soon.
+        `longest` is a length that none of the sequences will pass soon. `shifts` are what each sequence's pictures
+        add to its positions, and may be empty if none has any.
         """
         cache, size = self._cache, padded_size(len(spans))
         bound = 1 << (max(SHORTEST_BOUND, longest) - 1).bit_length()
-        blank = np.array([0, cache.slots, cache.rows, 0]).repeat(size).reshape(-1, size)
+        blank = np.array([0, cache.slots, cache.rows, 0, 0]).repeat(size).reshape(-1, size)
         values = blank.copy()
-        values[0, : len(ids)], values[1:, : len(ids)] = ids, np.array(spans).T[:3]
+        values[0, : len(ids)], values[1:4, : len(ids)] = ids, np.array(spans).T[:3]
+        values[4, : len(shifts)] = shifts
 
         def work(inputs: Tensor) -> Tensor:
             logits = self._forward(PaddedStep(cache, inputs[1:], bound), inputs[0])

@@ -18,6 +18,7 @@ from treadle.model.attention.kv_cache import CacheStep, KvCache, Span
 from treadle.model.decoding.native import NativeDecoder
 from treadle.model.heads.chunked_loss import MIN_CHUNK_ROWS
 from treadle.model.heads.predictions import Predictions
+from treadle.model.vision.layout import Stretch
 from treadle.types import to_device
 
 Logits = Callable[[slice], Tensor]
@@ -63,10 +64,12 @@ class Passes:
         """
         spans = [span for _, span in work]
         ids = list(chain.from_iterable(each.tokens[span.past : span.past + span.new] for each, span in work))
+        stretches = _stretches(work)
         is_decoding = len(ids) == len(work) and not any(each.unscored for each, _ in work)
+        is_decoding &= not any(each.within for each in stretches)
         graphs = self._graphs if is_decoding and self.served.sharded is None else None
         longest = max(each.place.size for each, _ in work if each.place)
-        if not graphs or (logits := graphs.logits(spans, ids, longest)) is None:
+        if not graphs or (logits := graphs.logits(spans, ids, longest, [each.shift for each in stretches])) is None:
             graphs, logits = None, self._eager_logits(work, ids)
         draws = [Draw(each.request, each.generator) if is_due(each, span) else None for each, span in work]
         tokens = next_tokens(logits, draws, allowed, graphs.choose if graphs else None)
@@ -83,7 +86,7 @@ class Passes:
     def _eager_logits(self, work: Many[tuple[Sequence, Span]], ids: list[int]) -> Tensor:
         """Return the logits after each span, and score any of the pass's tokens that belong to a scored prompt."""
         step, tokens = (
-            CacheStep(self._cache, [span for _, span in work]),
+            CacheStep(self._cache, [span for _, span in work], _stretches(work)),
             to_device(torch.tensor(ids), self.served.device),
         )
         more_targets: list[int] = []
@@ -99,7 +102,7 @@ class Passes:
                 score_prompt(sequence, logits, first, count)
             return logits(slice(len(work)))
 
-        if not self._native or not self._native.takes(len(ids)):
+        if step.pictures or not self._native or not self._native.takes(len(ids)):
             return self._forward(step, tokens, more_targets, use)
         logits, targets = self._native.logits_of(step, tokens), step.batch(tokens, more_targets).target_index
         return use(lambda rows: logits(targets[rows]))
@@ -119,6 +122,12 @@ class Passes:
         # Every pass has a different shape, so compiling the blocks would cost more time than it saves.
         with torch.compiler.set_stance("force_eager"):
             return (self.served.sharded or self.served.wrapped)(step.batch(ids, more_targets), ask, cache=step)["used"]
+
+
+def _stretches(work: Many[tuple[Sequence, Span]]) -> list[Stretch]:
+    """Return what the pass takes of each sequence's pictures, or nothing if no sequence has any."""
+    has_pictures = any(each.pictures for each, _ in work)
+    return [Stretch(each.pictures, span.past, span.new) for each, span in work] if has_pictures else []
 
 
 def is_due(sequence: Sequence, span: Span) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.pictures.decoding import Picture
 
 GREEDY_BELOW = 1e-5  # the temperature up to which decoding is greedy
 HOTTEST = 1e6  # Tokens are equally likely long before this temperature, and a far higher one would overflow.
@@ -41,6 +42,7 @@ class TokenRequest:
     constraint: Constraint | None = None
     alternatives: int = 0  # how many of the likeliest tokens to report beside each token
     scores_prompt: bool = False  # whether to report the prompt's log-probabilities, which rules out a cached prefix
+    pictures: tuple[Picture, ...] = ()  # those for which the prompt's image tokens stand
 
     def __post_init__(self) -> None:
         if not self.prompt or min(self.max_tokens, self.top_k, self.alternatives) < 0:

@@ -11,6 +11,7 @@ import numpy as np
 from treadle.inference.engine.requests import Token, TokenRequest
 from treadle.model.attention.kv_cache import Span
 from treadle.model.shared_prefix import SHORTEST
+from treadle.model.vision.layout import Placed
 
 # At first, cache slots are reserved for this many tokens of a reply. A reply that outgrows its range moves to a new
 # one, with twice the room each time.
@@ -46,6 +47,7 @@ class Sequence:
     place: Place | None = None
     cached_tokens: int = 0
     prompt_scores: list[Token] = field(default_factory=list)
+    pictures: list[Placed] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)  # the prompt, and the reply so far
@@ -54,6 +56,18 @@ class Sequence:
     @property
     def is_done(self) -> bool:
         return self.ended or len(self.tokens) >= self.longest
+
+    def identities(self) -> np.ndarray:
+        """Return the tokens so far as the prefix cache compares them. An image token is a number for its picture."""
+        tokens = np.array(self.tokens)
+        for each in self.pictures:
+            tokens[each.places] = -1 - int(each.picture.digest[:15], 16)
+        return tokens
+
+    def chunk(self, filled: int, most: int) -> int:
+        """Return `most`, or a larger number of tokens after the first `filled` if that would divide a picture."""
+        ends = (each.stop - filled for each in self.pictures if each.start < filled + most < each.stop)
+        return next(ends, most)
 
     @property
     def unscored(self) -> range:
@@ -150,7 +164,9 @@ class Scheduler:
             if new == 1:
                 singles.append((sequence, Span(place.start, place.row, place.filled, 1)))
             elif new and room > 1:
-                prompts.append((sequence, Span(place.start, place.row, place.filled, min(new, room))))
+                prompts.append(
+                    (sequence, Span(place.start, place.row, place.filled, min(new, sequence.chunk(place.filled, room))))
+                )
                 room -= new
         # Recurrent layers pad each span to a whole chunk, which would be most of the work in a pass that mixed prefill
         # with decoding.
@@ -170,7 +186,7 @@ class Scheduler:
 
     def _keep(self, sequence: Sequence, place: Place) -> None:
         """Shrink the range of a sequence that has ended to what it has computed, and keep that for later prompts."""
-        place.tokens, place.size, place.donor = np.array(sequence.tokens[: place.filled]), place.filled, None
+        place.tokens, place.size, place.donor = sequence.identities()[: place.filled], place.filled, None
         sequence.place = None
         self._kept.append(place)
         if not place.filled or place not in self._places:
@@ -205,7 +221,7 @@ class Scheduler:
         """Reserve a range of the cache for a new or outgrown sequence, and return whether there was room."""
         known, adapter = len(sequence.tokens), sequence.request.adapter
         size = min(sequence.longest, known + max(FIRST_ROOM, known - len(sequence.request.prompt))) - 1
-        tokens = np.array(sequence.tokens)
+        tokens = sequence.identities()
         donor: Place | None
         if sequence.place in self._places:
             donor, shared = sequence.place, known - 1

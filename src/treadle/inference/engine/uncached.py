@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +23,8 @@ from treadle.types import Batch
 def generate(served: Served, sequence: Sequence, extend: Callable[[Tensor], None]) -> None:
     """Complete a sequence. `extend` is given each token's logits, and must add that token to the sequence."""
     _score_prompt(served, sequence)
-    with served.transformers_model() as model:
-        _generate(model, sequence, served.device, extend)
+    with served.transformers_model():
+        _generate(served, sequence, extend)
 
 
 class Stepwise:
@@ -68,19 +67,21 @@ class Stepwise:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             if not self.sequence.ended:
-                _generate(self._served.wrapped.model, self.sequence, device, hand_over)
+                _generate(self._served, self.sequence, hand_over)
             self._results.put(None)
         except BaseException as error:
             self._results.put(error)
 
 
-def _generate(model: Any, sequence: Sequence, device: torch.device, extend: Callable[[Tensor], None]) -> None:
+def _generate(served: Served, sequence: Sequence, extend: Callable[[Tensor], None]) -> None:
     def pick(ids: Tensor, logits: Tensor) -> Tensor:
         if not sequence.is_done:
             extend(logits)
         return torch.full_like(logits, -math.inf).index_fill_(1, ids.new_tensor(sequence.tokens[-1:]), 0)
 
+    model, vision, device = served.wrapped.model, served.wrapped.vision, served.device
     ids = torch.tensor([sequence.tokens], device=device)
+    pictures = vision.own_inputs(ids, sequence.request.pictures) if vision else {}
     # The model's generation config would fill in settings that ours leave out, such as a repetition penalty.
     own_settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -91,6 +92,7 @@ def _generate(model: Any, sequence: Sequence, device: torch.device, extend: Call
             use_cache=True,
             logits_processor=[pick],
             stopping_criteria=[lambda *_, **__: torch.tensor([sequence.is_done], device=device)],
+            **pictures,
         )
     finally:
         model.generation_config = own_settings
@@ -105,4 +107,6 @@ def _score_prompt(served: Served, sequence: Sequence) -> None:
 
     if count := len(sequence.unscored):
         ids, positions = torch.tensor(sequence.tokens), torch.arange(count)
-        served.wrapped(Batch(ids[:-1], positions, positions, ids[1:], (count,), (count,)).to(served.device), ask)
+        pictures = (sequence.request.pictures,) if sequence.pictures else ()
+        batch = Batch(ids[:-1], positions, positions, ids[1:], (count,), (count,), pictures=pictures)
+        served.wrapped(batch.to(served.device), ask)

@@ -50,7 +50,11 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._hold(1)
-            await self._answer_while_connected(await read_body(Request(scope, receive)), scope, receive, send)
+            sees = self._is_chat and any(
+                each.text.prompter.pictures.processor for each in self._service.models.values()
+            )
+            most = limits.MOST_BODY_BYTES_WITH_PICTURES if sees else limits.MOST_BODY_BYTES
+            await self._answer_while_connected(await read_body(Request(scope, receive), most), scope, receive, send)
         except (ClientDisconnect, TimeoutError):
             pass
         except Exception as error:
@@ -124,16 +128,16 @@ class Exchange(Response):
             await send({"type": "http.response.body", "body": events, "more_body": not is_last})
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = f"The body may have at most {limits.MOST_BODY_BYTES:,} bytes."
-    if int(request.headers.get("content-length", 0)) > limits.MOST_BODY_BYTES:
+async def read_body(request: Request, most_bytes: int = limits.MOST_BODY_BYTES) -> bytes:
+    too_large = f"The body may have at most {most_bytes:,} bytes."
+    if int(request.headers.get("content-length", 0)) > most_bytes:
         raise ApiError(too_large, status=413)
     body = bytearray()
     try:
         async with asyncio.timeout(limits.STALLED_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > limits.MOST_BODY_BYTES:
+                if len(body) > most_bytes:
                     raise ApiError(too_large, status=413)
     except TimeoutError:
         raise ApiError(f"The body did not arrive within {limits.STALLED_SECONDS} seconds.", status=408) from None

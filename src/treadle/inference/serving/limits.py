@@ -3,6 +3,8 @@
 from typing import Any
 
 MOST_BODY_BYTES = 4 << 20
+MOST_BODY_BYTES_WITH_PICTURES = 32 << 20  # for a chat with a model that takes them
+MOST_PICTURES = 64
 MOST_NESTING = 64
 MOST_MESSAGES = 2048
 MOST_TOOLS = 512

@@ -116,9 +116,9 @@ def _mode(generator: Generator, served: Served, is_chat: bool) -> Mode:
     chat_format = generator.saved.chat_format
     stop_ids = frozenset(chat_format.stop_ids(served.wrapped.model, is_chat))
     marks = ReplyMarks(chat_format.reader(is_chat), chat_format.tokenizer.get_added_vocab(), is_chat)
-    return Mode(
-        replace(generator.prompter, is_chat=is_chat), stop_ids, marks, Constraints(chat_format, is_chat, stop_ids)
-    )
+    pictures = replace(generator.prompter.pictures, only_embedded=True)
+    prompter = replace(generator.prompter, is_chat=is_chat, pictures=pictures)
+    return Mode(prompter, stop_ids, marks, Constraints(chat_format, is_chat, stop_ids))
 
 
 def _warm_up(engine: Engine, models: Mapping[str, Model]) -> None:

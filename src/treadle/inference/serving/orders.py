@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.data.chat.chat_format import check_template_args
+from treadle.data.chat.picture_tokens import pictures_of
 from treadle.data.chat.reply_stream import Marks, ReplyStream
 from treadle.data.formats.shapes import Chat
-from treadle.data.formats.turns import TEXT_PARTS, read_tools, read_turns
+from treadle.data.formats.turns import PICTURE_PARTS, TEXT_PARTS, read_tools, read_turns
 from treadle.data.formats.unread import Objection, Unread
 from treadle.errors import InputError
 from treadle.files import seed_for
@@ -69,8 +70,11 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
         raise ApiError(f"{model.name} continues plain text, and does not chat. Use /v1/completions.", "model")
     if parameters.top_logprobs and not parameters.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    chat = read_chat(parameters, mode.prompter.tokenizer)
+    chat = read_chat(parameters, mode.prompter.tokenizer, takes_pictures=bool(mode.prompter.pictures.processor))
+    if len(pictures_of(chat.turns)) > limits.MOST_PICTURES:
+        raise ApiError(f"A request may have at most {limits.MOST_PICTURES} pictures.", "messages")
     with blaming("messages"):
+        chat = mode.prompter.pictures.opened(chat)
         prompt = mode.prompter.of_chat(chat)
     shape = _shape(parameters)
     if shape and chat.tools:
@@ -84,6 +88,7 @@ def _chat_order(parameters: ChatParameters, model: Model) -> Order:
         max_tokens=stated_max_tokens(parameters, _default_chat_tokens(parameters, model, len(prompt))),
         alternatives=parameters.top_logprobs if parameters.logprobs else None,
     )
+    requests = [replace(request, pictures=pictures_of(chat.turns)) for request in requests]
     chat_format = mode.prompter.chat_format
     probe = chat_format.parse(prompt, chat_format.tokenizer.encode("a", add_special_tokens=False), is_chat=True)
     stop, is_reasoning = Marks(parameters.stop), bool(probe.reasoning)
@@ -188,12 +193,21 @@ def _token_ids(prompt: Any, mode: Mode) -> list[int]:
     return prompt
 
 
-def read_chat(parameters: ChatParameters, tokenizer: Any) -> Chat:
+def read_chat(parameters: ChatParameters, tokenizer: Any, takes_pictures: bool = False) -> Chat:
     """Read the messages and tools as those of training data are read."""
+    kinds, known = (
+        ((*TEXT_PARTS, *PICTURE_PARTS), "text and pictures are") if takes_pictures else (TEXT_PARTS, "text is")
+    )
     for content in (message.get("content") for message in parameters.messages):
         for part in content if isinstance(content, list) else [content]:
-            if isinstance(part, dict) and (kind := part.get("type")) not in TEXT_PARTS:
-                raise ApiError(f"messages: a part has the type {kind!r:.40}, and only text is supported.", "messages")
+            if isinstance(part, dict) and (kind := part.get("type")) not in kinds:
+                raise ApiError(f"messages: a part has the type {kind!r:.40}, and only {known} supported.", "messages")
+            if (
+                isinstance(part, dict)
+                and isinstance(url := part.get("image_url"), dict)
+                and url.get("detail") not in (None, "auto")
+            ):
+                raise ApiError("messages: detail must be auto, as data.max_pixels sets a picture's size.", "messages")
     for tool in parameters.tools:
         function = tool.get("function")
         if (

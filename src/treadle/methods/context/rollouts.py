@@ -21,6 +21,7 @@ from treadle.inference.served import Served
 from treadle.methods.context.job import Job
 from treadle.methods.context.learner import Learner
 from treadle.model.decoding.cache_check import takes_cache
+from treadle.pictures.decoding import Picture
 from treadle.types import IGNORE, Row
 
 T = TypeVar("T")
@@ -90,7 +91,9 @@ class Rollouts:
         if player:
             return player.play(self.sampler, starts, sampling, longest, with_logprobs)
         requests = [
-            Request(prompt.ids, seed, longest, tuple(prompt.tools), with_logprobs=with_logprobs)
+            Request(
+                prompt.ids, seed, longest, tuple(prompt.tools), with_logprobs=with_logprobs, pictures=prompt.pictures
+            )
             for prompt, seed in share_of(starts, ranks)
         ]
         return list(self.sampler.sample(requests, sampling))
@@ -132,7 +135,7 @@ def segments_of(prompt: Prompt, reply: Reply) -> list[Segment]:
     if reply.episode:
         return reply.episode.segments
     ids = prompt.ids + reply.ids
-    return [Segment(ids, list(range(len(prompt.ids), len(ids))), list(reply.logprobs))]
+    return [Segment(ids, list(range(len(prompt.ids), len(ids))), list(reply.logprobs), prompt.pictures)]
 
 
 def example(prompt: Prompt, reply: Reply, **fields: float | Sequence[float]) -> Row:
@@ -149,7 +152,8 @@ def example_of(segment: Segment, **fields: float | Sequence[float]) -> Row:
     by_token = {name: np.zeros(len(labels), np.float32) for name in fields}
     for name, values in fields.items():
         by_token[name][predicting] = values
-    return Row("", ids[:-1], labels, np.arange(len(labels)), (len(labels),), fields=by_token)
+    pictures = (tuple(Picture(*each) for each in segment.pictures),) if segment.pictures else ()  # perhaps from JSON
+    return Row("", ids[:-1], labels, np.arange(len(labels)), (len(labels),), fields=by_token, pictures=pictures)
 
 
 def reply_tokens(groups: Sequence[Group]) -> int:

@@ -35,6 +35,7 @@ from treadle.methods.preference.losses import reply_logprobs
 from treadle.metrics.display import RowProgress
 from treadle.model.loading.config import Models
 from treadle.model.quantization.weight_formats import int8_quantizer
+from treadle.pictures.processor import require_same_processor
 from treadle.recipe import Recipe
 from treadle.recipe.schema import Preference
 from treadle.types import Row
@@ -59,13 +60,17 @@ class ReferenceModel(FrozenModel):
         if saved.tokenizer.get_vocab() != tokenizer.get_vocab() or largest_id >= saved.vocab_size:
             raise InputError(f"{self.key}: {path} has another tokenizer than the model. Leave the key out.")
         self._require_context(saved.config, models)
+        if models.processor:
+            require_same_processor(
+                models.processor, self._saved(self.recipe.data.max_pixels).chat_format.processor, path
+            )
 
     def fingerprint(self, cache: Path) -> str:
         return self._saved().fingerprint(cache)
 
-    def _saved(self) -> Saved:
-        trust = {"model.trust_remote_code": self.recipe.model.trust_remote_code}
-        return Saved.find(self.folders[0], Recipe().replace(trust))
+    def _saved(self, max_pixels: int | None = None) -> Saved:
+        keys = {"model.trust_remote_code": self.recipe.model.trust_remote_code, "data.max_pixels": max_pixels}
+        return Saved.find(self.folders[0], Recipe().replace(keys))
 
 
 class Reference(Running):
@@ -93,7 +98,7 @@ class Reference(Running):
         """
         if next(self._all_missing(), None):
             recipe = self.run.recipe
-            keys = "model.trust_remote_code", "train.device", "train.precision"
+            keys = "model.trust_remote_code", "train.device", "train.precision", "data.max_pixels"
             settings = Recipe().replace({key: attrgetter(key)(recipe) for key in keys})
             opened = Generator(
                 Saved.find(path, settings), settings, seq_len=self.run.job.models.longest_sequence, ranks=self.run.ranks

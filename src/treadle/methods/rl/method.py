@@ -141,6 +141,8 @@ class ReinforcementLearning(Method):
             )
         if self._player:
             self._player.check_format(job.prompter, settings.max_tokens, job.corpus.lengths.example)
+        if settings.engine and job.corpus.pictures:
+            raise InputError("The data has pictures, and a server is sent only token ids. Leave out rl.engine.")
         self._server = RemoteServer.at(settings.engine) if settings.engine else None
         models = {name: RewardModel(name, self.recipe.model, device, dtype, version) for name in reward_models(names)}
         metrics = find_metrics(

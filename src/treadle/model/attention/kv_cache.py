@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model.cpu import kernels
+from treadle.model.vision.layout import PictureLayout, Stretch, layout_of
 from treadle.types import Batch, to_device
 
 MOST_SCORES = 1 << 24  # the most attention scores that are held at once, where no fused kernel applies
@@ -100,7 +101,11 @@ class KvCache:
 class CacheStep:
     """One forward pass's view of the KV cache. Spans of a single token must come first in `spans`."""
 
-    def __init__(self, cache: KvCache, spans: Sequence[Span]) -> None:
+    pictures: PictureLayout | None = None
+    _shifts: Tensor | None = None  # [tokens]: what earlier pictures add to the positions that rotary embeddings get
+
+    def __init__(self, cache: KvCache, spans: Sequence[Span], stretches: Sequence[Stretch] = ()) -> None:
+        """`stretches` has the pictures of each span's sequence, if any of them has one."""
         starts, rows, past, new = np.array(spans).T
         singles, offsets = int((new == 1).sum()), np.concatenate([[0], new.cumsum()])
         assert (new[:singles] == 1).all() and (starts + past + new).max() <= cache.slots
@@ -110,6 +115,9 @@ class CacheStep:
         self._starts, self._rows, self._past, self.offsets, self.positions, self.slots = on_device
         self._longest, self._longest_single = int((past + new).max()), int(past[:singles].max(initial=0)) + 1
         self._begin(cache, singles, spans[singles:])
+        self.spans, self.pictures = spans, layout_of(stretches)
+        if any(shifts := [each.shift for each in stretches]):
+            self._shifts = to_device(torch.from_numpy(np.repeat(shifts, new)), cache.device)
 
     def _begin(self, cache: KvCache, singles: int, chunks: Sequence[Span]) -> None:
         self.cache, self._singles, self._chunks = cache, singles, chunks
@@ -123,7 +131,8 @@ class CacheStep:
         targets, lengths = self.offsets[1:] - 1, (1,) * self._singles + tuple(span.new for span in self._chunks)
         if more_targets:
             targets = torch.cat([targets, to_device(torch.tensor(more_targets), targets.device)])
-        return Batch(ids, self.positions, targets, targets, lengths, (1,) * len(lengths))
+        positions = self.positions if self._shifts is None else self.positions + self._shifts
+        return Batch(ids, positions, targets, targets, lengths, (1,) * len(lengths))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """Store k and v in the next layer's pools, and attend to all of each sequence's cached tokens. The inputs and
@@ -148,6 +157,10 @@ class CacheStep:
                 )
             done += new
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def last_pools(self) -> list[Tensor]:
+        """Return the pools of keys and of values of the layer that last called `attend`."""
+        return self.cache.pools[self._pools_used - 2 : self._pools_used]
 
     def state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return the next recurrent layer's state for each sequence. The layer must then call `keep`."""
@@ -221,8 +234,8 @@ class PaddedStep(CacheStep):
     """
 
     def __init__(self, cache: KvCache, layout: Tensor, longest: int) -> None:
-        """`layout` is [3, sequences], and holds each span's start, row and past."""
-        self._starts, self._rows, self._past = layout
+        """`layout` is [4, sequences], and holds each span's start, row and past, and the shift of its position."""
+        self._starts, self._rows, self._past, self._shifts = layout
         self.offsets = torch.arange(layout.shape[1] + 1, device=layout.device)
         self.positions, self.slots = self._past, self._starts + self._past
         self._longest = self._longest_single = longest

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from treadle.model.attention import efficient, flex
+from treadle.model.attention import both_ways, efficient, flex
 from treadle.model.attention.kv_cache import CacheStep, Scoring
 from treadle.model.cpu import kernels
 from treadle.model.parallel.context_parallel import Split, gathered_keys
@@ -53,6 +53,7 @@ class Boundaries(NamedTuple):
     split: Split | None = None  # under context parallelism, where the examples are this rank's pieces
     keeps_keys: bool = True  # whether other ranks' keys are saved for the backward pass, or gathered again
     needed: Tensor | None = None  # the tokens that predict a target, if the last block may skip the others
+    pictures: Tensor | None = None  # on the host, the blocks of tokens within which attention runs both ways
 
 
 def has_sinks(model: nn.Module) -> bool:
@@ -131,13 +132,20 @@ def packed_attention(
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"
     if bounds.cache:
         chunk = bounds.chunk if bounds.chunk and module.treadle_chunked else 0
-        return bounds.cache.attend(q, k, v, Scoring(scale, window, chunk, softcap, s_aux)).to(dtype)[None], None
+        output = bounds.cache.attend(q, k, v, Scoring(scale, window, chunk, softcap, s_aux)).to(dtype)
+        if bounds.pictures is not None:
+            keys, values = bounds.cache.last_pools()
+            output = both_ways.with_pictures_redone(output, q, keys, values, bounds.pictures, scale, window, 0.0)
+        return output[None], None
     settings = bounds, scale, window, dropout, softcap, s_aux
     if bounds.split:
         return _across_ranks(q.to(dtype), k.to(dtype), v, *settings)[None], None
     if bounds.sharing:  # Copying through fp32 makes the gradients of a key's copies add up in fp32.
         k, v = (each.float().index_select(0, bounds.sharing.source).to(each.dtype) for each in (k, v))
-    return _attention(q, k, v, *settings)[None], None
+    output = _attention(q, k, v, *settings)
+    if bounds.pictures is not None:
+        output = both_ways.with_pictures_redone(output, q, k, v, bounds.pictures, scale, window, dropout)
+    return output[None], None
 
 
 @torch.compiler.disable

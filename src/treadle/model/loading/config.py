@@ -16,6 +16,7 @@ from treadle.model.loading.presets import PRESETS
 from treadle.model.loading.snapshots import is_under_runs, unreachable
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import is_mxfp4
+from treadle.pictures.processor import PictureProcessor
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Models:
     token_ids: tuple[int, ...] = ()  # the ids of `lora.train_tokens`
     adapted_stacks: tuple[str, ...] | None = None  # PEFT's `target_parameters`, if a stored adapter is trained further
     is_untied: bool = False  # whether the configuration ties the head, but the files hold a separate one
+    processor: PictureProcessor | None = None  # set if the run's data has pictures
 
     @property
     def longest_sequence(self) -> int:

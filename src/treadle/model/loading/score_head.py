@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from transformers.utils import cached_file
 
 from treadle.errors import InputError
 from treadle.files import seed_for
-from treadle.model.architecture import CLASSIFIER_SUFFIX, SCORE
+from treadle.model.architecture import CLASSIFIER_SUFFIX, SCORE, classifier_class
 from treadle.recipe.parsing import read_mapping
 from treadle.types import REWARD_HEAD, ScoreHead
 
@@ -53,11 +52,10 @@ def head_in_files(path: str) -> ScoreHead | None:
 
 def with_score_head(config: Any, head: ScoreHead) -> Any:
     """Return a copy of the configuration whose model has this head. Raise InputError if transformers has no such
-    model, since no other program could then open the result."""
+    model, since no other program could then open the result. A vision-language model gets transformers' generic one."""
     remedy = "Choose a base such as Llama, Qwen, Gemma or Mistral, or teach this one to write labels with finetune."
-    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    if not (kind := classifier_class(config)):
         raise InputError(f"transformers has no sequence classifier for {config.model_type} models. {remedy}")
-    kind: Any = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
     config = copy.deepcopy(config)
     config.architectures, config.problem_type = [kind.__name__], PROBLEM_TYPES[head.kind]
     config.id2label = dict(enumerate(head.labels))

@@ -25,6 +25,7 @@ from treadle.model.lora.token_rows import read_rows, train_rows
 from treadle.model.quantization import int8
 from treadle.model.quantization.four_bit import preload_bitsandbytes
 from treadle.model.transform import Transform
+from treadle.model.vision.parts import projectors, vision_parts
 from treadle.model.wrapper import ModelWithLoss
 from treadle.recipe.schema import Lora
 
@@ -39,10 +40,13 @@ class Adapters(Transform):
     seed: int
     base_path: str
     models: Models
+    train_vision: str = "none"
 
     def apply(self, wrapped: ModelWithLoss) -> None:
         model = wrapped.model
-        config = add_adapters(model, self.settings, self.seed, self.base_path, self.models.adapted_stacks)
+        config = add_adapters(
+            model, self.settings, self.seed, self.base_path, self.models.adapted_stacks, self.train_vision
+        )
         for parameter in embedding_parameters(model) if self.models.grown_vocab_size else ():
             parameter.requires_grad = True
         if self.models.token_ids:
@@ -63,15 +67,25 @@ def _measure_magnitudes(modules: list[nn.Module]) -> None:
             layer.lora_magnitude_vector[ADAPTER].weight.data = weight.norm(dim=0 if is_transposed else 1)
 
 
-def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: tuple[str, ...] | None = None) -> Any:
+def add_adapters(
+    model: Any,
+    settings: Lora,
+    seed: int,
+    base_path: str,
+    stacks: tuple[str, ...] | None = None,
+    train_vision: str = "none",
+) -> Any:
     """Freeze the model and add LoRA adapters in place. Return the `LoraConfig` with which PEFT can load the result.
 
-    `stacks` are PEFT's `target_parameters`, to override what `lora.targets` implies.
+    `stacks` are PEFT's `target_parameters`, to override what `lora.targets` implies. A projector that
+    `train_vision` includes trains in full, and a tower gets adapters.
     """
-    targets, barred = peft_targets(model, settings.targets), unadaptable_modules(model)
+    with_tower = train_vision == "all"
+    targets, barred = peft_targets(model, settings.targets, with_tower), unadaptable_modules(model, with_tower)
     targets |= {} if stacks is None else {"target_parameters": list(stacks) or None}
     scores = has_score_head(model.config)
     whole = _trained_whole(model, [*settings.train_also, *[SCORE] * scores])
+    whole |= projectors(model) if train_vision != "none" else {}
     preload_bitsandbytes()
     config = LoraConfig(
         r=settings.r,
@@ -93,6 +107,12 @@ def add_adapters(model: Any, settings: Lora, seed: int, base_path: str, stacks: 
         raise InputError(
             f"PEFT can't adapt this model: {first_line(error)} {remedy} name other lora.targets."
         ) from None
+    if with_tower and not any(
+        hasattr(each, "lora_A") for part in vision_parts(model).values() for each in part.modules()
+    ):
+        raise InputError(
+            "model.train_vision=all, and lora.targets names no layer of the tower. Add one, or leave it out."
+        )
     use_own_layers(model)
     # PEFT would train copies of these modules. Training them in place saves memory, and works when loading by block.
     for module in whole.values():

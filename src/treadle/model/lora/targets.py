@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError
-from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules
+from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules, towers
 from treadle.model.loading.adapter_files import unreadable_layers
 from treadle.model.loading.ternary_layout import linear_layers, widths
 from treadle.model.loading.weights import is_mamba_mixer, kind_of
+from treadle.model.vision.parts import projectors, vision_parts
 
 ALL = "all-linear"
 FUSED = {"gate_up_proj": [{"gate_proj", "up_proj"}, {"w1", "w3"}], "down_proj": [{"w2"}]}
@@ -23,7 +24,7 @@ def names_targets(targets: list[str]) -> bool:
     return targets not in ([], [ALL])
 
 
-def peft_targets(model: Any, targets: list[str]) -> dict[str, Any]:
+def peft_targets(model: Any, targets: list[str], with_tower: bool = False) -> dict[str, Any]:
     """Return `LoraConfig`'s `target_modules` and `target_parameters`. Raise InputError for a target that matches
     nothing, which PEFT would silently ignore."""
     if not names_targets(targets):
@@ -32,8 +33,8 @@ def peft_targets(model: Any, targets: list[str]) -> dict[str, Any]:
         # PEFT refuses to adapt a Mamba mixer's `out_proj`.
         names = {name.rpartition(".")[2] for name in linear_layers(backbone(model))} - {"out_proj"}
         return {"target_modules": sorted(filter(str.isidentifier, names))}
-    barred = [*unadaptable_modules(model), SCORE]  # A score head trains in full.
-    modules = {name: module for name, module in text_modules(model).items() if name not in barred}
+    barred = [*unadaptable_modules(model, with_tower), SCORE]  # A score head trains in full.
+    modules = {name: module for name, module in _reachable(model, with_tower).items() if name not in barred}
     stacks = [
         f"{name}.{key}"
         for name, module in modules.items()
@@ -61,15 +62,31 @@ def peft_targets(model: Any, targets: list[str]) -> dict[str, Any]:
     return {"target_modules": targets, "target_parameters": sorted(parameters) or None}
 
 
-def unadaptable_modules(model: Any) -> list[str]:
+def unadaptable_modules(model: Any, with_tower: bool = False) -> list[str]:
     """Return the names of the modules that must get no adapter: the parts that do not process text, linear layers that
-    do more than multiply (such as Llama 4's router), and layers whose adapters PEFT could not load again."""
+    do more than multiply (such as Llama 4's router), and layers whose adapters PEFT could not load again.
+
+    `with_tower` lets a vision tower have adapters, but not its projector.
+    """
     verdicts: dict[type, bool] = {}
     for layer in linear_layers(model).values():
         if type(layer) not in verdicts:
             verdicts[type(layer)] = _is_plain(layer)
     odd = [name for name, layer in linear_layers(model).items() if not verdicts[type(layer)]]
-    return [*non_text_parts(model), *odd, *sorted(text_modules(model).keys() & unreadable_layers(model))]
+    reachable = _reachable(model, with_tower)
+    apart = [
+        *(name for name in non_text_parts(model) if name not in reachable),
+        *(projectors(model) if with_tower else ()),
+    ]
+    return [*dict.fromkeys(apart), *odd, *sorted(reachable.keys() & unreadable_layers(model))]
+
+
+def _reachable(model: Any, with_tower: bool) -> dict[str, nn.Module]:
+    """Return the modules of the language model by name, and on request those of the vision tower."""
+    parts = {name: part for name, part in vision_parts(model).items() if name in towers(model)} if with_tower else {}
+    return text_modules(model) | {
+        key: each for name, part in parts.items() for key, each in part.named_modules(prefix=name)
+    }
 
 
 def matching(names: Any, target: str) -> list[str]:

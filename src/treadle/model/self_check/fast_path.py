@@ -38,7 +38,7 @@ def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> st
             own = random_model(shrunken(config), trust_remote_code)
             fast = copy.deepcopy(own)
             batch = _batch()
-            expected = _results(ModelWithLoss(own, False, torch.float32), batch)
+            expected = loss_and_gradients(ModelWithLoss(own, False, torch.float32), batch)
             sees_ahead = _sees_ahead(own)
     except Exception as error:  # any architecture, so any failure
         return f"no small copy could be built to check the fast path ({first_line(error):.80})"
@@ -51,14 +51,20 @@ def unsupported_reason(config: Any, seq_len: int, trust_remote_code: bool) -> st
         return "its head is not a plain linear layer"
     try:
         with torch.enable_grad():
-            actual = _results(ModelWithLoss(fast, True, torch.float32), batch)
+            actual = loss_and_gradients(ModelWithLoss(fast, True, torch.float32), batch)
     except UnsupportedError as error:
         return str(error)
     except Exception as error:
         return f"it does not run on packed examples ({first_line(error):.80})"
+    name = first_difference(actual, expected)
+    return name and f"packing examples changes its {name}"
+
+
+def first_difference(actual: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> str | None:
+    """Return the name of the first result that differs by more than rounding, or None if all agree."""
     for name, value in expected.items():
         if not (actual[name] - value).square().sum() <= TOLERANCE**2 * value.square().sum():
-            return f"packing examples changes its {name}"
+            return name
     return None
 
 
@@ -134,7 +140,7 @@ def _batch() -> Batch:
     return Batch(ids, positions, targets, ids.flip(0)[targets], LENGTHS, counts)
 
 
-def _results(wrapped: ModelWithLoss, batch: Batch) -> dict[str, torch.Tensor]:
+def loss_and_gradients(wrapped: ModelWithLoss, batch: Batch) -> dict[str, torch.Tensor]:
     sums = wrapped(batch)
     torch.stack(list(sums.values())).sum().backward()
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in wrapped.parameters()]

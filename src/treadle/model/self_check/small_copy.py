@@ -7,6 +7,7 @@ from torch import nn
 
 from treadle.model.architecture import as_language_model, auto_class, non_text_parts, towers
 from treadle.model.loading.weights import initialize, modules_outside
+from treadle.model.vision.parts import vision_parts
 
 VOCABULARY = 96
 MAX_PARAMETERS = 40_000_000
@@ -67,6 +68,28 @@ def shrunken(config: Any) -> Any:
     return keep_few_layers(config)
 
 
+def with_small_tower(config: Any) -> Any:
+    """Cut a shrunken configuration's vision tower, in place, to two narrow layers. Its pictures keep their size."""
+    tower = config.vision_config
+    values, text_width = vars(tower), config.get_text_config().hidden_size
+    heads_key = next(key for key in ("num_heads", "num_attention_heads") if key in values)
+    width_key = "embed_dim" if "embed_dim" in values else "hidden_size"  # Qwen2-VL's `hidden_size` is its output's.
+    small = {
+        "hidden_size": text_width,
+        width_key: 32,
+        heads_key: 2,
+        **dict.fromkeys(["depth", "num_hidden_layers", "num_key_value_heads"], 2),
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "out_hidden_size": text_width,
+        "fullatt_block_indexes": [1],
+        "deepstack_visual_indexes": [0, 1][: len(values.get("deepstack_visual_indexes") or ())],
+    }
+    for key in small.keys() & values.keys():
+        setattr(tower, key, small[key])
+    return config
+
+
 def _take_settings_by_layer(config: Any) -> dict[int, dict[str, Any]]:
     """Remove and return the configuration's `per_layer_config`. While it is present, the keys in it can't be read or
     set for all layers at once."""
@@ -123,13 +146,18 @@ def keep_few_layers(config: Any) -> Any:
     return config
 
 
-def random_model(config: Any, trust_remote_code: bool) -> Any:
-    """Build a shrunken configuration's model with random weights, in fp32 and without its towers."""
+def random_model(config: Any, trust_remote_code: bool, with_tower: bool = False) -> Any:
+    """Build a shrunken configuration's model with random weights, in fp32. It has a vision tower only on request."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
         model = auto_class(config).from_config(config, **options)
     is_multimodal = bool(non_text_parts(model))
+    part: Any
     for name, part in non_text_parts(model).items():
+        if with_tower and name in vision_parts(model):
+            if part in towers(model).values() and part._supports_sdpa:  # Its scores would take a gigabyte.
+                part.set_attn_implementation("sdpa")
+            continue
         if part in towers(model).values() or sum(map(torch.numel, part.parameters())) > MAX_PARAMETERS / 8:
             model.set_submodule(name, nn.Identity())
     if model.num_parameters() > MAX_PARAMETERS:

@@ -32,11 +32,11 @@ def inspect(recipe: Recipe, *, examples: int = 3, step: int | None = None) -> di
 
     With `step`, the result also has that step's rows, exactly as they are trained on.
     """
-    return inspect_with_tokenizer(recipe, examples, step)[0]
+    return inspect_with_format(recipe, examples, step)[0]
 
 
-def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> tuple[dict[str, Any], Any]:
-    """Return the result of `inspect`, and the tokenizer that decodes its token ids."""
+def inspect_with_format(recipe: Recipe, examples: int, step: int | None) -> tuple[dict[str, Any], Any]:
+    """Return the result of `inspect`, and the chat format that decodes its token ids."""
     if examples < 0:
         raise InputError("--examples can't be negative.")
     with logs.console():
@@ -44,7 +44,7 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
         job.report_data(counts=False)
         sources = job.corpus.sources
         found = {
-            "sources": [_summary(source, job.reply_tokens) for source in sources],
+            "sources": [_summary(source, job.reply_tokens, bool(job.corpus.pictures)) for source in sources],
             "held_out": _held_out(job.corpus),
             "examples": list(islice(chain.from_iterable(map(_examples, sources)), examples)),
         }
@@ -58,10 +58,13 @@ def inspect_with_tokenizer(recipe: Recipe, examples: int, step: int | None) -> t
                     "source": row.source,
                     **{name: getattr(row, name).tolist() for name in arrays},
                     "lengths": list(row.lengths),
+                    **(
+                        {"pictures": [[each._asdict() for each in own] for own in row.pictures]} if row.pictures else {}
+                    ),
                 }
                 for row in rows
             ]
-        return found, job.tokenizer
+        return found, job.corpus.chat_format
 
 
 def tokenize(recipe: Recipe, prefix: str | Path) -> None:
@@ -110,7 +113,7 @@ def _held_out(corpus: Corpus) -> dict[str, dict[str, Any]]:
     }
 
 
-def _summary(source: CompiledSource, reply_tokens: int) -> dict[str, Any]:
+def _summary(source: CompiledSource, reply_tokens: int, with_pictures: bool) -> dict[str, Any]:
     """Return the counts of a source's usable examples and tokens, before it is split."""
     store, count = source.store, source.documents
     tokens, targets = len(store.tokens), len(store.tokens) - 1
@@ -136,7 +139,13 @@ def _summary(source: CompiledSource, reply_tokens: int) -> dict[str, Any]:
         "target_tokens": targets,
         "truncated": source.truncated(reply_tokens),
         "skipped": source.skipped,
-    }
+    } | (_picture_counts(source) if with_pictures else {})
+
+
+def _picture_counts(source: CompiledSource) -> dict[str, int]:
+    pictures = source.store.pictures
+    counts = (pictures.count, pictures.tokens) if pictures else (0, 0)
+    return {"pictures": counts[0] // source.examples_in_a_row, "picture_tokens": counts[1]}
 
 
 def _examples(source: CompiledSource) -> Iterator[dict[str, Any]]:

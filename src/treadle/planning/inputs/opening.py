@@ -40,6 +40,8 @@ from treadle.model.loading.score_head import head_in_files, head_of, no_vocabula
 from treadle.model.loading.snapshots import origin_of
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import variant_of
+from treadle.pictures.processor import PictureProcessor
+from treadle.planning.inputs.pictures import with_pictures
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import leaves
 from treadle.recipe.schema import OWN_CODE_KEYS
@@ -73,6 +75,7 @@ def with_absolute_paths(recipe: Recipe, is_resumed: bool) -> Recipe:
         "tokenizer.path": recipe.tokenizer.path and local_model(recipe, recipe.tokenizer.path, "tokenizer.path"),
         "tokenizer.chat_template": recipe.tokenizer.chat_template,
         "train.resume": recipe.train.resume,
+        "data.image_root": recipe.data.image_root,
         "parallel.deepspeed_config": recipe.parallel.deepspeed_config,
     }
     changes: dict[str, Any] = {key: absolute_if_local(path) for key, path in paths.items() if path}
@@ -134,6 +137,8 @@ def _with_adapter_unfolded(recipe: Recipe, path: str, is_resumed: bool) -> Recip
         changes["tokenizer.path"] = adapter
     if not recipe.sets("model.load_in_4bit") and not is_resumed and stored.get("model", {}).get("load_in_4bit"):
         changes["model.load_in_4bit"] = True  # the base on which it learnt
+    if not recipe.sets("model.train_vision") and (train_vision := stored.get("model", {}).get("train_vision")):
+        changes["model.train_vision"] = train_vision
     log.info("The adapter %s goes on training, on %s.", adapter, base or path)
     return recipe.replace(changes | {"lora.start_from": adapter, "model.config": metadata.config | recipe.model.config})
 
@@ -192,7 +197,13 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     can_grow = model.path and set(range(embeddings, len(tokenizer))) <= set(tokenizer.get_added_vocab().values())
     limit = max(embeddings, len(tokenizer)) if can_grow else embeddings
     version = checkpoint.state.get("token_store", 1) if checkpoint else FORMAT_VERSION
-    corpus = _corpus_of(recipe, sources, inherited_chat_format(recipe, tokenizer, version), models, limit, checkpoint)
+    folders = starting_metadata(recipe)[0], model.path
+    processor = PictureProcessor.find(
+        folders, models.config, tokenizer, recipe.data.max_pixels, model.trust_remote_code
+    )
+    chat_format = inherited_chat_format(recipe, tokenizer, version, processor)
+    corpus = _corpus_of(recipe, sources, chat_format, models, limit, checkpoint)
+    models = with_pictures(models, recipe, corpus)
     recipe = recipe if checkpoint else _with_reply_length(recipe, corpus)
     recipe = recipe.replace(method_of(recipe).resolve_from_data(corpus))
     method = method_of(recipe)
@@ -212,13 +223,15 @@ def open_inputs(recipe: Recipe, sources: Sources, checkpoint: Checkpoint | None 
     return Job(recipe, models, tokenizer, corpus, method.traits, frozen_models)
 
 
-def inherited_chat_format(recipe: Recipe, tokenizer: Any, version: int = FORMAT_VERSION) -> ChatFormat:
+def inherited_chat_format(
+    recipe: Recipe, tokenizer: Any, version: int = FORMAT_VERSION, processor: PictureProcessor | None = None
+) -> ChatFormat:
     """Return the chat format of the model that the run starts from, overridden by the recipe's keys."""
     inherited = ChatSettings.stored_in(starting_metadata(recipe)[1]) if version > 2 else ChatSettings()
     known = tokenizer.get_added_vocab()
     inherited = replace(inherited, special_tokens=[token for token in inherited.special_tokens if token in known])
     check_template_args(tokenizer, recipe.tokenizer.template_args)
-    return ChatFormat(tokenizer, inherited.under(recipe), version)
+    return ChatFormat(tokenizer, inherited.under(recipe), version, processor)
 
 
 def starting_metadata(recipe: Recipe) -> tuple[str, ModelMetadata]:

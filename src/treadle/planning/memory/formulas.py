@@ -14,6 +14,7 @@ from treadle.model.heads.chunked_loss import ChunkedHead, chunk_rows
 from treadle.model.loading.ternary_layout import linear_layers, widths
 from treadle.model.loading.weights import find_blocks, hidden_matrices
 from treadle.model.long_rows import TILE_TOKENS, dense_mlps
+from treadle.planning.memory.tower import Tower
 from treadle.recipe import Recipe
 
 MIB = 1 << 20
@@ -61,6 +62,7 @@ class Footprint:
     cached_inputs: int = 0  # the size of the last inputs that a sequence keeps for all convolutions
     cached_states: int = 0  # the size of a sequence's states in all recurrent layers, which are in fp32
     trained_embeddings: int = 0  # the size of the gradient that the backward pass ends with, in the embeddings
+    tower: Tower | None = None  # set if the run's data has pictures
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
@@ -156,6 +158,7 @@ class MemoryModel:
             + self._gathered_kv_bytes(tokens),
             "loss": self._loss(tokens),
         }
+        parts["pictures"] = max(self._kept_of_pictures(tokens), self._in_the_tower(tokens) - parts["activations"])
         if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp"):
             parts["reused"] = -min(parts["gradients"], parts["activations"])  # gradients appear as activations go
         return {name: int(value) for name, value in parts.items() if value}
@@ -176,11 +179,21 @@ class MemoryModel:
             "runtime": RUNTIME_BYTES[recipe.train.device] + COMPILER_BYTES * (on_cpu and recipe.train.compile is True),
             "weights": (frozen + model.trainable * trained_size) * weights + scales,
             "teacher": sum(each.parameters * size - each.in_int8 * (size - 1) for each in model.companions) * weights,
+            "vision tower": model.tower.frozen * size if model.tower else 0,
             "reward models": model.in_reward_models * size,
             "reference": 4 * model.start_weights * optimizer * on_cpu,  # on the host
             "gradients": 4 * model.trainable * gradients,
             "optimizer": (moments + model.trainable * master_size) * optimizer,
         }
+
+    def _kept_of_pictures(self, tokens: int) -> float:
+        """Return the bytes that a trained tower or projector keeps. Under context parallelism it sees every token."""
+        tower = self.footprint.tower
+        return tower.kept_bytes(tokens * self.recipe.parallel.context, self.dtype.itemsize) if tower and tokens else 0
+
+    def _in_the_tower(self, tokens: int) -> float:
+        tower = self.footprint.tower
+        return tower.working_bytes(tokens, self.dtype.itemsize, self.recipe.train.device) if tower and tokens else 0
 
     def between_steps(self) -> int:
         """Return the bytes that stay allocated from one step to the next."""

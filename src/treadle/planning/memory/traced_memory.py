@@ -24,11 +24,13 @@ class TracedMemoryModel(MemoryModel):
         # DDP and DeepSpeed keep the gradients' buffers. Otherwise a step's first micro-batch starts with none.
         earlier = 0 if is_whole_step and self.recipe.parallel.backend in ("single", "fsdp") else gradients
         between_steps = gradients * (self.recipe.parallel.backend in ("ddp", "deepspeed"))
+        pictures = {"pictures": self._kept_of_pictures(tokens)}
         moments = [
+            {"gradients": earlier, "pictures": pictures["pictures"] + self._in_the_tower(tokens)},
             {"gradients": earlier} | self._gathering_outside_the_blocks(),
-            {"gradients": earlier} | self._in_the_loss(tokens),
-            {"gradients": earlier} | self._in_the_last_block(tokens),
-            {"gradients": gradients} | self._in_the_first_block(tokens, bool(earlier)),
+            {"gradients": earlier} | pictures | self._in_the_loss(tokens),
+            {"gradients": earlier} | pictures | self._in_the_last_block(tokens),
+            {"gradients": gradients} | pictures | self._in_the_first_block(tokens, bool(earlier)),
             {"gradients": gradients} | self._in_the_embeddings(bool(earlier)),
             {"gradients": gradients} | self._in_the_update(),
             {"gradients": between_steps} | self._validating(tokens),

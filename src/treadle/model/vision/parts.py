@@ -1,0 +1,56 @@
+"""Finding the vision tower and the projector of a model, and keeping frozen ones away from the backend."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from treadle.model.architecture import non_text_parts, towers
+
+
+def vision_parts(model: Any) -> dict[str, nn.Module]:
+    """Return the outermost modules through which a picture passes before it reaches the language model."""
+    return {name: part for name, part in non_text_parts(model).items() if "audio" not in name}
+
+
+def projectors(model: Any) -> dict[str, nn.Module]:
+    """Return the modules that map the tower's outputs to the language model's width. Qwen's are within its tower."""
+    encoders = {name: part for name, part in towers(model).items() if name in vision_parts(model)}
+    found = {name: part for name, part in vision_parts(model).items() if name not in encoders}
+    for name, tower in encoders.items():
+        for key, child in tower.named_children():
+            if "merger" in key and isinstance(child, nn.ModuleList):
+                found |= {f"{name}.{key}.{number}": each for number, each in enumerate(child)}
+            elif "merger" in key:
+                found[f"{name}.{key}"] = child
+    return found
+
+
+def frozen_parts(model: Any, train_vision: str) -> dict[str, nn.Module]:
+    """Return the outermost vision modules that do not train under this value of `model.train_vision`."""
+    if train_vision != "projector":
+        return {} if train_vision == "all" else vision_parts(model)
+    trained, frozen = projectors(model), dict[str, nn.Module]()
+    for name, part in vision_parts(model).items():
+        if any(other.startswith(f"{name}.") for other in trained):
+            frozen |= {f"{name}.{key}": child for key, child in part.named_children() if "merger" not in key}
+        elif name not in trained:
+            frozen[name] = part
+    return frozen
+
+
+def attends_both_ways(model: Any) -> bool:
+    """Return whether the tokens of a picture see each other, as in Gemma 3, and not only those before them."""
+    return "token_type_ids" in inspect.signature(model.base_model.forward).parameters
+
+
+def unregister(model: nn.Module, name: str) -> None:
+    """Make a submodule a plain attribute of its parent, in eval mode.
+
+    The model's own code can still call it, but no backend sees it. So it is never sharded, and a rank may run it or
+    not, whatever the other ranks do.
+    """
+    place, _, key = name.rpartition(".")
+    parent = model.get_submodule(place)
+    vars(parent)[key] = parent.get_submodule(key).eval()
+    del parent._modules[key]
