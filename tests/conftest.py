@@ -147,6 +147,21 @@ def look(looking):
 
 
 @pytest.fixture
+def encoded(monkeypatch):
+    """The digests of the pictures that go through a model's tower, without the self-check's, which are data URLs."""
+    from treadle.model.vision.encoder import Vision
+
+    digests, encode = [], Vision._encoded
+
+    def noting(self, pictures, device):
+        digests.extend(each.digest for each in pictures if not each.source.startswith("data:"))
+        return encode(self, pictures, device)
+
+    monkeypatch.setattr(Vision, "_encoded", noting)
+    return digests
+
+
+@pytest.fixture
 def pretraining(text, tmp_path):
     """Overrides for a quick `pretrain`."""
     return helpers.QUICK | {

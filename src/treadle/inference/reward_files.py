@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForSequenceClassification
 
 from treadle.checkpoint.metadata import has_its_weights
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.data.chat.tokenizer import load_tokenizer
 from treadle.errors import InputError, first_line
 from treadle.files import content_hash, digest
+from treadle.model.architecture import auto_classifier
 from treadle.model.loading import adapter_files
 from treadle.model.loading.adapter_files import adapter_names, adapter_weights, base_folder, model_file
 from treadle.model.loading.config import any_config
@@ -75,7 +75,7 @@ class RewardFiles:
         """Return the number of parameters, an adapter's included, without loading the weights."""
         config = self.config()
         with torch.device("meta"):
-            model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=self.trust_remote_code)
+            model = auto_classifier(config).from_config(config, trust_remote_code=self.trust_remote_code)
         return model.num_parameters() + sum(map(math.prod, self._adapter_shapes().values()))
 
     def fingerprint(self, cache: Path) -> str:
@@ -89,7 +89,7 @@ class RewardFiles:
         """Load the reward model. An adapter stays unmerged, as rounding to a low precision would lose much of it."""
         shapes = self._adapter_shapes()
         try:
-            model, report = AutoModelForSequenceClassification.from_pretrained(
+            model, report = auto_classifier(config).from_pretrained(
                 with_weights(self.base or self.path),
                 config=config,
                 dtype=dtype,

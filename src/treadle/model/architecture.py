@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     PreTrainedModel,
 )
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -57,15 +58,16 @@ def auto_class(config: Any) -> Any:
     parameters differently.
     """
     if has_score_head(config):
-        has_own = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        return (
-            AutoModelForSequenceClassification
-            if has_own
-            else classifier_class(config) or AutoModelForSequenceClassification
-        )
+        return auto_classifier(config)
     names_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
     has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not names_text_class
     return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+
+
+def auto_classifier(config: Any) -> Any:
+    """Return the class that loads a checkpoint as a sequence classifier, which is the auto class if that can."""
+    has_own = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return (not has_own and classifier_class(config)) or AutoModelForSequenceClassification
 
 
 def classifier_class(config: Any) -> Any:
@@ -85,6 +87,9 @@ def _generic_classifier(generator: Any) -> Any:
     def from_config(kind: Any, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
         return kind._from_config(config, **options)
 
+    # Some families store their weights under older names, which transformers maps by the name of the class.
+    if renamings := get_checkpoint_conversion_mapping(generator.__name__):
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
     members = {"__module__": generator.__module__, "config_class": generator.config_class}
     return type(name, (GenericForSequenceClassification, family), members | {"from_config": classmethod(from_config)})
 

@@ -40,7 +40,8 @@ def stored_recipe(plan: Plan, folder: RunFolder, rows: dict[str, Path]) -> Recip
     """
     places = {key: _stored_path(file, folder) for key, file in rows.items()}
     as_asked = {"parallel.backend": plan.asked.parallel.backend, "train.cuda_graphs": plan.asked.train.cuda_graphs}
-    return with_hub_ids(plan.recipe).replace(as_asked | places)
+    has_pictures = plan.job and plan.job.corpus.pictures
+    return with_hub_ids(plan.recipe).replace(as_asked | places | ({} if has_pictures else {"data.image_root": None}))
 
 
 def open_folder(run: RunContext, recipe: Recipe, request: Request) -> None:

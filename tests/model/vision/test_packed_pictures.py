@@ -130,6 +130,16 @@ def test_the_self_check_notices_pictures_that_share_a_prefix(seeing_model, monke
     assert "changes its loss" in with_pictures.unsupported_reason(saved.config, saved.chat_format.processor, False)
 
 
+def replies(model, prompts):
+    """Returns each prompt's greedy tokens, with how many of its own were found in the cache."""
+    requests = (treadle.TokenRequest(ids, 8, pictures=pictures) for ids, pictures in map(model.tokenised, prompts))
+    found = {model.engine.submit(request): [[], 0] for request in requests}
+    while not model.engine.is_idle:
+        for delta in model.engine.step():
+            found[delta.request] = [[*found[delta.request][0], *delta.tokens], delta.cached_tokens]
+    return list(found.values())
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_replies_are_those_of_transformers(name, seeing_model, album, monkeypatch):
     """In chunks that would divide a picture, and again from the prefix cache."""
@@ -140,10 +150,17 @@ def test_replies_are_those_of_transformers(name, seeing_model, album, monkeypatc
     )
     later = [asking("wool", album / "1.png"), saying("red"), asking("and", album / "2.png", album / "0.png")]
     prompts = [[asking("the loom", album / f"{number}.png")] for number in (0, 3, 0)] + [later, [asking("a thread")]]
-    expected = [seeing.plain_reply(plain, processor, each, tokens=10) for each in prompts]
     model = treadle.load(seeing_model(name))
-    assert model.generate(prompts, max_tokens=10) == expected and expected[0] != expected[1]
-    computed = model.engine.computed_tokens
-    assert model.generate(prompts[::-1], max_tokens=10) == expected[::-1]
-    assert model.engine.computed_tokens - computed < computed or name == "qwen3_5"
+    model.engine.spare_tokens = 1000
+    first, again = replies(model, prompts), replies(model, prompts[::-1])[::-1]
+    for prompt, *found in zip(prompts, first, again, strict=True):
+        inputs = seeing.plain_inputs(processor, prompt, ask_for_reply=True)
+        options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": -1}
+        output = plain.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        expected = torch.cat(output.logits).log_softmax(-1).max(-1)
+        for tokens, _ in found:
+            assert [token.id for token in tokens] == expected.indices.tolist()
+            assert [token.logprob for token in tokens] == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert abs(first[0][0][0].logprob - first[1][0][0].logprob) > 1e-3
+    assert all(cached > 10 for _, cached in again[:4]) or name == "qwen3_5"
     assert model.served.wrapped.packs(with_pictures=True) and model.served.wrapped.vision.tower_passes == 4

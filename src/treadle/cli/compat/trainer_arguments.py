@@ -21,7 +21,7 @@ from treadle.cli.compat.conversion import (
 )
 
 NO_PREFERENCES = "this converts supervised fine-tuning and pretraining, not preference tuning, reward models or RL"
-TEXT_ONLY = refused("treadle trains on text, not on images, audio or video")
+TEXT_ONLY = refused("only runs on text are converted; `treadle finetune` finds the pictures in the data by itself")
 OTHER_LOSS = refused("treadle has no such loss built in; remove the key, and give your own as the recipe's `objective`")
 OTHER_METHOD = refused("treadle has no such method; it trains in full, or with LoRA or QLoRA")
 OWN_TEMPLATE = "chats are written with the tokenizer's own template; for another, set tokenizer.chat_template=FILE"

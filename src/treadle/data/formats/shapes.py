@@ -88,7 +88,8 @@ class Chat:
     tools: list[dict[str, Any]]
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs`
     answers: tuple[str, ...] = ()  # the right answers, if the row lists several or gives an option's position
-    listed_pictures: tuple[Any, ...] = ()  # those of the row's own columns as they are stored, until they are opened
+    # Those of the row's own columns as they are stored, until they are opened. None if it has no such column.
+    listed_pictures: tuple[Any, ...] | None = None
     folder: Path = Path()  # that of the row's file, at which relative paths start
 
 
@@ -198,7 +199,10 @@ class Items:
         return tuple(each for listed in lists for each in listed if not is_empty(each))
 
     def _with_pictures(self, chat: Chat, record: Record) -> Chat:
-        return replace(chat, listed_pictures=self._listed_pictures(record), folder=record.file.parent)
+        if not self.takes_pictures:
+            return chat
+        listed = self._listed_pictures(record) if self._picture_columns(record) else None
+        return replace(chat, listed_pictures=listed, folder=record.file.parent)
 
     def _without_pictures(self, record: Record) -> dict[str, Any]:
         """Return the row's fields by their normalised names, without those that hold or describe its pictures."""

@@ -18,8 +18,8 @@ def with_listed_pictures(chat: Chat) -> Chat:
     They fill the parts of type `image` that name no picture, or else the `<image>` tags. A chat with neither gets them
     at the start of its first question.
     """
-    listed, turns = list(chat.listed_pictures), chat.turns
-    if listed and not any(turn.pictures for turn in turns):
+    listed, turns = list(chat.listed_pictures or ()), chat.turns
+    if chat.listed_pictures is not None and not any(turn.pictures for turn in turns):
         turns = [turn if turn.role == "assistant" else _with_tags_as_pictures(turn) for turn in turns]
     if listed and not any(turn.pictures for turn in turns):
         turns = _with_pictures_first(turns, len(listed), chat.place)
@@ -33,7 +33,7 @@ def with_listed_pictures(chat: Chat) -> Chat:
         raise InputError(f"{chat.place}: a reply has a picture, and the model writes only text. Move or remove it.")
     rest = iter(listed)
     turns = [replace(turn, pictures=tuple(next(rest) if p is None else p for p in turn.pictures)) for turn in turns]
-    return replace(chat, turns=turns, listed_pictures=())
+    return replace(chat, turns=turns, listed_pictures=None)
 
 
 def _with_tags_as_pictures(turn: Turn) -> Turn:

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from treadle.data.formats.shapes import Chat
+from treadle.data.formats.turns import PICTURE_TAG
 from treadle.data.pictures.placing import with_listed_pictures
 from treadle.errors import InputError, first_line
 from treadle.files import default_cache, digest, identity, replacing, writing
@@ -147,7 +148,9 @@ class PictureReader:
 
 
 def has_pictures(chat: Chat) -> bool:
-    return bool(chat.listed_pictures) or any(turn.pictures for turn in chat.turns)
+    """Return whether a chat has pictures, or has a tag for one although its row's column for them is empty."""
+    has_tags = chat.listed_pictures is not None and any(PICTURE_TAG in turn.content for turn in chat.turns)
+    return bool(chat.listed_pictures) or has_tags or any(turn.pictures for turn in chat.turns)
 
 
 def _fetched(url: str) -> bytes:

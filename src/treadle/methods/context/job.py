@@ -30,6 +30,7 @@ WANTED_STEPS = 100  # Automatic packing and batch sizes try to leave a run at le
 FEW_STEPS = 20  # A shorter run gets a warning.
 FEWEST_DERIVED_PROMPTS = 4  # with fewer, many steps of RL have no signal
 LONGEST_DERIVED_TERNARY_WARMUP = 1000
+PICTURE_SETTINGS = ("image_root", "fetch_images", "image_cache_gib")
 MOST_VALIDATIONS = 5
 # Validation scores up to this share of the number of rows trained on. Scoring a row takes two fifths of the time of
 # training on it, so validation then costs a tenth of the run.
@@ -189,6 +190,10 @@ class Job:
         log.info("Length: %s, each %s; epochs: %s", length, self.row_description, ", ".join(epochs))
         if "data.system" in self.recipe.stated_keys() and self.recipe.data.system and not self.corpus.template:
             log.warning("data.system has no effect on training: the data holds no chats.")
+        for name in () if self.corpus.pictures else PICTURE_SETTINGS:
+            is_changed = getattr(self.recipe.data, name) != type(self.recipe.data).model_fields[name].default
+            if is_changed and f"data.{name}" in self.recipe.stated_keys():
+                log.warning("data.%s has no effect: the data holds no pictures.", name)
         if (self.recipe.optim.warmup_steps or 0) > self.steps:
             log.warning("optim.warmup_steps is longer than the run, which will never reach optim.lr.")
         has_streams = any(part.is_stream for part in self.corpus.parts["train"])

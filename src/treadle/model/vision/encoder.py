@@ -13,9 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from treadle.errors import InputError, TreadleError
+from treadle.model.architecture import backbone
 from treadle.model.vision.feature_cache import FeatureCache
 from treadle.model.vision.layout import PictureLayout, Placed, Stretch, layout_of
-from treadle.model.vision.parts import attends_both_ways
+from treadle.model.vision.parts import attends_both_ways, finds_pictures_by_markers
 from treadle.pictures.decoding import Picture, as_data_url, pixel_digest
 from treadle.pictures.processor import PictureProcessor
 from treadle.types import Batch, to_device
@@ -39,6 +40,7 @@ class Vision:
         # If the tower trains on several ranks, this turns a rank's own number of its passes into the number for all.
         self.common_passes: Callable[[int], int] = lambda own: own
         self.is_packed: Callable[[], bool] = lambda: True  # whether pictures can take the fast path
+        self.sharing_devices = {"cuda"}  # the types of device on which pictures of one shape share a pass
         self._axes = lru_cache(1024)(self._axes_of)
 
     def placed(self, ids: np.ndarray, pictures: Sequence[Picture]) -> list[Placed]:
@@ -64,20 +66,21 @@ class Vision:
         """Return the keyword arguments of the text backbone for the tokens of a layout that `taken` selects."""
         features, zero = self._features(layout.pictures if layout else [], ids.device)
         embedded = self._model.get_input_embeddings()(ids)
+        inputs: dict[str, Any] = {"position_ids": positions[None]} | self._inputs_by_layer(ids)
         embedded = embedded if zero is None else embedded + zero.to(embedded.dtype)
         if not layout or features is None:
-            return {"inputs_embeds": embedded[None], "position_ids": positions[None]}
+            return inputs | {"inputs_embeds": embedded[None]}
         (places,) = np.nonzero((rows := layout.rows[taken]) >= 0)
         index, source = to_device(torch.from_numpy(np.stack([places, rows[places]])), ids.device)
         first, *deeper = features.to(embedded.dtype).index_select(1, source)
-        inputs: dict[str, Any] = {"inputs_embeds": embedded.index_copy(0, index, first)[None]}
-        inputs["position_ids"] = positions[None]
+        inputs["inputs_embeds"] = embedded.index_copy(0, index, first)[None]
         if layout.shifts is not None:  # The first of the four rows is for text alone.
             shifts = to_device(torch.from_numpy(np.pad(layout.shifts[:, taken], ((1, 0), (0, 0)))), ids.device)
             inputs["position_ids"] = (positions + shifts)[:, None]
         if deeper:  # Qwen3-VL adds features from within its tower after each of its first blocks.
-            is_picture = to_device(torch.from_numpy(rows >= 0), ids.device)
-            inputs |= {"visual_pos_masks": is_picture[None], "deepstack_visual_embeds": deeper}
+            # It would wait for the device to count a mask's tokens, so it gets the whole row, with zeros for text.
+            whole = [torch.zeros_like(embedded).index_copy(0, index, each) for each in deeper]
+            inputs |= {"visual_pos_masks": index.new_zeros(1), "deepstack_visual_embeds": whole}
         return inputs
 
     def own_inputs(self, ids: Tensor, pictures: Sequence[Picture]) -> dict[str, Tensor]:
@@ -87,6 +90,14 @@ class Vision:
         self.tower_passes += len(pictures)
         inputs = self.processor.tower_inputs(pictures) | self.processor.token_types(ids)
         return {name: _on(ids.device, value) for name, value in inputs.items()}
+
+    def _inputs_by_layer(self, ids: Tensor) -> dict[str, Tensor]:
+        """Return Gemma 4's further embeddings for each layer, in which an image token counts as padding."""
+        text = self._model.config.get_text_config()
+        if not getattr(text, "hidden_size_per_layer_input", 0):
+            return {}
+        ids = ids.masked_fill(ids == self.processor.image_id, text.pad_token_id)
+        return {"per_layer_inputs": backbone(self._model).get_per_layer_inputs(ids[None], None)}
 
     def _features(self, pictures: list[Picture], device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         """Return the features of some pictures as [layers, tokens, width], and any zero to add to the embeddings.
@@ -99,15 +110,14 @@ class Vision:
             for each, own in found.items()
         }
         passes = self._passes([each for each in pictures if found[each] is None], device)
+        blank_passes = self.common_passes(len(passes)) - len(passes)  # The ranks agree before any of them begins.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.cache):
             for some in passes:
                 for each, features in zip(some, self._encoded(some, device), strict=True):
                     found[each] = features
                     if self.cache:
                         self.cache.put(each.digest, features)
-            blanks = [
-                self._encoded([self._blank], device)[0] for _ in range(self.common_passes(len(passes)) - len(passes))
-            ]
+            blanks = [self._encoded([self._blank], device)[0] for _ in range(blank_passes)]
         joined = torch.cat([each for each in found.values() if each is not None], 1) if pictures else None
         return joined, 0 * torch.stack(blanks).float().sum() if blanks else None
 
@@ -118,7 +128,7 @@ class Vision:
         for each in pictures:
             shape = self.processor.expansion(each.width, each.height)
             some = filling.get(shape)
-            if not some or device.type != "cuda" or (len(some) + 1) * shape.pixels > GPU_PASS_PIXELS:
+            if not some or device.type not in self.sharing_devices or (len(some) + 1) * shape.pixels > GPU_PASS_PIXELS:
                 passes.append(some := [])
                 filling[shape] = some
             some.append(each)
@@ -129,7 +139,7 @@ class Vision:
         self.tower_passes += len(pictures)
         with ThreadPoolExecutor(min(MOST_THREADS, len(pictures))) as pool:
             prepared = list(pool.map(self.processor.tower_inputs, ([each] for each in pictures)))
-        encode = self._model.base_model.get_image_features
+        encode = getattr(self._model.base_model, "get_image_features", None) or self._model.get_image_features
         names = prepared[0].keys() & inspect.signature(encode).parameters.keys()
         output = encode(**{name: _on(device, torch.cat([each[name] for each in prepared])) for name in names})
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
@@ -148,7 +158,7 @@ class Vision:
     def _axes_of(self, width: int, height: int) -> np.ndarray | None:
         """Return the positions that the model itself gives to the tokens of a picture that begins a prompt."""
         model, shape = self._model.base_model, self.processor.expansion(width, height)
-        if not shape.grid or not hasattr(model, "get_rope_index"):
+        if not shape.grid or not hasattr(model, "get_rope_index") or finds_pictures_by_markers(self._model):
             return None
         ids = torch.full((1, shape.tokens), self.processor.image_id)
         options = {"mm_token_type_ids": torch.ones_like(ids), "image_grid_thw": torch.tensor([shape.grid])}

@@ -4,10 +4,12 @@ import logging
 import os
 import shutil
 import uuid
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -15,6 +17,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MEMORY_BYTES = 64 << 20  # for the pictures of the last few steps, which a pair or a group of samples asks for again
+MOST_UNWRITTEN = 256  # pictures from a GPU, beyond which training waits for the disk
 FREE_DISK_SHARE = 0.5  # The cache takes no more of what is free, so that checkpoints still have room.
 
 
@@ -50,7 +53,7 @@ class DiskCache:
     def put(self, digest: str, features: Tensor) -> None:
         if self._is_full:
             return
-        contents = save({"features": features.cpu().contiguous()})
+        contents = save({"features": features.contiguous()})
         while len(contents) > self._room and self._others:
             folder, size = self._others.pop()
             shutil.rmtree(folder, ignore_errors=True)
@@ -79,20 +82,33 @@ class FeatureCache:
 
     def __init__(self, disk: DiskCache | None = None) -> None:
         self._disk, self._recent, self._bytes = disk, OrderedDict[str, Tensor](), 0
+        self._copying: deque[tuple[str, Tensor, torch.cuda.Event]] = deque()  # on their way from a GPU to the host
+        self._writer, self._writing = ThreadPoolExecutor(1), deque[Future[None]]()
 
     def get(self, digest: str) -> Tensor | None:
+        self._write_copied()
         if digest in self._recent:
             self._recent.move_to_end(digest)
             return self._recent[digest]
         return self._disk.get(digest) if self._disk else None
 
     def put(self, digest: str, features: Tensor) -> None:
-        if self._disk:
+        if self._disk and features.is_cuda:
+            self._copying.append((digest, features.to("cpu", non_blocking=True), copied := torch.cuda.Event()))
+            copied.record()
+        elif self._disk:
             self._disk.put(digest, features)
         self._recent[digest] = features
         self._bytes += features.nbytes
         while self._bytes > MEMORY_BYTES and len(self._recent) > 1:
             self._bytes -= self._recent.popitem(last=False)[1].nbytes
+
+    def _write_copied(self) -> None:
+        """Have a thread write the features that have reached the host, so that a GPU is not kept waiting."""
+        while self._disk and self._copying and self._copying[0][2].query():
+            self._writing.append(self._writer.submit(self._disk.put, *self._copying.popleft()[:2]))
+        while self._writing and (self._writing[0].done() or len(self._writing) > MOST_UNWRITTEN):
+            self._writing.popleft().result()
 
 
 def _size_of(folder: Path) -> int:
