@@ -36,11 +36,11 @@ FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_
 # The host has no web framework, OpenAI client or grammar library, so the tests of those are not among these.
 FLOOR_TESTS ?= tests/training/test_equivalence.py tests/training/test_safeguards.py tests/optim tests/inference/engine \
 	$(filter-out %/test_constraints.py,$(wildcard tests/inference/test_*.py)) \
-	$(wildcard tests/model/test_*.py) $(addprefix tests/model/,architectures cpu cuda quantization self_check) \
+	$(wildcard tests/model/test_*.py) $(addprefix tests/model/,architectures cpu cuda quantization self_check vision) \
 	tests/evaluation/test_during_training.py $(wildcard tests/methods/*/test_runs.py) tests/backends/test_long_and_large.py
 NEWEST_TESTS ?= tests/model/cuda/traced/test_cards_and_launches.py
 
-.PHONY: demo browser clang test test-all test-gpu test-llama-cpp test-vllm test-models lint bench bench-sampling bench-gpu gpu gpu-wheels install-wheels
+.PHONY: demo browser clang test test-all test-gpu test-llama-cpp test-vllm test-models test-pictures lint bench bench-sampling bench-gpu gpu gpu-wheels install-wheels
 .PHONY: floor test-floor test-floor-values test-floor-traced test-floor-gpu test-newest gpu-estimate
 
 demo: .venv/installed
@@ -152,9 +152,14 @@ test-vllm: .venv/installed .peers/vllm/installed
 	$(@D)/bin/pip install --quiet --requirement $(@D)/requirements.txt
 	touch $@
 
-# Opt-in, as it takes about ten minutes on two cores. It rewrites the table in docs/models.md.
+# Opt-in, as it takes about twenty minutes on two cores. It rewrites the tables in docs/models.md.
 test-models: .venv/installed
 	$(BIN)/python -m tests.model.architectures.sweep $(TYPES)
+	@$(MAKE) --no-print-directory test-pictures
+
+# Only the table of the types that take pictures. TORCHVISION is a Python for those that need torchvision.
+test-pictures: .venv/installed
+	$(BIN)/python -m tests.model.architectures.picture_sweep $(addprefix --torchvision ,$(TORCHVISION)) $(TYPES)
 
 # For the test that exports open in it. It goes before .venv's packages on the path, and uses their torch.
 .transformers-4/installed: | .venv/installed

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support import helpers
-from treadle.pictures.processor import processor_class
+from treadle.pictures.processor import pillow_class, processor_class
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _TEXT = {
@@ -108,7 +108,7 @@ FAMILIES = {
 }
 
 
-def _template(written):
+def template(written):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
         "{% for part in m.content %}{{ "
@@ -118,15 +118,19 @@ def _template(written):
     )
 
 
-def save_seeing_model(name, folder):
-    family = FAMILIES[name]
-    tokenizer = PreTrainedTokenizerFast(
+def tokenizer_with(named_tokens):
+    return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(helpers.make_tokenizer().backend_tokenizer.to_str()),
         eos_token="<|im_end|>",
         pad_token="<s>",
-        chat_template=_template(family["written"]),
-        extra_special_tokens={f"{role}_token": token for role, token in family["tokens"].items()},
+        extra_special_tokens=named_tokens,
     )
+
+
+def save_seeing_model(name, folder):
+    family = FAMILIES[name]
+    tokenizer = tokenizer_with({f"{role}_token": token for role, token in family["tokens"].items()})
+    tokenizer.chat_template = template(family["written"])
     tokenizer.add_tokens(family.get("more_tokens", []), special_tokens=True)
     ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in family["tokens"].items()}
     values = json.loads(json.dumps(family["config"]))
@@ -152,12 +156,16 @@ def save_seeing_model(name, folder):
 def plain_processor(folder):
     """transformers' own. Qwen's and Pixtral's are put together here, as AutoProcessor would need torchvision."""
     settings = json.loads(Path(folder, "processor_config.json").read_text())
-    if not (name := settings.pop("processor_class")).startswith(("Qwen", "Pixtral")):
+    name = settings.pop("processor_class")
+    # transformers 5.17 also withholds the image processor of Idefics3.
+    is_withheld = name.startswith("Idefics3") and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False)
+    if not (is_withheld or name.startswith(("Qwen", "Pixtral"))):
         return transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     kind = processor_class(name)
     lenient = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    of_images = json.loads(Path(folder, "preprocessor_config.json").read_text())
+    images = pillow_class(of_images["image_processor_type"]).from_pretrained(folder)
     return lenient(images, tokenizer, chat_template=tokenizer.chat_template, **settings)
 
 
@@ -197,7 +205,8 @@ def plain_inputs(processor, messages, folder=Path(), ask_for_reply=False):
     parts = [part for message in messages if not isinstance(message["content"], str) for part in message["content"]]
     images = [Image.open(folder / part["image"]).convert("RGB") for part in parts if part["type"] == "image"]
     text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask_for_reply)
-    return dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
+    inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")
+    return dict(inputs.to(torch.float32))  # Llama 4's pixels are in bf16.
 
 
 def plain_reply_logprobs(model, processor, messages, folder=Path()):

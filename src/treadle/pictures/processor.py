@@ -5,7 +5,7 @@ import inspect
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +16,9 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
+
+# Taken from the top of transformers 5.17, this class would demand torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils import is_torchvision_available
 
@@ -27,6 +30,7 @@ from treadle.recipe.parsing import read_mapping
 IMAGE_FILE, PROCESSOR_FILE = FILES = ("preprocessor_config.json", "processor_config.json")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # the inputs that tell a model which tokens are a picture's
 LARGE_PICTURE = (4096, 4096)  # Every processor shrinks a picture of this size, or takes it as its largest.
+GEMMA_4_TOKENS = (70, 140, 280, 560, 1120)  # the only budgets for a picture that its processor accepts
 REMEMBERED_SIZES = 1 << 14
 
 
@@ -80,6 +84,17 @@ class PictureProcessor:
         """The token that a chat template writes for a picture, and that the processor expands."""
         return str(self._processor.image_token)
 
+    @cached_property
+    def takes_several(self) -> bool:
+        """Whether a picture is prepared the same beside another as alone. LLaVA-OneVision tiles only a lone one."""
+        wide, tall = (Image.new("RGB", size) for size in ((96, 64), (64, 160)))
+        try:
+            inputs = (_processed(self._processor, each) for each in ([wide], [tall], [wide, tall]))
+            first, second, both = (self._tokenizer.decode(each["input_ids"][0]) for each in inputs)
+        except Exception:  # Each processor that takes only one has its own way to say so.
+            return False
+        return both == first + second
+
     @property
     def image_token(self) -> str:
         return self._tokenizer.convert_ids_to_tokens(self.image_id)
@@ -127,12 +142,15 @@ class PictureProcessor:
     def _settings(self) -> dict[str, dict[str, Any]]:
         """The contents of the processor's files, changed so that no picture has more than `data.max_pixels`."""
         settings = copy.deepcopy(self._stored)
-        if self._max_pixels and _most_pixels(own := self._loaded(settings)) > self._max_pixels:
+        if not self._max_pixels:
+            return settings
+        self._checked_token_types(own := self._loaded(settings))
+        if any(count > self._max_pixels for count in _pixel_counts(own, self._max_pixels)):
             of_images, of_processor = _bounds(own, self._max_pixels)
             _image_settings(settings).update(of_images)
             if of_processor:
                 settings.setdefault(PROCESSOR_FILE, {}).update(of_processor)
-            if (least := _most_pixels(self._loaded(settings))) > self._max_pixels:
+            if (least := max(_pixel_counts(self._loaded(settings), self._max_pixels))) > self._max_pixels:
                 raise InputError(
                     f"data.max_pixels is {self._max_pixels:,}, and treadle can't make this model's processor use "
                     f"fewer than {least:,}. Raise it to that, or leave it out."
@@ -146,27 +164,28 @@ class PictureProcessor:
         return processor
 
     def _loaded(self, settings: dict[str, dict[str, Any]]) -> Any:
-        """Build the processor for still pictures alone, since the part for video would need torchvision.
-
-        Pillow resizes wherever it can, so that the pixels do not depend on whether torchvision is installed.
-        """
+        """Build the processor. Pillow resizes wherever it can, so that the pixels do not depend on torchvision."""
         try:
             names = [each.get("processor_class") for each in reversed(settings.values())]
             names.append(PROCESSOR_MAPPING_NAMES.get(self._config.model_type))
             kind = processor_class(next(name for name in names if name and hasattr(transformers, name)))
-            images = transformers.AutoImageProcessor.from_pretrained(
-                self._folder, backend="pil", trust_remote_code=self._trust
-            )
-            parts = dict.fromkeys(kind.get_attributes()) | {
-                "image_processor": type(images).from_dict(copy.deepcopy(_image_settings(settings))),
-                "tokenizer": copy.deepcopy(self._tokenizer),  # Some processors add tokens to theirs.
-            }
-            accepted = inspect.signature(kind.__init__).parameters
-            options = {name: value for name, value in settings.get(PROCESSOR_FILE, {}).items() if name in accepted}
-            lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-            return lenient(**options | parts)
+            of_images = copy.deepcopy(_image_settings(settings))
+            images = self._image_processor_class(of_images).from_dict(of_images)
+            tokenizer = copy.deepcopy(self._tokenizer)  # Some processors add tokens to theirs.
+            return processor_for_stills(kind, images, tokenizer, settings.get(PROCESSOR_FILE, {}))
         except Exception as error:  # a missing library, or files that transformers can't use
+            if "torchvision" in str(error).lower() and not is_torchvision_available():
+                raise InputError(
+                    f"the processor of {self._config.model_type} models needs torchvision. Install the release of it "
+                    "that goes with your torch, as https://pytorch.org/get-started/locally/ shows."
+                ) from None
             raise InputError(f"the processor of {self._folder} can't be loaded: {first_line(error)}") from None
+
+    def _image_processor_class(self, settings: dict[str, Any]) -> Any:
+        is_custom = self._trust and "auto_map" in settings
+        if not is_custom and (kind := pillow_class(settings.get("image_processor_type") or "")):
+            return kind
+        return type(AutoImageProcessor.from_pretrained(self._folder, backend="pil", trust_remote_code=self._trust))
 
     def _checked_token_types(self, processor: Any) -> dict[str, list[int]]:
         """Return the ids that each of the processor's token types marks.
@@ -185,7 +204,7 @@ class PictureProcessor:
         is_plain &= all(values[ids == self.image_id].all() and not values[-1] for values in types.values())
         others = _without_text(alone)
         is_plain &= all(np.shape(values) == np.shape(within[name]) for name, values in others.items())
-        if not is_plain or self.image_id not in ids:
+        if not is_plain or self.image_id not in ids or "pixel_values" not in others:
             raise InputError(f"{refusal}, which do not simply take a picture as tokens of the prompt.")
         return {name: ids[values != 0].unique().tolist() for name, values in types.items()}
 
@@ -224,9 +243,36 @@ def processor_class(name: str) -> Any:
         del sys.modules[stand_in]
 
 
+def pillow_class(name: str) -> Any:
+    """Return the form for Pillow of one of transformers' image processors, or None if it has none.
+
+    It is taken from its own module, as transformers 5.17 withholds some without torchvision, which they do not use.
+    """
+    name = name.removesuffix("Fast").removesuffix("Pil") + "Pil"
+    listed = getattr(transformers, name, None)
+    return None if listed is None else getattr(import_module(listed.__module__), name)
+
+
+def processor_for_stills(kind: Any, images: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
+    """Build a processor without its parts for video and sound, and so without the libraries that only they need."""
+    accepted = inspect.signature(kind.__init__).parameters
+    options = {name: value for name, value in settings.items() if name in accepted}
+    parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images, "tokenizer": tokenizer}
+    lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    names = vars(sys.modules[kind.__module__])
+    if lacks_num2words := names.get("num2words", True) is None:  # SmolVLM2's demands it, to count a video's frames.
+        names["num2words"] = str
+    try:
+        return lenient(**options | parts)
+    finally:
+        if lacks_num2words:
+            names["num2words"] = None
+
+
 def _processed(processor: Any, images: list[Image.Image], text: str = "{}", **options: Any) -> dict[str, Any]:
     prompt = text.format(str(processor.image_token) * len(images))
-    return dict(processor(text=[prompt], images=[images], add_special_tokens=False, return_tensors="pt", **options))
+    inputs = processor(text=[prompt], images=[images], add_special_tokens=False, return_tensors="pt", **options)
+    return dict(inputs.to(torch.float32))  # Llama 4's pixels are in bf16, whatever its weights are.
 
 
 def _without_text(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -243,9 +289,12 @@ def _pixel_count(processor: Any, inputs: dict[str, Any]) -> int:
     return inputs["pixel_values"].numel() // (3 * frames)
 
 
-def _most_pixels(processor: Any) -> int:
-    blank = Image.new("RGB", LARGE_PICTURE)
-    return _pixel_count(processor, _processed(processor, [blank], resample=Image.Resampling.NEAREST))
+def _pixel_counts(processor: Any, max_pixels: int) -> Iterator[int]:
+    """Yield the pixels that the tower is given for pictures of several shapes, all well over `max_pixels` in size."""
+    area = min(max(2 * max_pixels, 1 << 21), math.prod(LARGE_PICTURE))
+    for ratio in (1, 4 / 3, 3, 6):  # A square does not always make the most tiles.
+        blank = Image.new("RGB", (round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)))
+        yield _pixel_count(processor, _processed(processor, [blank], resample=Image.Resampling.NEAREST))
 
 
 def _bounds(processor: Any, max_pixels: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -267,4 +316,10 @@ def _bounds(processor: Any, max_pixels: int) -> tuple[dict[str, Any], dict[str, 
     if size.keys() == {"longest_edge"} and hasattr(processor, "spatial_merge_size"):  # Pixtral and Mistral 3
         token_edge = processor.patch_size * processor.spatial_merge_size
         return {"size": {"longest_edge": max(1, edge // token_edge) * token_edge}}, {}
+    if size.keys() == {"height", "width"} and hasattr(images, "max_patches"):  # InternVL and Llama 4 add a thumbnail.
+        return {"max_patches": max(1, max_pixels // (size["height"] * size["width"]) - 1)}, {}
+    if hasattr(images, "max_soft_tokens"):
+        token_pixels = (images.patch_size * images.pooling_kernel_size) ** 2
+        fitting = [count for count in GEMMA_4_TOKENS if count * token_pixels <= max_pixels]
+        return {"max_soft_tokens": max(fitting, default=GEMMA_4_TOKENS[0])}, {}
     return {}, {}

@@ -24,6 +24,7 @@ import treadle
 from tests.model.architectures import tiny
 from tests.support import helpers
 from treadle.errors import first_line
+from treadle.files import default_cache
 from treadle.model.loading.config import stored_config
 
 PAGE = Path(__file__).parents[3] / "docs/models.md"
@@ -118,55 +119,71 @@ def outcome(name, folder):
     return Outcome(OWN, slow[1]) if slow else Outcome(FAST)
 
 
-def _outcome_or_failure(name):
+def outcome_or_failure(name, outcome=outcome):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        kernels = default_cache() / "kernels"  # They are slow to compile, so the usual ones are kept.
+        kernels.mkdir(parents=True, exist_ok=True)
         patch.setenv("XDG_CACHE_HOME", folder)
+        default_cache().mkdir()
+        (default_cache() / "kernels").symlink_to(kernels)
         try:
             return outcome(name, Path(folder))
         except Exception:
             return Outcome(FAILED, traceback.format_exc())
 
 
-def recorded():
-    rows = re.findall(r"^\| ([^|]+) \| ([^|]*) \| (`.*) \|$", PAGE.read_text().partition(HEADING)[2], re.MULTILINE)
+def _section(heading):
+    """Returns the page before a section, the section, and the page after it."""
+    before, found, rest = PAGE.read_text().partition(f"{heading}\n")
+    own, mark, after = rest.partition("\n## ")
+    return before if found else before + "\n", own, mark + after
+
+
+def recorded(heading=HEADING):
+    rows = re.findall(r"^\| ([^|]+) \| ([^|]*) \| (`.*) \|$", _section(heading)[1], re.MULTILINE)
     return {
         name.strip("`"): Outcome(verdict, reason) for verdict, reason, names in rows[1:] for name in names.split(", ")
     }
 
 
-def table(outcomes):
-    groups = {}
+def short(reason):
+    """Returns a reason without the names and details that would keep it from sharing a row of the table."""
+    reason = re.sub(r"^\w+(?= does not say)|^This \S+ model|^It is an? \S+ model, which", "It", reason)
+    reason = re.sub(r"^\w+'s(?= own)", "Its", reason)
+    reason = re.sub(r"(?i)^treadle can't give pictures to \S+ models: their", "Its", reason)
+    reason = re.sub(r"(?i)^treadle can't give pictures to \S+ models, which do", "It does", reason)
+    reason = re.sub(r"(?<=fails on text):.*|(?<=fails on a picture):.*| \(.*|\.$", "", reason).replace("|", "/")
+    return reason[:1].upper() + reason[1:]
+
+
+def write_table(heading, outcomes):
+    """A type that failed is left out."""
+    outcomes, groups = {name: each for name, each in outcomes.items() if each.verdict != FAILED}, {}
     for name, (verdict, reason) in sorted(outcomes.items()):
-        short = re.sub(r"^\w+(?= does not say)|^This \S+ model|^It is an? \S+ model, which", "It", reason)
-        short = re.sub(r"^\w+'s(?= own)", "Its", short)
-        short = re.sub(r"(?<=fails on text):.*| \(.*|\.$", "", short).replace("|", "/")
-        groups.setdefault((verdict, "" if verdict == UNBUILT else short[:1].upper() + short[1:]), []).append(
-            f"`{name}`"
-        )
+        groups.setdefault((verdict, "" if verdict == UNBUILT else short(reason)), []).append(f"`{name}`")
     order, verdicts = [FAST, OWN, REFUSED, UNBUILT], [each.verdict for each in outcomes.values()]
     counts = ", ".join(f"{verdict.lower()} {verdicts.count(verdict)}" for verdict in order)
     keys = sorted(groups, key=lambda key: (order.index(key[0]), key[1]))
     rows = [f"| {verdict} | {reason} | {', '.join(groups[verdict, reason])} |" for verdict, reason in keys]
     summary = f"transformers {transformers.__version__} has {len(outcomes)} types: {counts}."
-    return "\n".join([HEADING, "", summary, "", "| Result | Reason | `model_type` |", "|---|---|---|", *rows, ""])
+    table = "\n".join([heading, "", summary, "", "| Result | Reason | `model_type` |", "|---|---|---|", *rows, ""])
+    before, _, after = _section(heading)
+    PAGE.write_text(before + table + after)
 
 
 def main(names):
-    outcomes, failed = recorded() if names else {}, []
+    outcomes = recorded() if names else {}
     with ProcessPoolExecutor(2, helpers.processes) as pool:
-        for name, result in zip(names or tiny.TYPES, pool.map(_outcome_or_failure, names or tiny.TYPES), strict=True):
+        for name, result in zip(names or tiny.TYPES, pool.map(outcome_or_failure, names or tiny.TYPES), strict=True):
             print(f"{name}: {result.verdict}. {result.reason}", flush=True)
-            if result.verdict == FAILED:
-                failed.append(name)
-                outcomes.pop(name, None)
-            else:
-                outcomes[name] = result
-    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + table(outcomes))
-    covered = sum(each.verdict != UNBUILT for each in outcomes.values()) / len(tiny.TYPES)
+            outcomes[name] = result
+    write_table(HEADING, outcomes)
+    failed = [name for name, each in outcomes.items() if each.verdict == FAILED]
+    covered = sum(each.verdict not in (UNBUILT, FAILED) for each in outcomes.values()) / len(tiny.TYPES)
     if failed or covered < LEAST_COVERED:
         sys.exit(f"Failed: {', '.join(failed) or 'none'}. Covered: {covered:.0%}.")
 

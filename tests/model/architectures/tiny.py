@@ -80,10 +80,10 @@ OTHER_CHANGES = {
     **{name: {"vision_start_token_id": 300} for name in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
 }
-_TOWER_DEPTH = {
+TOWER_DEPTH = {
     r"depth|num_(hidden_|global_|encoder_)?layers|encoder_layers|conf_num_hidden_layers|num_blocks|num_res_blocks": 1,
 }
-_TOWER_WIDTH = {
+TOWER_WIDTH = {
     r"(num_)?(attention_|key_value_)?heads|encoder_attention_heads": 2,
     r".*(hidden_size|embed_dim|intermediate_size|mlp_dim|ffn_dim|d_model|_(in|out)put_dim)": 64,
 }
@@ -107,9 +107,9 @@ def published_config(name):
 
 def tiny_config(name):
     """A tower is never run, so it is cut down in whichever ways leave it valid."""
-    for limits in (_TOWER_DEPTH | _TOWER_WIDTH, _TOWER_DEPTH, _TOWER_WIDTH):
+    for limits in (TOWER_DEPTH | TOWER_WIDTH, TOWER_DEPTH, TOWER_WIDTH):
         try:
-            config = _cut_down(shrunken(published_config(name)), limits)
+            config = cut_down(shrunken(published_config(name)), limits)
             with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
                 config.save_pretrained(folder)
                 sizes = {
@@ -124,7 +124,7 @@ def tiny_config(name):
     raise failure
 
 
-def _cut_down(config, tower_limits):
+def cut_down(config, tower_limits, spared=None):
     text = config.get_text_config()
     for part in _parts(config):
         before = dict(vars(part))
@@ -135,10 +135,10 @@ def _cut_down(config, tower_limits):
                 setattr(part, key, VOCABULARY)
             elif key in ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id") and value:
                 setattr(part, key, 2 if key == "eos_token_id" else 0)
-            elif part not in (config, *_parts(text)) and type(value) is int:
+            elif part not in (config, *_parts(text), *(_parts(spared) if spared else ())) and type(value) is int:
                 limit = next((most for names, most in tower_limits.items() if re.fullmatch(names, key)), value)
                 setattr(part, key, min(value, limit))
-        if part is not text and hasattr(part, "out_hidden_size"):
+        if part is not text and hasattr(part, "out_hidden_size") and not spared:
             part.out_hidden_size = text.hidden_size
         if part is not text and before.get("layer_types") and before.get("num_hidden_layers"):
             part.layer_types = part.layer_types[: part.num_hidden_layers]
@@ -151,7 +151,12 @@ def _parts(config):
 
 
 def save_tiny(name, folder):
-    config = tiny_config(name)
+    save_random(name, tiny_config(name), folder)
+    helpers.make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_random(name, config, folder):
     torch.manual_seed(0)
     model = auto_class(name).from_config(config, dtype=torch.float32)
     with torch.no_grad():
@@ -161,5 +166,3 @@ def save_tiny(name, folder):
             )
         steady(model)
     model.save_pretrained(folder)
-    helpers.make_tokenizer().save_pretrained(folder)
-    return folder

@@ -32,6 +32,11 @@ def expanded(rendered: Rendered, chat: Chat, processor: PictureProcessor) -> Ren
             else f"its text spells the model's own token for one, {processor.image_token}. Remove that"
         )
         raise InputError(f"{chat.place}: the chat has {counted(len(pictures), 'picture')}, and {problem}.")
+    if pictures[1:] and not processor.takes_several:
+        raise InputError(
+            f"{chat.place}: the chat has {len(pictures)} pictures, and this model can be given only one picture in a "
+            "chat, as its processor prepares several in another way. Join them into one, or remove all but one."
+        )
     texts = [processor.expansion(each.width, each.height).text for each in pictures]
     starts = [end - len(placeholder) for end in accumulate(len(piece) + len(placeholder) for piece in before)]
     growths = [0, *accumulate(len(text) - len(placeholder) for text in texts)]

@@ -127,6 +127,8 @@ def packed_attention(
         query = _with_own_temperature(module, query, bounds.places)
     if bounds.by_chunk and module.treadle_chunked:
         bounds = bounds.by_chunk
+    if bounds.pictures is not None and not window and both_ways.only_in_windows(module.config):
+        bounds = bounds._replace(pictures=None)
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]
     assert q.shape[1] % k.shape[1] == 0, "the CPU kernel does not check this, and would read out of bounds"

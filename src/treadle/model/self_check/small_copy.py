@@ -36,6 +36,8 @@ _HEADS = (
     "swa_num_attention_heads",
     "num_sliding_attention_heads",
 )
+_TOWER_WIDTH = 32
+_PROJECTOR_WIDTHS = ("projector_hidden_size", "projection_hidden_size", "alignment_intermediate_size")
 
 
 def shrunken(config: Any) -> Any:
@@ -69,24 +71,39 @@ def shrunken(config: Any) -> Any:
 
 
 def with_small_tower(config: Any) -> Any:
-    """Cut a shrunken configuration's vision tower, in place, to two narrow layers. Its pictures keep their size."""
-    tower = config.vision_config
-    values, text_width = vars(tower), config.get_text_config().hidden_size
-    heads_key = next(key for key in ("num_heads", "num_attention_heads") if key in values)
+    """Cut a shrunken configuration's vision tower, in place, to a narrow layer or two. Pictures keep their size."""
+    tower, text_width = config.vision_config, config.get_text_config().hidden_size
+    values = vars(tower)
     width_key = "embed_dim" if "embed_dim" in values else "hidden_size"  # Qwen2-VL's `hidden_size` is its output's.
+    depth = 2 if values.get("deepstack_visual_indexes") else 1  # Qwen3-VL also takes features from within it.
     small = {
-        "hidden_size": text_width,
-        width_key: 32,
-        heads_key: 2,
-        **dict.fromkeys(["depth", "num_hidden_layers", "num_key_value_heads"], 2),
-        "head_dim": 16,
-        "intermediate_size": 32,
-        "out_hidden_size": text_width,
-        "fullatt_block_indexes": [1],
+        **dict.fromkeys(["hidden_size", "out_hidden_size", "text_hidden_size", "adapter_out_dim"], text_width),
+        **dict.fromkeys(["num_heads", "num_attention_heads", "num_key_value_heads"], 1),
+        **dict.fromkeys(["depth", "num_hidden_layers"], depth),
+        **dict.fromkeys([width_key, "intermediate_size", "mlp_dim", "projection_intermediate_size"], _TOWER_WIDTH),
+        **dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], _TOWER_WIDTH),
+        **dict.fromkeys(["projection_hidden_dim", "adapter_in_dim", "moe_intermediate_size"], _TOWER_WIDTH),
+        "head_dim": _TOWER_WIDTH,
+        "fullatt_block_indexes": [0],
+        "projection_dim": text_width,
         "deepstack_visual_indexes": [0, 1][: len(values.get("deepstack_visual_indexes") or ())],
     }
+    if "pixel_shuffle_ratio" in values:  # Llama 4's projector takes the size of its input from this key.
+        small["intermediate_size"] = round(_TOWER_WIDTH / tower.pixel_shuffle_ratio**2)
+    if config.model_type.startswith("ovis"):  # Its tower chooses among visual tokens, which have embeddings.
+        small["vocab_size"] = VOCABULARY
+    for key in {"layer_types", "mlp_layer_types"} & values.keys():
+        small[key] = values[key] and values[key][:depth]
     for key in small.keys() & values.keys():
         setattr(tower, key, small[key])
+    if perceiver := getattr(config, "perceiver_config", None):  # Idefics2's projector
+        perceiver.hidden_size = text_width
+    of_projector = dict.fromkeys(_PROJECTOR_WIDTHS, _TOWER_WIDTH) | {"projection_dim": text_width}
+    of_projector["out_hidden_size"] = _TOWER_WIDTH * values.get("merge_size", 1) ** 2
+    for key in of_projector.keys() & vars(config).keys():
+        setattr(config, key, of_projector[key])
+    if isinstance(layers := getattr(config, "vision_feature_layer", None), list | tuple):
+        config.vision_feature_layer = [-1, -2][: len(layers)]
     return config
 
 

@@ -1,16 +1,20 @@
 """Finding the vision tower and the projector of a model, and keeping frozen ones away from the backend."""
 
 import inspect
+import re
 from typing import Any
 
 from torch import nn
 
 from treadle.model.architecture import non_text_parts, towers
+from treadle.model.attention.both_ways import only_in_windows
+
+_NOT_FOR_SEEING = re.compile("audio|vqmodel|generation_")  # Janus also has parts that draw pictures.
 
 
 def vision_parts(model: Any) -> dict[str, nn.Module]:
     """Return the outermost modules through which a picture passes before it reaches the language model."""
-    return {name: part for name, part in non_text_parts(model).items() if "audio" not in name}
+    return {name: part for name, part in non_text_parts(model).items() if not _NOT_FOR_SEEING.search(name)}
 
 
 def projectors(model: Any) -> dict[str, nn.Module]:
@@ -41,7 +45,14 @@ def frozen_parts(model: Any, train_vision: str) -> dict[str, nn.Module]:
 
 def attends_both_ways(model: Any) -> bool:
     """Return whether the tokens of a picture see each other, as in Gemma 3, and not only those before them."""
-    return "token_type_ids" in inspect.signature(model.base_model.forward).parameters
+    takes_types = "token_type_ids" in inspect.signature(model.base_model.forward).parameters
+    return takes_types or only_in_windows(model.config.get_text_config())
+
+
+def finds_pictures_by_markers(model: Any) -> bool:
+    """Return whether a picture's positions depend on the tokens that the chat template writes around it."""
+    positions = getattr(model.base_model, "get_rope_index", None) or getattr(model, "get_rope_index", None)
+    return positions is not None and "mm_token_type_ids" not in inspect.signature(positions).parameters
 
 
 def unregister(model: nn.Module, name: str) -> None:

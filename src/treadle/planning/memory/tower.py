@@ -45,10 +45,11 @@ def tower_sizes(recipe: Recipe, models: Models, corpus: Corpus) -> Tower:
     members = [(models.config, train_vision), *((each.config, "none") for each in models.companions.values())]
     parts = [part for each, trains in members for part in frozen_parts(build_empty(each, trust), trains).values()]
     largest = max((each.largest for each in corpus.pictures), key=lambda picture: picture.tokens)
-    patch_pixels = getattr(config, "patch_size", 16) ** 2
+    patch = getattr(config, "patch_size", 16)  # InternVL states a height and a width.
+    patch_pixels = patch**2 if isinstance(patch, int) else patch[0] * patch[-1]
     patches = models.processor.expansion(largest.width, largest.height).pixels // patch_pixels
     share = sum(each.tokens for each in corpus.pictures) / sum(len(each.store.tokens) for each in corpus.sources)
-    hidden = getattr(config, "embed_dim", None) or config.hidden_size
+    hidden = getattr(config, "embed_dim", None) or getattr(config, "hidden_size", 1024)
     return Tower(
         frozen=sum(parameter.numel() for part in parts for parameter in part.parameters()),
         layers=getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 1),
