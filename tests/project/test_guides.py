@@ -11,8 +11,10 @@ each_guide = pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.st
 
 
 @pytest.fixture
-def stand_in(guide, tmp_path_factory):
+def stand_in(guide, tmp_path_factory, seeing_model):
     """A tiny model whose context has room for the schemas of two tools, and for agents a whole episode too."""
+    if guide.stem == "pictures":
+        return seeing_model()
     context = 1536 if guide.stem == "agents" else 512
     return helpers.save_tiny_model("llama", tmp_path_factory.mktemp("stand-in"), max_position_embeddings=context)
 
