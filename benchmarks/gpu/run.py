@@ -20,7 +20,7 @@ from benchmarks.harness.stages import LOG_LINES, Stage, fenced, run_stages, writ
 TOGETHER = ["doctor", "tests", "models"]
 RACES = ["small", "pretraining", "lora"]
 POST_TRAINING = ["dpo", "grpo"]
-STAGES = [*TOGETHER, *RACES, "sampling", *POST_TRAINING, "profile", "memory"]
+STAGES = [*TOGETHER, *RACES, "sampling", *POST_TRAINING, "pictures", "profile", "memory"]
 # They only share out the budget. Those for CUDA are estimates for an H100 with 16 cores, and not measurements.
 EXPECTED_SECONDS = {
     "cuda": {
@@ -33,6 +33,7 @@ EXPECTED_SECONDS = {
         "sampling": 80,
         "dpo": 50,
         "grpo": 70,
+        "pictures": 60,
         "profile": 20,
         "memory": 85,
     },
@@ -46,6 +47,7 @@ EXPECTED_SECONDS = {
         "sampling": 35,
         "dpo": 25,
         "grpo": 25,
+        "pictures": 30,
         "profile": 10,
         "memory": 50,
     },
@@ -117,6 +119,7 @@ def make_rounds(names, device, cores, scratch):
         *(script(race, "training", race) for race in RACES),
         script("sampling", "sampling"),
         *(script(method, "post_training", method) for method in POST_TRAINING),
+        script("pictures", "pictures"),
         script("profile", "step_profile"),
         script("memory", "memory"),
     ]

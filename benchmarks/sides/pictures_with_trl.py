@@ -42,7 +42,7 @@ config = SFTConfig(
     gradient_checkpointing=False,
     bf16=SETTINGS["bf16"],
     train_sampling_strategy="sequential",
-    use_cpu=True,
+    use_cpu=SETTINGS["device"] == "cpu",
     logging_steps=1,
     save_strategy="no",
     report_to="none",

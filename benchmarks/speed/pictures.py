@@ -17,11 +17,11 @@ ROWS_PER_STEP = 4
 COLUMNS = ["Trainer", "Examples/s", "First epoch", "Later epochs", "Tower, s", "The rest, s", "Peak GiB", "Last loss"]
 
 
-def write_rows(folder, pictures, epochs):
+def write_rows(folder, pictures, epochs, rows_per_step=ROWS_PER_STEP):
     """Write the rows of one untimed step, and then those of every epoch, so that all sides read the same order."""
     draw_pictures(folder)
     lines = (folder / "train.jsonl").read_text().splitlines(keepends=True)
-    untimed, epoch = lines[:ROWS_PER_STEP], lines[ROWS_PER_STEP:][:pictures]
+    untimed, epoch = lines[:rows_per_step], lines[rows_per_step:][:pictures]
     if len(epoch) < pictures:
         sys.exit(f"The guide draws only enough for --pictures {len(epoch)}.")
     (file := folder / "race.jsonl").write_text("".join(untimed + epoch * epochs))
@@ -51,6 +51,7 @@ def compare(data, args):
 
     cpu, steps_per_epoch = torch.device("cpu"), args.pictures // ROWS_PER_STEP
     settings = {"model": MODEL, "data": data, "edge": args.edge, "rows_per_step": ROWS_PER_STEP, "bf16": has_bf16(cpu)}
+    settings["device"] = "cpu"
     python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "pictures_with_treadle.py", settings)
     peers = [

@@ -12,6 +12,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
+from benchmarks.harness.seeing_models import chat_template, write_processor
 from tests.support import helpers
 from treadle.pictures.processor import pillow_class, processor_class
 
@@ -108,16 +109,6 @@ FAMILIES = {
 }
 
 
-def template(written):
-    return (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
-        "{% for part in m.content %}{{ "
-        + json.dumps(written)
-        + " if part.type == 'image' else part.text }}{% endfor %}"
-        "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-
-
 def tokenizer_with(named_tokens):
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(helpers.make_tokenizer().backend_tokenizer.to_str()),
@@ -130,7 +121,7 @@ def tokenizer_with(named_tokens):
 def save_seeing_model(name, folder):
     family = FAMILIES[name]
     tokenizer = tokenizer_with({f"{role}_token": token for role, token in family["tokens"].items()})
-    tokenizer.chat_template = template(family["written"])
+    tokenizer.chat_template = chat_template(family["written"])
     tokenizer.add_tokens(family.get("more_tokens", []), special_tokens=True)
     ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in family["tokens"].items()}
     values = json.loads(json.dumps(family["config"]))
@@ -145,11 +136,7 @@ def save_seeing_model(name, folder):
             parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else parameter[0].numel() ** -0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    (images, of_images), (processor, of_processor) = family["images"], family["processor"]
-    kind = {"processor_class": f"{processor}Processor"}
-    of_images = of_images | kind | {"image_processor_type": f"{images}ImageProcessor"}
-    Path(folder, "preprocessor_config.json").write_text(json.dumps(of_images))
-    Path(folder, "processor_config.json").write_text(json.dumps(of_processor | kind))
+    write_processor(Path(folder), family)
     return folder
 
 

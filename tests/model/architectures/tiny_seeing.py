@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
+from benchmarks.harness.seeing_models import chat_template
 from tests.model.architectures import tiny
 from tests.support import seeing
 from treadle.model.self_check.small_copy import shrunken, with_small_tower
@@ -194,7 +195,7 @@ def save_processor(name, config, folder, fitted, changes):
     if start is not None:
         written = written.join(tokenizer.convert_ids_to_tokens([start, end or tokenizer.bos_token_id]))
     written += "\n" * (name == "hy_v4_vl")  # It can't tell two pictures apart if they touch.
-    tokenizer.chat_template, processor.apply_chat_template = seeing.template(written), tokenizer.apply_chat_template
+    tokenizer.chat_template, processor.apply_chat_template = chat_template(written), tokenizer.apply_chat_template
     ids = processor(text=[written], images=[[seeing.picture(0, (200, 120))]], return_tensors="pt")["input_ids"][0]
     counts = Counter(each for each in ids.tolist() if each in tokenizer.added_tokens_decoder)
     config.image_token_id = counts.most_common(1)[0][0]

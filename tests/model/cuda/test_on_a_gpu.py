@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import treadle
-from tests.support import helpers
+from tests.support import helpers, seeing
 from tests.support.helpers import DEVICE, TERNARY_TOLERANCE, assert_same_run
 from treadle.types import Batch
 
@@ -214,6 +214,38 @@ def test_preferences(loss, precision, tolerance, finetuning, pairs, tiny_model, 
     on_gpu = {"train.device": DEVICE, "train.precision": precision, "output": tmp_path / "gpu"}
     runs = (treadle.train(helpers.recipe("dpo", finetuning, common | changes)).output for changes in (on_gpu, {}))
     assert_same_run(*runs, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "train_vision", "precision", "tolerance"),
+    [
+        ("idefics3", "none", "bf16", 0.05),
+        ("qwen3_vl", "none", "fp32", 1e-3),
+        ("qwen3_vl", "all", "bf16", 0.05),
+        ("gemma3", "projector", "fp32", 1e-3),
+        ("gemma3", "none", "bf16", 0.05),
+    ],
+)
+def test_pictures(name, train_vision, precision, tolerance, look, seeing_model, tmp_path):
+    """Packed, with each family's positions and masks, and resumed with what the cache holds."""
+    common = {"model.path": seeing_model(name), "model.train_vision": train_vision, "data.pack": True}
+    common |= {"lora.alpha": 4, "optim.lr": 3e-4}
+    on_gpu = {"train.device": DEVICE, "train.precision": precision, "output": tmp_path / "gpu"}
+    look(common | on_gpu | {"train.stop_at": 3})
+    assert_same_run(look(common | on_gpu).output, look(common).output, tolerance)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_replies_to_pictures(name, seeing_model, album):
+    """Replayed decoding takes each sequence's shifted positions."""
+    prompts = [[seeing.asking("the loom", album / f"{number}.png")] for number in range(3)] + [[seeing.asking("wool")]]
+    found, expected = (
+        treadle.load(seeing_model(name), [f"train.device={device}", "train.precision=fp32"]).generate(
+            prompts, max_tokens=12
+        )
+        for device in (DEVICE, "cpu")
+    )
+    assert found == expected and len(set(found)) > 1
 
 
 @pytest.mark.parametrize(("method", "precision", "tolerance"), [("reward", "fp32", 1e-4), ("classify", "bf16", 0.05)])

@@ -18,8 +18,8 @@ from treadle.model.vision import feature_cache
 LAYOUTS = {
     "ddp": {"parallel.backend": "ddp"},
     "fsdp": {"parallel.backend": "fsdp"},
-    "zero2": {"parallel.zero_stage": 2},
-    "zero3": {"parallel.zero_stage": 3},
+    "deepspeed2": {"parallel.zero_stage": 2},
+    "deepspeed3": {"parallel.zero_stage": 3},
     "context": {"parallel.context": 2},
 }
 # In the order of the file, every other step gives one rank only rows without pictures, and the ranks' numbers differ.
@@ -36,22 +36,22 @@ def quick_or_not(*values, quick=False):
     ("name", "train_vision", "lora", "layout"),
     [
         quick_or_not("idefics3", "none", True, "fsdp", quick=True),
-        quick_or_not("qwen3_vl", "all", False, "zero3", quick=True),
+        quick_or_not("qwen3_vl", "all", False, "deepspeed3", quick=True),
         quick_or_not("gemma3", "all", True, "fsdp", quick=True),
         quick_or_not("llava", "all", False, "ddp", quick=True),
-        quick_or_not("idefics3", "none", False, "zero3"),
-        quick_or_not("idefics3", "all", True, "zero3"),
-        quick_or_not("idefics3", "projector", False, "zero2"),
-        quick_or_not("qwen2_5_vl", "projector", True, "zero3"),
+        quick_or_not("idefics3", "none", False, "deepspeed3"),
+        quick_or_not("idefics3", "all", True, "deepspeed3"),
+        quick_or_not("idefics3", "projector", False, "deepspeed2"),
+        quick_or_not("qwen2_5_vl", "projector", True, "deepspeed3"),
         quick_or_not("qwen2_5_vl", "none", False, "ddp"),
         quick_or_not("qwen3_vl", "projector", False, "fsdp"),
         quick_or_not("qwen3_vl", "all", False, "context"),
         quick_or_not("qwen3_5", "all", False, "fsdp"),
-        quick_or_not("gemma3", "all", False, "zero3"),
-        quick_or_not("mistral3", "all", False, "zero2"),
-        quick_or_not("mistral3", "all", False, "zero3"),
+        quick_or_not("gemma3", "all", False, "deepspeed3"),
+        quick_or_not("mistral3", "all", False, "deepspeed2"),
+        quick_or_not("mistral3", "all", False, "deepspeed3"),
         quick_or_not("llava", "all", False, "fsdp"),
-        quick_or_not("llava", "all", False, "zero3"),
+        quick_or_not("llava", "all", False, "deepspeed3"),
     ],
 )
 def test_the_curve_is_the_same_on_every_backend(name, train_vision, lora, layout, looking, seeing_model, jobs, inputs):

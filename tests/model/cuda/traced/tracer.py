@@ -28,9 +28,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 import treadle
-from tests.model.cuda.traced import cudnn, decoding
+from benchmarks.harness.seeing_models import write_without_weights
+from tests.model.cuda.traced import cudnn, decoding, towers
 from tests.model.cuda.traced.counters import COUNTED, COUNTS
-from tests.support import helpers
+from tests.support import helpers, seeing
 from treadle import hardware
 from treadle.backends.ddp import Ddp
 from treadle.backends.fsdp import Fsdp
@@ -106,7 +107,19 @@ def blank_four_bits(weight):
     return packed, SimpleNamespace(shape=weight.shape, scales=scales)
 
 
+def write_pictures(folder, family, count):
+    """Each row has a picture of its own, so no step finds any in the cache."""
+    write_without_weights(folder / "model", family)
+    (folder / "model/model.safetensors").touch()
+    for number in range(count):
+        seeing.picture(number, (512, 512)).save(folder / f"{number}.png")
+    rows = [{"image": f"{number}.png", "question": "Read it.", "answer": "a" * 180} for number in range(count)]
+    return helpers.write_jsonl(folder / "data.jsonl", rows)
+
+
 def write_inputs(folder, config, ragged, tokens, settings):
+    if "processor" in config:
+        return write_pictures(folder, config, tokens // 200)
     AutoConfig.for_model(**config).save_pretrained(folder / "model")
     helpers.make_tokenizer().save_pretrained(folder / "model")
     (folder / "model/model.safetensors").touch()
@@ -234,6 +247,8 @@ def trace(
         patch.setattr(joining, "joined", lambda device, needs_group, *group_sizes: twins(ranks, group_sizes))
     if settings.get("train.compile_regions") is False:  # or the compiler would trace the note too
         patch.setattr(attention, "_attention", noted_attention)
+    if "processor" in config:
+        towers.keep_sizes_on_the_host(patch)
     patch.setattr(expert_parallel, "exchanged_counts", even_counts)
     patch.setattr(four_bit, "quantized", blank_four_bits)
     patch.setattr(four_bit, "dequantized", lambda stored, state: stored.new_empty(state.shape))
