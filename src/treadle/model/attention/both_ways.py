@@ -4,16 +4,10 @@ No fast kernel has that mask. So all tokens first take the causal kernel, and a 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-
-def only_in_windows(text_config: Any) -> bool:
-    """Return whether a picture's tokens see each other only in the layers with a sliding window, as in Gemma 4."""
-    return getattr(text_config, "use_bidirectional_attention", None) == "vision"
 
 
 def blocks_of(

@@ -19,6 +19,7 @@ from treadle.model.attention.kv_cache import CacheStep, Scoring
 from treadle.model.cpu import kernels
 from treadle.model.parallel.context_parallel import Split, gathered_keys
 from treadle.model.shared_prefix import Sharing
+from treadle.model.vision.parts import only_in_windows
 from treadle.types import to_device
 
 NAME = "treadle"
@@ -127,7 +128,7 @@ def packed_attention(
         query = _with_own_temperature(module, query, bounds.places)
     if bounds.by_chunk and module.treadle_chunked:
         bounds = bounds.by_chunk
-    if bounds.pictures is not None and not window and both_ways.only_in_windows(module.config):
+    if bounds.pictures is not None and not window and only_in_windows(module.config):
         bounds = bounds._replace(pictures=None)
     dtype = value.dtype  # under autocast, rotary embeddings leave query and key in fp32
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, size]

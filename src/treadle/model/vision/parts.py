@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from treadle.model.architecture import non_text_parts, towers
-from treadle.model.attention.both_ways import only_in_windows
 
 _NOT_FOR_SEEING = re.compile("audio|vqmodel|generation_")  # Janus also has parts that draw pictures.
 
@@ -41,6 +40,11 @@ def frozen_parts(model: Any, train_vision: str) -> dict[str, nn.Module]:
         elif name not in trained:
             frozen[name] = part
     return frozen
+
+
+def only_in_windows(text_config: Any) -> bool:
+    """Return whether a picture's tokens see each other only in the layers with a sliding window, as in Gemma 4."""
+    return getattr(text_config, "use_bidirectional_attention", None) == "vision"
 
 
 def attends_both_ways(model: Any) -> bool:
