@@ -35,6 +35,7 @@ def talk(chat: Chat, images: list[str]) -> None:
             return
         if text.strip() == "/clear":
             chat.turns.clear()
+            images = []
         elif sees and text.lstrip().startswith("/image "):
             try:
                 chat.message("", file := [text.strip().removeprefix("/image").strip(" '\"")])

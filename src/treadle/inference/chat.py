@@ -127,7 +127,9 @@ class Chat:
         if not self.generator.is_chat:
             raise InputError("--image needs a model that chats, and no --raw.")
         chat = shapes.Chat("--image", [Turn("user", text)], [], listed_pictures=tuple(listed))
-        return as_message(self.generator.prompter.pictures.opened(chat).turns[0])
+        (turn,) = self.generator.prompter.pictures.opened(chat).turns
+        # A file may be overwritten or deleted while the chat goes on, so the message holds its contents.
+        return as_message(replace(turn, pictures=tuple(each.embedded() for each in turn.pictures)))
 
     def _stream(self, tokenised: Tokenised, show: Callable[[str], None]) -> ParsedReply:
         """Generate a reply to the prompt, and pass its text to `show` piece by piece.

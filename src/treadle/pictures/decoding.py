@@ -33,6 +33,19 @@ class Picture(NamedTuple):
             raise InputError(f"{name_of(self.source)} has changed since it was first read. Put it back as it was.")
         return image
 
+    def embedded(self) -> "Picture":
+        """Return the picture with its file's contents in the place of its path."""
+        return self if is_data_url(self.source) else self._replace(source=as_data_url(Path(self.source).read_bytes()))
+
+
+def is_picture(contents: bytes) -> bool:
+    """Return whether some bytes begin as a picture's file does."""
+    try:
+        Image.open(io.BytesIO(contents), formats=FORMATS).close()
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return True
+
 
 def is_data_url(source: str) -> bool:
     return source[:5].lower() == "data:"
@@ -45,7 +58,7 @@ def name_of(source: str) -> str:
 def as_data_url(picture: bytes | Image.Image) -> str:
     """Return a file's bytes, or a Pillow image, as a data URL."""
     if isinstance(picture, Image.Image):
-        _as_seen(picture).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        _as_seen(picture, "a Pillow image").save(buffer := io.BytesIO(), "PNG", compress_level=1)
         picture = buffer.getvalue()
     return f"{DATA_URL}{base64.b64encode(picture).decode()}"
 
@@ -73,9 +86,7 @@ def decoded(source: str) -> Image.Image:
                 raise Image.DecompressionBombError
             if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with its previews
                 raise InputError(f"{name} has several frames or pages. Save each as a picture of its own.")
-            if image.mode == "F":
-                raise InputError(f"{name} holds floating-point values, whose range is unknown. Save it in 8 bits.")
-            return _as_seen(image)
+            return _as_seen(image, name)
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -101,8 +112,12 @@ def thumbnail(picture: Picture, width: int, height: int) -> Image.Image | None:
     return image
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _as_seen(image: Image.Image, name: str) -> Image.Image:
     """Return the image turned as its EXIF tag says, in 8-bit RGB, and on white where it is transparent."""
+    # Pillow opens 16-bit PGM files with 32 bits a value.
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        kind = "floating-point" if image.mode == "F" else "32-bit"
+        raise InputError(f"{name} holds {kind} values, whose range is unknown. Save it in 8 bits.")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion would make all but the darkest 16-bit values white.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -98,6 +98,7 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
         log.warning("%s is turned off: in the self-check on %s, %s.", name, device.type, reason)
     model, footprint = plan.recipe.model, plan.footprint
     counts = f"{footprint.parameters:,} parameters, {footprint.trainable:,} trainable"
+    counts += ", beside its frozen vision parts" if footprint.tower and model.train_vision != "all" else ""
     name = public_name(model.path or "") or ("from scratch" if model.config else str(model.preset))
     log.info("Model: %s (%s), %s", name, plan.models.config.model_type, counts)
     if plan.models.config.get_text_config() is not plan.models.config and not plan.models.processor:

@@ -72,7 +72,8 @@ def train(
                 rows[f"data.{split}"] = write_rows(passed, Path(scratch) / f"{split}_data.jsonl")
         hooks = [hooks] if callable(hooks) else list(hooks or ())
         # Relative paths of pictures would otherwise start in the scratch folder.
-        root = {"data.image_root": Path.cwd()} if rows and not recipe.data.image_root else {}
+        has_other_root = recipe.data.image_root or recipe.data.train or recipe.data.valid
+        root = {"data.image_root": Path.cwd()} if rows and not has_other_root else {}
         request = Request(recipe.replace(rows | root), restart, Stopper(recipe.train), rows, hooks, code)
         while True:
             try:

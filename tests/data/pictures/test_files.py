@@ -317,3 +317,69 @@ def test_any_division_into_stretches_gives_the_positions_of_the_whole(pictures, 
         positions += layout.shifts
         assert layout.rows[layout.rows >= 0].tolist() == list(range(sum(each.picture.tokens for each in placed)))
     assert list(map(tuple, positions.T)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"problem": "the loom", "solution": "red"}, "prompt: problem, completion: solution"),
+        ({"query": "Total", "answer": "red"}, "prompt: query, completion: answer"),
+        ({"ask": "the loom", "response": "red"}, "prompt: ask, completion: response"),
+        ({"text": "loom", "answer": "red"}, "prompt: text, completion: answer"),
+        ({"texts": [{"user": "the loom", "assistant": "red"}]}, "a picture and texts"),
+        ({"text": "What is it?"}, "question or its caption"),
+        ({"input_ids": [5, 6, 7]}, "a tokens row can't hold the picture"),
+        ({"images": ["b.png"]} | ASKED, "both image and images"),
+    ],
+)
+@pytest.mark.parametrize("command", ["finetune", "grpo"])
+def test_no_question_or_picture_is_dropped(command, fields, message, shown):
+    with pytest.raises(treadle.InputError, match=message):
+        shown([{"image": "a.png"} | fields], command)
+
+
+def test_the_remedies_for_unknown_questions(shown, clean, tmp_path):
+    file = helpers.write_jsonl(tmp_path / "own.jsonl", [{"image": "a.png", "problem": "the loom", "solution": "red"}])
+    assert shown({"path": file, "columns": {"prompt": "problem", "completion": "solution"}}) == clean
+    with pytest.raises(treadle.InputError, match="a text row can't hold the picture"):
+        shown({"path": file, "columns": {"text": "problem"}})
+    noted = [{"image": "a.png", "note": "in the attic", "answer": "red"}]
+    assert shown(noted, **{"data.ignore_fields": "note"}) == shown([{"image": "a.png", "caption": "red"}])
+    both = shown([{"images": ["a.png", "b.png"]} | ASKED])
+    assert shown([{"image": "a.png", "image2": "b.png"} | ASKED]) == both
+
+
+def test_a_classifier_loses_no_picture_or_text_of_later_rows(shown):
+    plain, pictured, both = {"text": "wool", "label": "x"}, {"image": "a.png", "label": "y"}, {"image": "a.png"}
+    with pytest.raises(treadle.InputError, match="line 2: the row has a picture, and the first row has no field"):
+        shown([plain, pictured], "classify")
+    assert shown([pictured, both | plain], "classify")[1] == shown([both | plain, pictured], "classify")[0]
+    with pytest.raises(treadle.InputError, match=r"columns: \{text: ocr\}"):
+        shown([pictured | {"ocr": "red wool"}], "classify")
+
+
+def test_a_stray_text_does_not_turn_a_folder_of_pictures_into_text(shown, tmp_path):
+    (folder := tmp_path / "captioned").mkdir()
+    PIXELS.save(folder / "c.png")
+    for name in ("c", "orphan"):
+        (folder / f"{name}.txt").write_text("red")
+    with pytest.raises(treadle.InputError, match=r"orphan\.txt is the caption of none"):
+        shown(folder)
+
+
+def test_copied_pictures_come_back_however_often_they_are_deleted(shown, clean, tmp_path):
+    for _ in range(4):
+        assert shown([FORMS["bare Base64"]], **{"data.cache": tmp_path / "cache"}) == clean
+        shutil.rmtree(tmp_path / "cache/pictures")
+
+
+def test_python_values_that_are_no_pictures(look, album, tmp_path, monkeypatch):
+    for value, message in [
+        (b"hello", "holds a bytes"),
+        (Image.new("F", (9, 9)), "floating"),
+        (Image.new("I", (9, 9)), "32"),
+    ]:
+        with pytest.raises(treadle.InputError, match=message):
+            look({"data.train": []}, train_data=[{"image": value} | ASKED])
+    monkeypatch.chdir(tmp_path)  # The paths of a file still start beside it.
+    assert look({"data.train": [], "data.valid": album / "rows.jsonl", "train.steps": 1}, train_data=[ASKED]).finished

@@ -76,3 +76,13 @@ def test_no_path_is_opened_and_no_url_is_fetched(client, album):
 def test_bad_pictures_are_refused(parts, message, client):
     with pytest.raises(openai.BadRequestError, match=message):
         ask(client, *parts)
+
+
+def test_a_requests_pixels_are_limited_together(seeing_model, monkeypatch):
+    monkeypatch.setattr("treadle.data.pictures.reader.MOST_PIXELS", 2 * 40 * 24)
+    parts = [by_url(seeing.data_url(seeing.picture(number))) for number in range(3)]
+    with serving(seeing_model("qwen3_vl"), name="seeing") as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=60)
+        assert ask(client, *parts[:2]).choices
+        with pytest.raises(openai.BadRequestError, match="pixels together"):
+            ask(client, *parts)

@@ -13,6 +13,7 @@ from tests.support import helpers, seeing
 from tests.support.helpers import assert_identical_runs, assert_same_run
 from tests.support.seeing import FAMILIES, asking
 from treadle.files import digest
+from treadle.inference.chat import Chat
 from treadle.model.vision import feature_cache
 
 LAYOUTS = {
@@ -199,3 +200,20 @@ def test_settings_for_pictures_without_any(look, chats, tmp_path, capsys):
     run = look({"data.train": chats, "data.image_root": tmp_path, "data.fetch_images": False, "train.steps": 1}).output
     assert "data.image_root has no effect" in (said := capsys.readouterr().err) and "fetch_images" not in said
     assert "image_root: null" in (run / "recipe.yaml").read_text()
+
+
+def test_qlora_leaves_the_vision_parts_in_float(look, tmp_path):
+    common = {"train.steps": 2, "data.cache": tmp_path / "cache"}
+    assert look(common | {"model.load_in_4bit": True, "output": tmp_path / "four"}).finished
+    expected = look(common | {"data.image_cache_gib": 0, "output": tmp_path / "uncached"}).output
+    assert_identical_runs(look(common).output, expected)
+    assert look(common | {"model.load_in_4bit": True, "model.train_vision": "all", "output": tmp_path / "all"}).finished
+
+
+def test_a_chat_keeps_a_picture_whose_file_has_gone(seeing_model, album, tmp_path):
+    kept, lost = (Chat(seeing_model(), temperature=0, max_tokens=4) for _ in range(2))
+    assert kept.say("wool", images=[album / "1.png"]) == lost.say(
+        "wool", images=[shutil.copy(album / "1.png", tmp_path)]
+    )
+    (tmp_path / "1.png").unlink()
+    assert kept.say("and") == lost.say("and")

@@ -1,12 +1,15 @@
-"""Finding the fields of a prompt that a row stores under another name, or inside a nested object."""
+"""Finding the fields of a prompt that a row stores under another name, or inside a nested object, and its pictures."""
 
+import re
 from typing import Any
 
 from treadle.data.formats.choices import OPTION_LISTS
 from treadle.data.formats.prompt_text import PASSAGES, PASSAGES_OF_A_QUESTION, REQUESTS
 from treadle.data.formats.template_args import TEMPLATE_ARGS
 from treadle.data.formats.turns import holds_turns
-from treadle.data.sources.fields import by_name, nested, unpacked
+from treadle.data.formats.unread import is_picture_column
+from treadle.data.sources.fields import by_name, is_empty, nested, unpacked
+from treadle.errors import InputError
 
 SHARED_FIELDS = (
     *("system", "system_prompt", "tools", "functions", TEMPLATE_ARGS, "instruction", "context"),
@@ -15,6 +18,8 @@ SHARED_FIELDS = (
 """The fields that apply to a prompt when they stand beside it in a nested object, or in an object around the rows."""
 _PROMPTS = (*REQUESTS, "input", "messages", "conversations", "conversation", "contents")
 _ALIASES = {"system_message": "system_prompt", "chat_history": "history"}
+_NUMBERED = re.compile(r"image_?(\d+)")
+_NAMES_NO_ORIGIN = re.compile(r"(image|img)s?")
 
 
 def with_usual_names(row: dict[str, Any], columns: dict[str, str], place: str) -> dict[str, Any]:
@@ -39,3 +44,18 @@ def with_usual_names(row: dict[str, Any], columns: dict[str, str], place: str) -
         if alias in row and alias not in claimed and name not in row and name not in columns:
             row[name] = row.pop(alias)
     return row
+
+
+def picture_columns(names: list[str], row: dict[str, Any], place: str) -> list[str]:
+    """Return those of `names` that hold the row's pictures, in their order."""
+    filled = [name for name in names if not is_empty(row.get(name))]
+    own = list(filter(_NAMES_NO_ORIGIN.fullmatch, filled))
+    if own[1:] and row[own[1]] not in (row[own[0]], [row[own[0]]]) and row[own[0]] != [row[own[1]]]:
+        raise InputError(
+            f"{place}: the row has both {own[0]} and {own[1]}. List all of its pictures in one, or choose with "
+            f"columns: {{image: {own[0]}}}."
+        )
+    if numbered := {int(found[1]): name for name in names if (found := _NUMBERED.fullmatch(name))}:
+        return [*own[:1], *(numbered[number] for number in sorted(numbered))]
+    # Of several names, the shortest holds the picture, and the others only say where it came from.
+    return sorted(filter(is_picture_column, names), key=lambda name: (name not in filled, len(name)))[:1]

@@ -8,11 +8,15 @@ from treadle.data.formats.prompt_text import PARTS, PASSAGES, PASSAGES_OF_A_QUES
 from treadle.data.formats.template_args import TEMPLATE_ARGS
 from treadle.data.formats.turns import Turn, holds_turns
 from treadle.data.sources.fields import is_empty, unpacked
+from treadle.errors import InputError
 
 PHRASE, SENTENCE = 3, 8  # in words. Less than a phrase is a tag, and less than a sentence may be a title
 _PERHAPS_NEEDED = (*PASSAGES_OF_A_QUESTION, "document", "documents", "table", "schema")
 _CHECKED = {*PARTS, *_PERHAPS_NEEDED, "history", "text"}
 _UNSPACED_WORD = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{2}")  # in Thai, Japanese or Chinese
+_CAPTIONS = ("text", "caption")
+_REPLIES = ("completion", "response", "answer", "output")
+_NO_PROSE = re.compile(r"labels?|(.*[_ ])?(id|name|path|url|date|time)")
 
 
 def lacking_in_chat(fields: Fields, name: str, turns: list[Turn], prefers_prompt: bool) -> Iterator[tuple[str, str]]:
@@ -87,3 +91,39 @@ def _texts_within(value: Any) -> Iterator[str]:
             yield value
         elif isinstance(value, list | tuple | dict):
             waiting += value.values() if isinstance(value, dict) else value
+
+
+def prose_fields(row: dict[str, Any]) -> list[str]:
+    """Return the names of the fields that hold words or turns, and so may be meant for the model."""
+
+    def is_prose(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(is_prose, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and (" " in value.strip() or value.strip().endswith("?"))
+
+    return [name for name, value in row.items() if not _NO_PROSE.fullmatch(name) and is_prose(unpacked(value))]
+
+
+def caption_field(row: dict[str, Any], place: str, is_first: bool) -> str | None:
+    """Return the field that is the reply to a row's pictures alone, if it has one.
+
+    Raise InputError if the row may hold a question under a name that treadle does not know.
+    """
+    reply = next((name for name in (*_REPLIES, *_CAPTIONS) if name in row), None)
+    if reply in _CAPTIONS:
+        questions: list[str] = [name for name in ("query", "problem") if name in row]
+        if is_first and ("question_id" in row or str(row[reply]).strip().endswith("?")):
+            raise InputError(
+                f"{place}: {reply} could be the picture's question or its caption. Say which, with the source's "
+                f"columns: {{prompt: {reply}}} or {{completion: {reply}}}."
+            )
+    else:
+        questions = [name for name in (*_CAPTIONS, "query", "problem") if name in row] + prose_fields(row)
+    if question := next((name for name in questions if name != reply), None):
+        answer = reply or next((name for name in ("solution", "label") if name in row), "REPLY")
+        raise InputError(
+            f"{place}: the row has a picture and {question}, which the model would not be given. If that is the "
+            f"question, give the source columns: {{prompt: {question}, completion: {answer}}}. If it makes no "
+            f"difference, add data.ignore_fields={question}."
+        )
+    return reply

@@ -5,7 +5,6 @@ its fields.
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.data.formats import rated
-from treadle.data.formats.aliases import SHARED_FIELDS, with_usual_names
+from treadle.data.formats.aliases import SHARED_FIELDS, picture_columns, with_usual_names
 from treadle.data.formats.choices import KEY_FIELDS, Numbering, Options, numbering_of
 from treadle.data.formats.earlier_versions import FORMAT_VERSION, prompt_before_version_3, row_in_version_1
-from treadle.data.formats.missing_context import lacking_in_chat, lacking_in_document, lacking_in_text
+from treadle.data.formats.missing_context import caption_field, lacking_in_chat, lacking_in_document, lacking_in_text
 from treadle.data.formats.prompt_text import REQUESTS, Fields, read_prompt
 from treadle.data.formats.reasoning import reasoning_beside
 from treadle.data.formats.template_args import TEMPLATE_ARGS, read_template_args
@@ -66,8 +65,6 @@ NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 _IN_ANY_CHAT = {"passage", "choices", "reasoning", TEMPLATE_ARGS}
 KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional} | _IN_ANY_CHAT
 _ASKING = {*(needed[0] for _, needed, _ in SHAPES), "chosen"} - {"text"}
-_CAPTIONS = ("completion", "response", "text", "caption", "answer", "output")
-_NUMBERED_PICTURE = re.compile(r"image_?(\d+)")
 _FOR_DPO = "the row compares replies. `treadle dpo` learns from the better and the worse."
 
 
@@ -161,6 +158,12 @@ class Items:
             kind, self.shape = kind or type(item), self.shape or shape
             if type(item) is not kind:
                 raise InputError(f"{item.place}: a {shape} row among {self.shape} rows. Is a field missing?")
+            if not isinstance(item, Chat) and self._listed_pictures(record):
+                raise InputError(
+                    f"{item.place}: a {shape} row can't hold the picture beside it. Name its question or its caption, "
+                    "as in columns: {prompt: question} or {completion: caption}, or add "
+                    f"data.ignore_fields={self._picture_columns(record)[0]}."
+                )
             yield self._with_pictures(item, record) if isinstance(item, Chat) else item
         if kind is None:
             raise InputError(f"{self.source} is empty. Point to a file with rows in it.")
@@ -186,11 +189,7 @@ class Items:
             return [column]
         if record.file.name.lower().startswith("metadata.") and (listed := {"file_name", "file_names"} & {*names}):
             return sorted(listed)  # as in the image folders of `datasets`
-        numbered = {int(found[1]): name for name in names if (found := _NUMBERED_PICTURE.fullmatch(name))}
-        # Of several plain names, the shortest holds the picture, and the others only say where it came from.
-        filled = [name for name, value in by_name(record.fields, record.place).items() if not is_empty(value)]
-        plain = sorted(filter(is_picture_column, names), key=lambda name: (name not in filled, len(name)))
-        return [numbered[number] for number in sorted(numbered)] or plain[:1]
+        return picture_columns(names, by_name(record.fields, record.place), record.place)
 
     def _listed_pictures(self, record: Record) -> tuple[Any, ...]:
         columns = self._picture_columns(record)
@@ -216,13 +215,16 @@ class Items:
         """Return a row's fields under the normalised names by which its shape is recognised."""
         row = self._without_pictures(record)
         row = with_usual_names(row, self._columns, record.place) if self.version > 2 else row
-        if {*row, *self._columns} & _ASKING or not (pictures := self._listed_pictures(record)):
+        asks = {*row, *self._columns} & _ASKING or "text" in self._columns
+        if asks or not (pictures := self._listed_pictures(record)):
             return row
         # The pictures are the whole prompt, and any text beside them is the reply, as a caption is.
-        reply = None if self._columns else next((name for name in _CAPTIONS if name in row), None)
-        return {"prompt": PICTURE_TAG * len(pictures)} | {
-            "completion" if name == reply else name: row[name] for name in row
-        }
+        read = {name: value for name, value in row.items() if name not in self._ignored}
+        reply = None if self._columns else caption_field(read, record.place, is_first=not self.shape)
+        if self.needs_answers and not (reply or self._columns):
+            return row
+        named = {"completion" if name == reply else name: value for name, value in row.items()}
+        return {"prompt": PICTURE_TAG * len(pictures)} | named
 
     def _recognises(self, names: Collection[str]) -> float:
         """Return the fraction of its required fields that the best shape finds among `names`, or 0 if none fits."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.data.formats.aliases import with_usual_names
+from treadle.data.formats.missing_context import prose_fields
 from treadle.data.formats.shapes import KNOWN, Chat, Document, Items
 from treadle.data.formats.turns import Turn, holds_turns, read_text
 from treadle.data.formats.unread import Objection, Unread
@@ -73,6 +74,11 @@ class LabelledItems(Items):
                     names = [name for name in names if name not in self._picture_columns(record)]
                 label = self._label_field(names, of_chats, record.place)
                 texts = self._text_fields([name for name in names if name != label], row, record.place, has_pictures)
+            if texts and not has_pictures and self._listed_pictures(record):
+                raise InputError(
+                    f"{record.place}: the row has a picture, and the first row has no field for one. Give the first "
+                    f"row an empty {self._picture_columns(record)[0]}, or begin with a row that has a picture."
+                )
             cell = as_cell(row.pop(label or "", ""), record.place)
             item = self._text(row, texts, record.place) if texts else self._whole_chat(row, record.place)
             if has_pictures and isinstance(item, Document):
@@ -146,7 +152,11 @@ class LabelledItems(Items):
             return (*headings, *pair)
         found = ["text"] if "text" in names else [name for name in TEXTS if name in names]
         if not found and has_pictures:
-            return (*headings, "caption")  # which the row may lack, so that its pictures are all that is read
+            if others := prose_fields({name: row.get(name) for name in names if name not in (*headings, "caption")}):
+                remedy = f"Give the source columns: {{text: {others[0]}}}, or add data.ignore_fields={others[0]}."
+                raise InputError(f"{place}: {others[0]} may or may not be meant to go with the picture. {remedy}")
+            # A row may lack all of these, so that its pictures are all that is read.
+            return tuple(name for name in (*HEADINGS, "text", *TEXTS, "caption") if name not in self._ignored)
         if not found:  # A row's only other field must be its text.
             found = [
                 name for name in names if name not in (*_ROW_NAMES, *headings) and not name.endswith(("_id", " id"))

@@ -25,6 +25,7 @@ from treadle.files import default_cache, digest, identity, replacing, writing
 from treadle.pictures.decoding import (
     DATA_URL,
     MOST_BYTES,
+    MOST_PIXELS,
     Picture,
     as_data_url,
     bytes_of,
@@ -68,8 +69,17 @@ class PictureReader:
         if not self.processor:
             raise InputError(f"{chat.place}: the chat has a picture, but {NO_TOWER}. Choose a vision-language model.")
         chat = with_listed_pictures(chat)
+        pixels = 0
+
+        def counted(stored: Any) -> Picture:
+            nonlocal pixels
+            picture = self._picture(stored, chat.folder)
+            if self.only_embedded and (pixels := pixels + picture.width * picture.height) > MOST_PIXELS:
+                raise InputError(f"the pictures have over {MOST_PIXELS:,} pixels together. Send smaller ones.")
+            return picture
+
         try:
-            turns = [replace(t, pictures=tuple(self._picture(p, chat.folder) for p in t.pictures)) for t in chat.turns]
+            turns = [replace(turn, pictures=tuple(map(counted, turn.pictures))) for turn in chat.turns]
         except InputError as error:
             raise InputError(f"{chat.place}: {error}") from None
         return replace(chat, turns=turns)

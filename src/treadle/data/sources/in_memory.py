@@ -10,7 +10,7 @@ from PIL import Image
 
 from treadle.errors import InputError
 from treadle.files import writing
-from treadle.pictures.decoding import as_data_url
+from treadle.pictures.decoding import as_data_url, is_picture
 
 
 def write_rows(rows: Any, path: Path) -> Path:
@@ -50,7 +50,7 @@ def in_terms_of_rows(message: str, folder: str) -> str:
 
 def _as_json_value(value: Any) -> Any:
     """Convert an array, a tensor, a date or a picture to a value that JSON can hold."""
-    if isinstance(value, bytes | Image.Image):
+    if isinstance(value, Image.Image) or (isinstance(value, bytes) and is_picture(value)):
         return as_data_url(value)
     if isinstance(value, Path):
         return str(value)

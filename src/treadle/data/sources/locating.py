@@ -190,6 +190,13 @@ def _folder_splits(folder: Path) -> tuple[dict[str, list[Path]], int]:
         return listings, len(found)
     if files and all(map(_is_caption, files)):
         return _picture_listings(folder), len(found) - len(files)
+    if files and all(file.suffix == ".txt" for file in files):
+        strays = [file for file in files if not _is_caption(file)]
+        if 2 * len(strays) <= len(files) or sum(map(_is_picture, _walk(folder))) > 2 * len(files):
+            raise InputError(
+                f"The folder {folder} is mostly pictures, and {strays[0]} is the caption of none. Move that file away, "
+                f"or to train on the texts alone, name them as '{folder}/**/*.txt'."
+            )
     if not files:
         raise InputError(f"The folder {folder} holds no data files ({', '.join(CONTAINERS)}). For others, use a glob.")
     splits: dict[str, list[Path]] = {}

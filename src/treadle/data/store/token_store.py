@@ -68,11 +68,11 @@ def built_store(
 ) -> Path:
     """Return the folder of a store that `build_once` keeps in the cache, and that knows its pictures as they are now.
 
-    Only a store can say which pictures its source names. If one has changed since, a second store is built beside it.
+    Only a store can say which pictures its source names. If one has changed since, another store is built beside it.
     """
     folder = build_once(folder, build, is_sound_without_checksums, files)
-    if (pictures := StoredPictures.open(folder)) and (state := pictures.changed_state()):
-        return build_once(folder.with_name(digest(folder.name, state)), build, derived_from=files)
+    while (pictures := StoredPictures.open(folder)) and (state := pictures.changed_state()):
+        folder = build_once(folder.with_name(digest(folder.name, state)), build, derived_from=files)
     return folder
 
 

@@ -13,10 +13,11 @@ from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file
 
 from treadle.errors import InputError, import_extra
-from treadle.model.architecture import SCORE, has_score_head, language_model, output_head
+from treadle.model.architecture import SCORE, has_score_head, language_model, non_text_parts, output_head
 from treadle.model.cpu.matmul import plain_linears
 from treadle.model.loading.ternary_layout import matrix_of
-from treadle.model.loading.weights import hidden_matrices, is_mxfp4, kind_of, load_pretrained
+from treadle.model.loading.weights import build_empty, hidden_matrices, is_mxfp4, kind_of, load_pretrained
+from treadle.pictures.processor import has_vision_tower
 from treadle.recipe.parsing import read_mapping
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,10 @@ def load_in_four_bits(
     )
     if has_score_head(config):
         settings.llm_int8_skip_modules = [SCORE]
+    if has_vision_tower(config):  # The vision parts stay in float, as they do when the rest is sharded.
+        empty = build_empty(config, trust_remote_code)
+        heads = [name for name, module in empty.named_modules() if module is output_head(empty)]
+        settings.llm_int8_skip_modules = [*heads, *non_text_parts(empty)]
     model = load_pretrained(
         path, config, dtype, trust_remote_code, vocab_size, quantization_config=settings, device_map={"": device}
     )
