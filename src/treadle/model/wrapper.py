@@ -20,6 +20,7 @@ from treadle.model.attention.kv_cache import CacheStep
 from treadle.model.attention.recurrent import chunks_of, pack_recurrent_layers
 from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.cpu.matmul import autocast
+from treadle.model.cuda import fused_norms
 from treadle.model.cuda.graphs import BackboneGraphs
 from treadle.model.heads.chunked_loss import ChunkedHead, Head
 from treadle.model.heads.predictions import ChunkedPredictions, LogitPredictions, Predictions
@@ -76,6 +77,7 @@ class ModelWithLoss(nn.Module):
             self._is_recurrent = pack_recurrent_layers(inner)
             language_model(model).set_attn_implementation(attention.NAME)
             fuse_layers(model)
+            self._norms = fused_norms.fusable_norms(inner)
         self._has_score_head = has_score_head(model.config)
         if (packed or self._has_score_head) and not isinstance(head := output_head(model), Head):
             head.__class__ = Head
@@ -122,7 +124,8 @@ class ModelWithLoss(nn.Module):
         """
         with autocast(batch.input_ids.device, self.compute_dtype):
             if cache:
-                return ask(self._cached(batch, cache))
+                with fused_norms.fused(self._norms if batch.input_ids.is_cuda else []):
+                    return ask(self._cached(batch, cache))
             with torch.no_grad():  # Companions run first, before the model's activations take up memory.
                 others = [self.companions[name]._predict(batch)[0] for name in companions]
             predictions, router_losses = self._predict(batch)

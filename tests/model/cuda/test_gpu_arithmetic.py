@@ -7,12 +7,16 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from tests.support import helpers
 from treadle.model.assembly import with_loss
 from treadle.model.attention import efficient, flex
 from treadle.model.attention import packed as attention
 from treadle.model.cpu import matmul
+from treadle.model.cuda import fused_norms
 from treadle.model.heads import chunked_loss as head
 from treadle.model.lora import adapters as lora
 from treadle.model.self_check import fast_path
@@ -187,3 +191,27 @@ def test_in_fp16_a_loss_scale_cures_the_heads_gradient():
         actual = head.ChunkedHead(1, None).summed(head.cross_entropy(targets), hidden, weight, None)[0] / 2000
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets)
     torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in (actual, expected)), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(16,), (2, 16)], ids=["shared by the heads", "by head"])
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_norm_gives_the_values_and_type_of_the_models_own(dtype, weight_dtype, shape):
+    torch.manual_seed(0)
+    norm, x = LlamaRMSNorm(shape, eps=0.1), torch.randn(3, 2, 16).to(dtype)
+    norm.weight.data = torch.randn(shape).to(weight_dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = norm(x)
+        with fused_norms.fused([norm]):
+            torch.testing.assert_close(norm(x), expected)
+
+
+def test_only_llamas_norm_is_fused_and_only_for_a_while():
+    model = torch.nn.Sequential(Qwen3RMSNorm(16), GemmaRMSNorm(16), torch.nn.LayerNorm(16))
+    model[0].forward = compiled = lambda x: x
+    norms = fused_norms.fusable_norms(model)
+    assert norms == [model[0]]
+    with pytest.raises(KeyboardInterrupt), fused_norms.fused(norms):
+        assert model[0].forward is not compiled
+        raise KeyboardInterrupt
+    assert model[0].forward is compiled

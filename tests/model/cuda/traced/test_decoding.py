@@ -42,6 +42,13 @@ def test_graphs_can_be_turned_off(trace):
     assert all(step["launches"] > 100 and step["syncs"] == 1 for step in steps)
 
 
+def test_a_norm_is_one_kernel(trace):
+    """A block of Qwen3 has four norms. With LoRA it launches about 70 kernels if they are written out."""
+    models = (SHALLOW | {"num_hidden_layers": layers} for layers in (1, 2))
+    one, two = (trace(each, {"train.cuda_graphs": False}, is_saved=True, replies=[1])["decoding"] for each in models)
+    assert two[0]["launches"] - one[0]["launches"] < 50
+
+
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
