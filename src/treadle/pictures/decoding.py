@@ -78,7 +78,7 @@ def decoded(source: str) -> Image.Image:
     name, is_embedded = name_of(source), is_data_url(source)
     try:
         if not is_embedded and not Path(source).is_file():
-            raise InputError(f"{name} does not exist. Correct its path, or set data.image_root to its folder.")
+            raise InputError(f"{name} does not exist. Correct its path, in which capitals matter.")
         if not is_embedded and Path(source).stat().st_size > MOST_BYTES:
             raise InputError(f"{name} is over {MOST_BYTES >> 20} MiB. Save it smaller.")
         with Image.open(io.BytesIO(bytes_of(source)) if is_embedded else source, formats=FORMATS) as image:

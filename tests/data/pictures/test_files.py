@@ -80,6 +80,9 @@ FORMS = {
     "ms-swift": {"images": [{"bytes": None, "path": "a.png"}]} | ASKED,
     "Windows": {"image_path": ".\\a.png"} | ASKED,
     "with its origin": {"image": "a.png", "image_url": "https://example.invalid/a.png"} | ASKED,
+    "any other name": {"Photo": "a.png", "thumbnail": "https://example.invalid/a.png"} | ASKED,
+    "a name with a space": {"Image Path": "a.png"} | ASKED,
+    "a data URL of any name": {"receipt": URL} | ASKED,
     "numbered columns": {"image_1": "a.png", "image_2": None} | ASKED,
 }
 
@@ -383,3 +386,22 @@ def test_python_values_that_are_no_pictures(look, album, tmp_path, monkeypatch):
             look({"data.train": []}, train_data=[{"image": value} | ASKED])
     monkeypatch.chdir(tmp_path)  # The paths of a file still start beside it.
     assert look({"data.train": [], "data.valid": album / "rows.jsonl", "train.steps": 1}, train_data=[ASKED]).finished
+
+
+def test_a_column_is_known_by_its_pictures(shown, clean, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"jpg": PNG} | ASKED]), tmp_path / "rows.parquet")
+    assert shown(tmp_path / "rows.parquet") == clean
+    rows = [{"scan": "", "note": "x"} | ASKED, {"scan": "", "note": "see c.png"} | ASKED, {"scan": "a.png"} | ASKED]
+    assert [each[2] for each in shown(rows)] == [[], [], clean[0][2]]
+    labelled = [{"image": "a.png", "label": "x"}, {"image": "b.png", "label": "y"}]
+    renamed = [{"Photo": row["image"], "Label": row["label"]} for row in labelled]
+    assert shown(renamed, "classify") == shown(labelled, "classify")
+    for rows, message in [
+        ([{"before": "a.png", "after": "b.png"} | ASKED], "both before and after hold pictures"),
+        ([{"scan": "none.png"} | ASKED], r"none\.png does not exist.*data\.ignore_fields"),
+        ([{"question": "<image>\nthe loom", "answer": "red"}], "lists 0 pictures"),
+        (labelled, "Use `treadle classify`"),
+    ]:
+        with pytest.raises(treadle.InputError, match=message):
+            shown(rows)
+    assert shown([{"scan": "none.png"} | ASKED], **{"data.ignore_fields": "scan"}) == shown([ASKED])

@@ -1,6 +1,8 @@
 """Finding the fields of a prompt that a row stores under another name, or inside a nested object, and its pictures."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from treadle.data.formats.choices import OPTION_LISTS
@@ -10,6 +12,7 @@ from treadle.data.formats.turns import holds_turns
 from treadle.data.formats.unread import is_picture_column
 from treadle.data.sources.fields import by_name, is_empty, nested, unpacked
 from treadle.errors import InputError
+from treadle.pictures.decoding import DATA_URL, SUFFIXES, is_picture
 
 SHARED_FIELDS = (
     *("system", "system_prompt", "tools", "functions", TEMPLATE_ARGS, "instruction", "context"),
@@ -59,3 +62,27 @@ def picture_columns(names: list[str], row: dict[str, Any], place: str) -> list[s
         return [*own[:1], *(numbered[number] for number in sorted(numbered))]
     # Of several names, the shortest holds the picture, and the others only say where it came from.
     return sorted(filter(is_picture_column, names), key=lambda name: (name not in filled, len(name)))[:1]
+
+
+def column_of_pictures(row: dict[str, Any], folder: Path | None, place: str) -> str | None:
+    """Return the field whose value is a picture, whatever its name. With a `folder`, a path must lead to a file."""
+
+    def holds_picture(name: str, value: Any) -> bool:
+        if isinstance(value, list | dict):
+            first = value.get("bytes") or value.get("path") if isinstance(value, dict) else next(iter(value), None)
+            return holds_picture(name, first)
+        if not isinstance(value, str):
+            return isinstance(value, bytes) and is_picture(value)
+        if value.startswith(("http://", "https://")):  # Data that is only text often links to a thumbnail.
+            return name.startswith(("photo", "picture", "image"))
+        is_path = value.strip().lower().endswith(SUFFIXES) and "\n" not in value.strip()
+        is_there = is_path and (not folder or os.path.isfile(folder / value.strip().replace("\\", "/")))  # noqa: PTH113
+        return is_there or value.startswith(("data:image/", DATA_URL))
+
+    found = [name for name, value in row.items() if holds_picture(name, unpacked(value))]
+    if found[1:]:
+        raise InputError(
+            f"{place}: both {found[0]} and {found[1]} hold pictures. Choose with columns: {{image: {found[0]}}}, call "
+            "them image_1 and image_2, or name those that the model is not to see in data.ignore_fields."
+        )
+    return found[0] if found else None

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.data.formats import rated
-from treadle.data.formats.aliases import SHARED_FIELDS, picture_columns, with_usual_names
+from treadle.data.formats.aliases import SHARED_FIELDS, column_of_pictures, picture_columns, with_usual_names
 from treadle.data.formats.choices import KEY_FIELDS, Numbering, Options, numbering_of
 from treadle.data.formats.earlier_versions import FORMAT_VERSION, prompt_before_version_3, row_in_version_1
 from treadle.data.formats.missing_context import caption_field, lacking_in_chat, lacking_in_document, lacking_in_text
@@ -65,6 +65,7 @@ NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 _IN_ANY_CHAT = {"passage", "choices", "reasoning", TEMPLATE_ARGS}
 KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional} | _IN_ANY_CHAT
 _ASKING = {*(needed[0] for _, needed, _ in SHAPES), "chosen"} - {"text"}
+_NEVER_PICTURES = ("label", "caption", "chosen", "rejected")
 _FOR_DPO = "the row compares replies. `treadle dpo` learns from the better and the worse."
 
 
@@ -145,6 +146,8 @@ class Items:
         self.prefers_prompt &= not self._columns
         self._mapped: Collection[str] = self._columns.keys()
         self._ignored = set(map(field_name, self.ignored)) if self.version > 2 else set()
+        self._mapped_columns: Collection[str] = self._columns.values()
+        self._found_pictures: str | None = None  # a column that is known to hold pictures only by its values
         self.shape = ""
         self.has_listed_prompt = False  # whether the last row's prompt was a list of turns
         self.other_columns: dict[str, Any] = {}  # the last row's fields that are no part of its shape
@@ -189,7 +192,16 @@ class Items:
             return [column]
         if record.file.name.lower().startswith("metadata.") and (listed := {"file_name", "file_names"} & {*names}):
             return sorted(listed)  # as in the image folders of `datasets`
-        return picture_columns(names, by_name(record.fields, record.place), record.place)
+        row = by_name(record.fields, record.place)
+        if named := picture_columns(names, row, record.place):
+            return named
+        if not self._found_pictures:
+            taken = {*KNOWN, *_NEVER_PICTURES, *self._mapped_columns}
+            # After the first row, a text that merely ends like a file's name is not enough.
+            folder = record.file.parent if self.shape else None
+            others = {name: row.get(name) for name in names if name not in taken}
+            self._found_pictures = column_of_pictures(others, folder, record.place)
+        return [name for name in names if name == self._found_pictures]
 
     def _listed_pictures(self, record: Record) -> tuple[Any, ...]:
         columns = self._picture_columns(record)
@@ -200,7 +212,9 @@ class Items:
     def _with_pictures(self, chat: Chat, record: Record) -> Chat:
         if not self.takes_pictures:
             return chat
-        listed = self._listed_pictures(record) if self._picture_columns(record) else None
+        questions = [turn.content for turn in chat.turns if turn.role == "user"]
+        has_tag = any(text.startswith(PICTURE_TAG) or text.endswith(f"\n{PICTURE_TAG}") for text in questions)
+        listed = self._listed_pictures(record) if has_tag or self._picture_columns(record) else None
         return replace(chat, listed_pictures=listed, folder=record.file.parent)
 
     def _without_pictures(self, record: Record) -> dict[str, Any]:
@@ -283,6 +297,8 @@ class Items:
     def _why_no_shape(self, row: dict[str, Any]) -> str:
         if not self._columns and (task := unsupervised_row_advice(row)):
             return task
+        if "label" in row and self._names_pictures(list(map(field_name, self.fields))):
+            return "the row has a picture and its label. Use `treadle classify`, or give the picture a caption."
         if empty := [name for name in map(field_name, self.fields) if name in NEEDED and name not in row]:
             return f"{empty[0]} is missing. Fill it in, or remove the row."
         wanted = (" and ".join(self._columns.get(name, name) for name in needed) for _, needed, _ in self._shapes)

@@ -55,7 +55,7 @@ class LabelledItems(Items):
             raise InputError(f"columns of {self.source}: treadle has no field {min(unknown)}. {_NAME_THEM}")
         self.source = replace(self.source, columns={})  # `_named` applies them instead
         super().__post_init__()
-        self._mapped = self._renamed.keys()
+        self._mapped, self._mapped_columns = self._renamed.keys(), self._renamed.values()
         self.unread = Unread(self._refuse)
 
     def labelled(self, needs_labels: bool = True, of_chats: bool = False) -> Iterator[Labelled]:

@@ -31,6 +31,7 @@ from treadle.pictures.decoding import (
     bytes_of,
     decoded,
     is_data_url,
+    name_of,
     pixel_digest,
 )
 from treadle.pictures.processor import PictureProcessor
@@ -108,6 +109,11 @@ class PictureReader:
             return stored
         source = self._source(stored, folder)
         is_file = not is_data_url(source) and os.path.isfile(source)  # noqa: PTH113
+        if self.keeps_embedded and not (is_file or is_data_url(source)):
+            raise InputError(
+                f"{name_of(source)} does not exist. Correct its path, in which capitals matter, or set data.image_root "
+                "to its folder. If the model is not to see that column, name it in data.ignore_fields."
+            )
         key = identity(Path(source)) if is_file else hashlib.sha256(source.encode(errors="replace")).digest()
         if not (known := self._known.get(key)):
             known = pixel_digest(image := decoded(source)), *image.size

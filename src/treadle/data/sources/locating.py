@@ -18,6 +18,7 @@ from treadle.files import RUN_LOCK, default_cache, digest, sha256, write_text, w
 from treadle.pictures.decoding import SUFFIXES
 from treadle.privacy import Readers
 from treadle.recipe.schema import Data, Source
+from treadle.wording import counted
 
 SPLIT_NAMES = {
     "train": ["train"],
@@ -116,7 +117,7 @@ def _files(source: Source, role: str) -> tuple[list[Path], str]:
     if len(splits) > 1 or name not in ("", *SPLIT_NAMES[role]):
         notes.append(f"using its {name} split, of {', '.join(splits)}")
     if passed_over:
-        notes.append(f"{passed_over} files in the folder are not read")
+        notes.append(f"{counted(passed_over, 'file')} in the folder {'is' if passed_over == 1 else 'are'} not read")
     return splits[name], "; ".join(notes)
 
 
