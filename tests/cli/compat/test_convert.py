@@ -216,7 +216,7 @@ def test_text_stays_text(text, convert):
     "config, message",
     [
         (AXOLOTL | {"lr_scheduler": "one_cycle", "rl": "dpo"}, "because of rl"),
-        (AXOLOTL | {"processor_type": "AutoProcessor"}, "not on images"),
+        (AXOLOTL | {"processor_type": "AutoProcessor"}, "only runs on text"),
         (AXOLOTL | {"model_type": "AutoModelForSequenceClassification"}, "causal language models"),
         (AXOLOTL | {"plugins": ["mine.DistilPlugin"]}, "mine.DistilPlugin"),
         (AXOLOTL | {"optimizer": "lion_8bit"}, "AdamW and Muon"),

@@ -261,7 +261,7 @@ def test_rows_of_text_are_documents_or_examples(inspect, tmp_path):
             "line 2: answer is missing",
         ),
         ("a.jsonl", lines([{"messages": [{"role": "user"}]}]), "line 1: each turn needs a role and content"),
-        ("a.jsonl", lines([{"messages": turns([{"type": "image"}], "b")}]), "line 1: a part of type image"),
+        ("a.jsonl", lines([{"messages": turns([{"type": "image"}], "b")}]), "line 1: the chat has a picture"),
         (
             "a.jsonl",
             lines([{"messages": [turn | {"weight": 0.5} for turn in turns("a", "b")]}]),

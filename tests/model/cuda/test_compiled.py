@@ -149,9 +149,9 @@ def test_regions(name, regions, compiler):
 
     fast = with_loss(copy.deepcopy(model), True, CPU, torch.float32)
     compile_regions(fast.model, noting)
-    expected = fast_path._results(ModelWithLoss(model, False, torch.float32), batch)
+    expected = fast_path.loss_and_gradients(ModelWithLoss(model, False, torch.float32), batch)
     assert not called, "another model of the architecture was changed"
-    torch.testing.assert_close(fast_path._results(fast, batch), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(fast_path.loss_and_gradients(fast, batch), expected, rtol=1e-3, atol=1e-3)
     assert called == regions
 
 

@@ -155,7 +155,7 @@ def test_a_run_that_began_without_its_named_experts_goes_on_so(finetune, tmp_pat
     changes = {"model.path": tiny.save_tiny("gpt_oss", tmp_path / "base"), "lora.targets": ["q_proj", "gate_up_proj"]}
     changes |= {"lora.dropout": 0.05, "train.steps": 2}
     with monkeypatch.context() as patch:  # as the first release did
-        patch.setattr("treadle.model.lora.adapters.peft_targets", lambda model, targets: {"target_modules": targets})
+        patch.setattr("treadle.model.lora.adapters.peft_targets", lambda _, targets, *__: {"target_modules": targets})
         finetune(changes | {"train.stop_at": 1})
     assert all("q_proj" in name for name in helpers.weights(finetune(changes).output / "final"))
 
