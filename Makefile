@@ -30,9 +30,11 @@ FLOOR_PYTHON ?= $(shell for python in python3.12 $$(pyenv root 2>/dev/null)/vers
 # The floor has wheels of its own, as its Python or platform may not be the host's. Like the host, it has no DeepSpeed.
 # In its transformers, LFM2 and DeepSeek V3.2 do not run packed, and the self-check turns the fast path off.
 # LongCat's experts are not stacked there, so parallel.experts refuses it.
+# It has no Ovis 2.5, and without torchvision it can't build the processors of Gemma 4 and Qwen Omni.
 IN_FLOOR := --no-print-directory PYTHON=.floor/bin/python WHEELS=.floor/wheels
 FLOOR_PYTEST := PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.floor/wheels-site" OMP_NUM_THREADS=1 \
-	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp and not vllm' -k 'not (deepspeed or lfm2 or deepseek_v32 or longcat)'
+	.floor/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not llama_cpp and not vllm' \
+	-k 'not (deepspeed or lfm2 or deepseek_v32 or longcat or (test_pictures.py and (gemma4 or gemma-4 or omni or ovis2_5)))'
 # The host has no web framework, OpenAI client or grammar library, so the tests of those are not among these.
 FLOOR_TESTS ?= tests/training/test_equivalence.py tests/training/test_safeguards.py tests/optim tests/inference/engine \
 	$(filter-out %/test_constraints.py,$(wildcard tests/inference/test_*.py)) \

@@ -174,7 +174,7 @@ class PictureProcessor:
             tokenizer = copy.deepcopy(self._tokenizer)  # Some processors add tokens to theirs.
             return processor_for_stills(kind, images, tokenizer, settings.get(PROCESSOR_FILE, {}))
         except Exception as error:  # a missing library, or files that transformers can't use
-            if "torchvision" in str(error).lower() and not is_torchvision_available():
+            if "torchvision" in f"{error} {error.__cause__}".lower() and not is_torchvision_available():
                 raise InputError(
                     f"the processor of {self._config.model_type} models needs torchvision. Install the release of it "
                     "that goes with your torch, as https://pytorch.org/get-started/locally/ shows."

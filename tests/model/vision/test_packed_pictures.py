@@ -77,11 +77,9 @@ def test_only_the_parts_that_were_asked_for_train(name, train_vision, seeing_mod
 
 @pytest.mark.exhaustive
 def test_smolvlm(album, tmp_path):
-    from transformers import AutoProcessor
-
     one_tile = {"longest_edge": 256}
     folder = local_folder(seeing.SMOLVLM)
-    processor = AutoProcessor.from_pretrained(folder, backend="pil")
+    processor = seeing.plain_processor(folder)
     processor.image_processor.do_image_splitting, processor.image_seq_len = False, 16
     processor.image_processor.size.longest_edge, processor.image_processor.max_image_size = 256, one_tile
     changes = {"model.train_vision": "all", "data.max_pixels": 256**2}
