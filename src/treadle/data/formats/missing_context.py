@@ -97,9 +97,7 @@ def prose_fields(row: dict[str, Any]) -> list[str]:
     """Return the names of the fields that hold words or turns, and so may be meant for the model."""
 
     def is_prose(value: Any) -> bool:
-        if isinstance(value, dict | list):
-            return any(map(is_prose, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str) and (" " in value.strip() or value.strip().endswith("?"))
+        return any(" " in text or text.endswith("?") for text in map(str.strip, _texts_within(value)))
 
     return [name for name, value in row.items() if not _NO_PROSE.fullmatch(name) and is_prose(unpacked(value))]
 

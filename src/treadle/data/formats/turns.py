@@ -255,8 +255,8 @@ def _from_parts(parts: list, role: str, place: str, unread: Unread) -> list[Turn
         unread.check_turn(fields, {*_PART_FIELDS, key or kind}, "part", place)
     if pictures:
         text = [each if at in pictures else each.replace(PICTURE, " ") for at, each in enumerate(text)]
-    turn = Turn(role, "".join(text), "".join(reasoning), tuple(calls), parts=tuple(spans))
-    return [*results, replace(turn, pictures=tuple(pictures.values()))]
+    stored = tuple(pictures.values())
+    return [*results, Turn(role, "".join(text), "".join(reasoning), tuple(calls), parts=tuple(spans), pictures=stored)]
 
 
 def _result(fields: dict[str, Any], place: str, unread: Unread) -> Turn:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import InputError
-from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules, towers
+from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules
 from treadle.model.loading.adapter_files import unreadable_layers
 from treadle.model.loading.ternary_layout import linear_layers, widths
 from treadle.model.loading.weights import is_mamba_mixer, kind_of
-from treadle.model.vision.parts import projectors, vision_parts
+from treadle.model.vision.parts import projectors, vision_towers
 
 ALL = "all-linear"
 FUSED = {"gate_up_proj": [{"gate_proj", "up_proj"}, {"w1", "w3"}], "down_proj": [{"w2"}]}
@@ -83,7 +83,7 @@ def unadaptable_modules(model: Any, with_tower: bool = False) -> list[str]:
 
 def _reachable(model: Any, with_tower: bool) -> dict[str, nn.Module]:
     """Return the modules of the language model by name, and on request those of the vision tower."""
-    parts = {name: part for name, part in vision_parts(model).items() if name in towers(model)} if with_tower else {}
+    parts = vision_towers(model) if with_tower else {}
     return text_modules(model) | {
         key: each for name, part in parts.items() for key, each in part.named_modules(prefix=name)
     }

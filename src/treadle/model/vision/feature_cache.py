@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import uuid
 from collections import OrderedDict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +12,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+
+from treadle.files import replacing
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -30,18 +31,18 @@ class DiskCache:
 
     def __init__(self, root: Path, key: str, most_bytes: int, writers: int) -> None:
         """`writers` is the number of processes among which the room is divided."""
-        self._root, self._folder, self._most_bytes, self._writers = root, root / key, most_bytes, writers
+        self._folder, self._writers = root / key, writers
         self._room = 0
         self._others: list[tuple[Path, int]] = []  # the folders of other towers with their sizes, the newest first
         self._is_full = False
         with suppress(OSError):  # A cache that can't be written costs only time.
-            self._root.mkdir(0o700, parents=True, exist_ok=True)  # The outputs reveal much of their pictures.
+            root.mkdir(0o700, parents=True, exist_ok=True)  # The outputs reveal much of their pictures.
             self._folder.mkdir(exist_ok=True)
             os.utime(self._folder)
-            folders = sorted(self._root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
+            folders = sorted(root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
             sizes = {folder: _size_of(folder) for folder in folders}
             self._others = [(folder, size) for folder, size in sizes.items() if folder != self._folder]
-            free = int(FREE_DISK_SHARE * shutil.disk_usage(self._root).free)
+            free = int(FREE_DISK_SHARE * shutil.disk_usage(root).free)
             self._room = min(free, most_bytes - sum(sizes.values())) // writers
 
     def get(self, digest: str) -> Tensor | None:
@@ -64,15 +65,12 @@ class DiskCache:
             log.info("The cache of the tower's outputs is full. data.image_cache_gib sets its size.")
 
     def _write(self, file: Path, contents: bytes) -> bool:
-        draft = file.with_name(f".{uuid.uuid4().hex}")
+        if not file.parent.is_dir():  # It has been deleted, and would come back open to other users.
+            return False
         try:
-            with draft.open("wb") as stream:
-                stream.write(contents)
-                stream.flush()
-                os.fsync(stream.fileno())  # After a power cut, a file could otherwise have its length and no values.
-            draft.replace(file)
+            with replacing(file) as draft:
+                draft.write_bytes(contents)
         except OSError:
-            draft.unlink(missing_ok=True)
             return False
         return True
 

@@ -16,9 +16,15 @@ def vision_parts(model: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in non_text_parts(model).items() if not _NOT_FOR_SEEING.search(name)}
 
 
+def vision_towers(model: Any) -> dict[str, nn.Module]:
+    """Return the vision parts that are models of their own, which leaves out a projector beside them."""
+    parts = vision_parts(model)
+    return {name: tower for name, tower in towers(model).items() if name in parts}
+
+
 def projectors(model: Any) -> dict[str, nn.Module]:
     """Return the modules that map the tower's outputs to the language model's width. Qwen's are within its tower."""
-    encoders = {name: part for name, part in towers(model).items() if name in vision_parts(model)}
+    encoders = vision_towers(model)
     found = {name: part for name, part in vision_parts(model).items() if name not in encoders}
     for name, tower in encoders.items():
         for key, child in tower.named_children():
