@@ -1,7 +1,6 @@
 """Real launchers, and what happens when a rank is signalled, killed or fails."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -19,12 +18,6 @@ from treadle.distributed.launchers import adopt_slurm
 TREADLE = [sys.executable, "-m", "treadle"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LONG = {"train.steps": 150, "checkpoint.every": 5, "optim.name": "adamw", "optim.lr": 1e-3}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -125,7 +118,17 @@ def test_bad_input_exits_2_once(flags, cause, cli, pretraining, tmp_path):
 @pytest.mark.exhaustive
 def test_torchrun_restarts_two_nodes_that_lost_a_rank(pretrain, pretraining, tmp_path):
     expected = pretrain(LONG | {"output": tmp_path / "whole"}).output
-    node = [*TORCHRUN, "--nnodes", 2, "--max-restarts", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    node = [
+        *TORCHRUN,
+        "--nnodes",
+        2,
+        "--max-restarts",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        helpers.free_port(),
+    ]
     job = [
         "-m",
         "treadle",
@@ -147,7 +150,13 @@ def test_torchrun_restarts_two_nodes_that_lost_a_rank(pretrain, pretraining, tmp
 @pytest.mark.exhaustive
 def test_the_deepspeed_launcher(finetune, finetuning, tmp_path):
     expected = finetune({"output": tmp_path / "whole"}).output
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", 2, "--master_port", free_port()]
+    launcher = [
+        Path(sys.executable).with_name("deepspeed"),
+        "--num_accelerators",
+        2,
+        "--master_port",
+        helpers.free_port(),
+    ]
     with launched(
         *launcher, "--module", "treadle", "finetune", *arguments(finetuning), "--backend", "deepspeed"
     ) as process:
@@ -158,7 +167,12 @@ def test_the_deepspeed_launcher(finetune, finetuning, tmp_path):
 @pytest.mark.exhaustive
 def test_the_environment_that_srun_gives(pretrain, pretraining, tmp_path):
     expected = pretrain({"output": tmp_path / "whole"}).output
-    step = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_JOB_ID": 7, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    step = {
+        "SLURM_STEP_NUM_TASKS": 2,
+        "SLURM_JOB_ID": 7,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": helpers.free_port(),
+    }
     command = [*TREADLE, "pretrain", *arguments(pretraining)]
     with (
         launched(*command, **step, SLURM_PROCID=0, SLURM_LOCALID=0) as first,

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 import time
 from functools import cache
 from pathlib import Path
@@ -276,3 +277,9 @@ def rollouts(output, step=None):
     rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert rows
     return [row for row in rows if step in (None, row["step"])]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

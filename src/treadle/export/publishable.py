@@ -28,7 +28,7 @@ PATH_KEYS = (
     *("distill.teacher", "preference.reference", "rl.rewards", "data.train", *CODE_KEYS),
 )
 PRIVATE_KEYS = ("rl.engine",)  # These lie within published sections.
-SOURCE_KEYS = ("weight", "split", "subset")
+SOURCE_KEYS = ("weight", "split", "subset", "rows")
 
 
 def publishable(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -135,6 +135,8 @@ class Source(Section):
     """The named split of the data set to read. Default: the one that suits `train`, `valid` or `test`."""
     subset: str | None = None
     """The subset (configuration name) of a hub data set."""
+    rows: PositiveInt | None = None
+    """Take only the first so many rows, before any are held out. Of a hub data set, no more are downloaded."""
 
     @model_validator(mode="before")
     @classmethod

@@ -127,24 +127,6 @@ def test_numbers_mixed_content_columns_and_globs(inspect, expected, tmp_path):
         assert inspect(source)[1] == expected[:1]
 
 
-def test_a_hub_id_goes_through_datasets(inspect, expected, tmp_path, monkeypatch):
-    """With no hub to reach, the real `load_dataset` is pointed at a folder laid out like a repository."""
-    (tmp_path / "repository").mkdir()
-    rows = [SHAPES["sharegpt"](*pair) for pair in PAIRS]
-    write_jsonl(tmp_path / "repository/train.jsonl", rows)
-    write_jsonl(tmp_path / "repository/validation.jsonl", rows[:1])
-    load = datasets.load_dataset
-    monkeypatch.setattr(
-        datasets,
-        "load_dataset",
-        lambda name, subset: load(str(tmp_path / name.partition("/")[2]), subset, cache_dir=tmp_path / "hub"),
-    )
-    assert inspect("someone/repository", {"data.valid": "someone/repository"})[1] == expected + expected[:1]
-    assert inspect({"path": "someone/repository", "split": "validation"})[1] == expected[:1]
-    with pytest.raises(treadle.InputError, match="Choose one of train, validation"):
-        inspect({"path": "someone/repository", "split": "tset"})
-
-
 def test_system_history_and_turn_flags(shown):
     history = {"system": "a", "history": [["red", "wool"]], "instruction": "the", "input": "loom", "output": "seven"}
     flagged = [

@@ -5,10 +5,11 @@ its fields.
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,8 +155,15 @@ class Items:
         self.fields: dict[str, Any] = {}  # all of the last row's fields, as they are stored
 
     def __iter__(self) -> Iterator[Document | Chat | Tokens]:
+        return self._items(self._records())
+
+    def in_files(self, files: Sequence[Path]) -> Iterator[Document | Chat | Tokens]:
+        """Yield the rows in some of the source's files, which must be of the same kind as the source's first row."""
+        return islice(self._items(chain(islice(self._records(), 1), self._records_in(files))), 1, None)
+
+    def _items(self, rows: Iterable[Record]) -> Iterator[Document | Chat | Tokens]:
         kind = None
-        for record in self._records():
+        for record in rows:
             self.fields = record.fields
             shape, item = self._interpret(self._named(record), record.place)
             kind, self.shape = kind or type(item), self.shape or shape
@@ -174,9 +182,12 @@ class Items:
             raise InputError(f"No row of {self.source} has {min(self._unseen_columns)}. Check its `columns`.")
 
     def _records(self) -> Iterator[Record]:
-        """Yield the source's rows, without blank ones."""
+        """Yield the source's rows, without blank ones, up to the number that the source asks for."""
+        return islice(self._records_in(self.source.files), self.source.rows)
+
+    def _records_in(self, files: Sequence[Path]) -> Iterator[Record]:
         inherited = SHARED_FIELDS if self.version > 2 else ()
-        for file in self.source.files:
+        for file in files:
             for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2):
                 if not all(value in (None, "") for value in record.fields.values()):
                     yield record._replace(file=file)

@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 from treadle.data.sources.fields import field_name
+from treadle.data.sources.hub import hub_split
 from treadle.data.sources.readers import COMPRESSIONS, CONTAINERS, container_of, suffix_of, text_blocks
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError
 from treadle.files import RUN_LOCK, default_cache, digest, sha256, write_text, writing
 from treadle.pictures.decoding import SUFFIXES
 from treadle.privacy import Readers
@@ -39,6 +40,7 @@ class Located:
     columns: dict[str, str]
     note: str = ""  # which files were taken, where there was a choice
     picture_column: str = ""  # the column that the source's `columns` give for `image`
+    rows: int | None = None  # the most rows to read
 
     @property
     def container(self) -> str:
@@ -78,9 +80,11 @@ def locate(sources: Sequence[Source], role: str) -> list[Located]:
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(sources) + 1))
         name = next(name for name in names if name not in located)
         files, note = _files(source, role)
-        located[name] = found = Located(name, tuple(files), {}, note).with_columns(source.columns)
+        located[name] = found = Located(name, tuple(files), {}, note, rows=source.rows).with_columns(source.columns)
         if source.columns and found.container in ("text", "megatron"):
             raise InputError(f"{source.path} has no columns. Remove `columns` from this source.")
+        if source.rows and found.container in ("text", "megatron"):
+            raise InputError(f"{source.path} has no rows. Remove `rows` from this source, or give a shorter file.")
     return list(located.values())
 
 
@@ -101,10 +105,11 @@ def _files(source: Source, role: str) -> tuple[list[Path], str]:
     if source.path in (BUILT_IN, BUILT_IN_WITH_REPEATS):
         return [_python_help_file(source.path == BUILT_IN_WITH_REPEATS)], ""
     if is_hub_id(source.path):
-        splits = _hub_splits(source.path, source.subset)
-    elif source.subset:
+        files, name, names = hub_split(source, role, partial(_split, source, role))
+        return files, _split_note(name, names, role)
+    if source.subset:
         raise InputError(f"{path} is not a hub data set. Remove `subset` from this source.")
-    elif (path / "dataset_dict.json").is_file():
+    if (path / "dataset_dict.json").is_file():
         splits = {name: _saved_dataset(path / name) for name in _listing(path / "dataset_dict.json", "splits")}
     elif path.is_dir() and not (path / "state.json").is_file() and not _is_megatron_prefix(path):
         splits, passed_over = _folder_splits(path)
@@ -113,12 +118,15 @@ def _files(source: Source, role: str) -> tuple[list[Path], str]:
     else:
         return _saved_dataset(path) if (path / "state.json").is_file() else _plain_files(source.path), ""
     name = _split(source, role, splits)
-    notes = []
-    if len(splits) > 1 or name not in ("", *SPLIT_NAMES[role]):
-        notes.append(f"using its {name} split, of {', '.join(splits)}")
+    notes = [_split_note(name, splits, role)]
     if passed_over:
         notes.append(f"{counted(passed_over, 'file')} in the folder {'is' if passed_over == 1 else 'are'} not read")
-    return splits[name], "; ".join(notes)
+    return splits[name], "; ".join(filter(None, notes))
+
+
+def _split_note(name: str, splits: Collection[str], role: str) -> str:
+    is_obvious = len(splits) == 1 and name in ("", *SPLIT_NAMES[role])
+    return "" if is_obvious else f"using its {name} split, of {', '.join(splits)}"
 
 
 def python_help() -> str:
@@ -149,20 +157,6 @@ def _split(source: Source, role: str, splits: Collection[str]) -> str:
         f"{source.path} has no {source.split or role} split. "
         f"Choose one of {', '.join(splits)}, as in {{path: {source.path}, split: {next(iter(splits), 'NAME')}}}."
     )
-
-
-@cache
-def _hub_splits(name: str, subset: str | None) -> dict[str, list[Path]]:
-    """Load a hub data set with `datasets`, and return the Arrow files of each split in that library's cache."""
-    import datasets
-
-    try:
-        dataset = datasets.load_dataset(name, subset)
-    except Exception as error:  # not found, no network, a subset is needed, and more
-        raise InputError(
-            f"{name} is no file here, and loading it as a hub data set failed: {first_line(error)}"
-        ) from None
-    return {str(split): [Path(file["filename"]) for file in rows.cache_files] for split, rows in dataset.items()}
 
 
 def _saved_dataset(folder: Path) -> list[Path]:

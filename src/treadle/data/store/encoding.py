@@ -24,15 +24,18 @@ from treadle.data.formats.unread import Objection, Unread
 from treadle.data.pictures.reader import PictureReader
 from treadle.data.sources.fields import as_text, field_name
 from treadle.data.sources.locating import Located
-from treadle.data.sources.passages import Passage, passages, split_passages
+from treadle.data.sources.passages import Passage, passages
 from treadle.data.sources.readers import suffix_of
 from treadle.data.sources.splits import Shares
 from treadle.data.store import prompt_digests
 from treadle.data.store.megatron import read_megatron
-from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, matches_its_fingerprint
+from treadle.data.store.sections import is_large, joined_facts, read_rows, read_text, sections_of, size_of
+from treadle.data.store.shards import Shards
+from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, is_intact
 from treadle.errors import InputError
 from treadle.files import content_hash, default_cache, digest
 from treadle.pictures.decoding import Picture
+from treadle.privacy import Readers
 from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -48,9 +51,10 @@ def cache_of(data: Data) -> Path:
 
 
 def content_key(source: Located, cache: Path) -> list:
-    """Return the part of a cache key that stands for a source: its `columns`, and its files' types and hashes."""
+    """Return the part of a cache key that stands for a source: its `columns`, files' types and hashes, and `rows`."""
     try:
-        return [source.columns, *((suffix_of(file), content_hash(file, cache)) for file in source.files)]
+        files = [(suffix_of(file), content_hash(file, cache)) for file in source.files]
+        return [source.columns, *files, *filter(None, [source.rows])]
     except OSError as error:
         raise InputError(f"Can't read {error.filename}: {error.strerror}.") from None
 
@@ -100,22 +104,36 @@ class Encoder:
 
     def store(self, source: Located, shares: Shares, of_preferences: bool = False) -> TokenStore:
         """Return a source's token store, building it if the cache lacks it. `shares` divide plain text files."""
-        if of_preferences and source.container in ("text", "megatron"):
-            raise InputError(f"{source} holds no preferences. Give rows with chosen and rejected, or with a label.")
-        if source.container == "megatron":
-            return read_megatron(source.files[0], source.files[1], self.cache)
         if len(source.files) >= MANY_FILES:
             log.info("Checking the %s files of %s", f"{len(source.files):,}", source.name)
-        options: Any = shares if source.container == "text" else self._chat_key
-        options = [options, "preferences"] if of_preferences else options
-        options = [options, sorted(self._ignored)] if self._ignored and self._version > 2 else options
-        folder = self.cache / "stores" / digest(self._version, self._key, self.content_key(source), options)
-        compile = partial(self._compile, source, shares, of_preferences)
-        store = TokenStore.open(built_store(folder, compile, source.files, matches_its_fingerprint))
+        store = self.unchecked_store(source, shares, of_preferences)
         for objection in (Objection(*fields) for fields in store.objections):
             self._refuse_if_fatal(objection)
             if objection.level == "text" and self._fatal_checks and objection.field not in self._ignored:
                 log.warning("%s: %s", objection.place, objection.message)
+        return store
+
+    def unchecked_store(self, source: Located, shares: Shares, of_preferences: bool = False) -> TokenStore:
+        """Return the same store as `store` does, but say nothing of the objections that it has recorded."""
+        if of_preferences and source.container in ("text", "megatron"):
+            raise InputError(f"{source} holds no preferences. Give rows with chosen and rejected, or with a label.")
+        if source.container == "megatron":
+            return read_megatron(source.files[0], source.files[1], self.cache)
+        options: Any = shares if source.container == "text" else self._chat_key
+        options = [options, "preferences"] if of_preferences else options
+        options = [options, sorted(self._ignored)] if self._ignored and self._version > 2 else options
+        folder = self.cache / "stores" / digest(self._version, self._key, self.content_key(source), options)
+        shards = None if of_preferences else self._shards(source, shares, folder.name)
+        if shards and not folder.exists():
+            log.info("Tokenising %s, in shards", source)
+            shards.fill(is_built=folder.exists)
+        build = (
+            partial(self._join, source, shards) if shards else partial(self._compile, source, shares, of_preferences)
+        )
+        is_sound = partial(is_intact, checksum=partial(content_hash, cache=self.cache))
+        store = TokenStore.open(built_store(folder, build, source.files, is_sound))
+        if shards:
+            shards.remove()
         return store
 
     def ids_of(self, items: Sequence[Chat | Document]) -> list[Tokenised]:
@@ -136,33 +154,47 @@ class Encoder:
             raise objection.refusal()
 
     def _compile(self, source: Located, shares: Shares, of_preferences: bool, folder: Path) -> None:
+        """Tokenise a whole source at once."""
         log.info("Tokenising %s", source)
         with StoreWriter(folder, self._version) as writer:
-            if source.container == "text":
-                writer.start(self._id_limit)
-                return writer.finish("text", split_offsets=self._write_stream(split_passages(source, shares), writer))
-            unread = Unread(self._refuse_if_fatal)
-            items: Any = (Preferences if of_preferences else Items)(
-                source, unread, self._version, ignored=self._ignored, takes_pictures=bool(self.pictures.processor)
-            )
-            rows: Any = iter(items)
-            first = next(rows)
-            rows = chain([first], rows)
-            writer.start(1 << 31 if isinstance(first, Tokens) else self._id_limit)
-            counts: dict[str, int] = {}
-            if isinstance(first, Document):
-                counts["empty"] = self._write_documents(rows, writer)
-            elif isinstance(first, Chat):
-                counts = self._write_chats(rows, writer, of_preferences)
-            else:
-                self._write_tokens(rows, writer)
-            if of_preferences:
+            items = None if source.container == "text" else self._items(source, of_preferences)
+            reading = read_rows(items) if items else read_text(source, shares)
+            counts = self._write(reading.items, writer, of_preferences)
+            if isinstance(items, Preferences):
                 writer.write_labels(items.labels)
-            if not writer.length:
-                raise InputError(f"Every row of {source} is empty. Point to a file with text in it.")
-            writer.finish(
-                items.shape, unused_fields=sorted(unread.names), objections=list(unread.objections.values()), **counts
-            )
+            _finish(writer, source, reading.facts() | counts)
+
+    def _shards(self, source: Located, shares: Shares, key: str) -> Shards | None:
+        """Return the shards in which a source is tokenised, or None if it is small or may have pictures."""
+        if not is_large(source) or (self.pictures.processor and source.container != "text"):
+            return None
+        sections = sections_of(source, shares, partial(self._items, source, False))
+        return Shards(
+            self.cache / "shards" / key, sections, size_of, self._write, self._version, Readers.of(source.files)
+        )
+
+    def _join(self, source: Located, shards: Shards, folder: Path) -> None:
+        with StoreWriter(folder, self._version) as writer:
+            _finish(writer, source, joined_facts(*shards.join(writer)))
+
+    def _items(self, source: Located, of_preferences: bool) -> Items:
+        unread, takes_pictures = Unread(self._refuse_if_fatal), bool(self.pictures.processor)
+        kind = Preferences if of_preferences else Items
+        return kind(source, unread, self._version, ignored=self._ignored, takes_pictures=takes_pictures)
+
+    def _write(self, items: Iterator[Any], writer: StoreWriter, of_preferences: bool = False) -> dict[str, Any]:
+        """Tokenise and write passages or rows of one kind, and return the fields of `TokenStore` that count them."""
+        first = next(items)
+        items = chain([first], items)
+        writer.start(1 << 31 if isinstance(first, Tokens) else self._id_limit)
+        if isinstance(first, Passage):
+            return {"split_offsets": self._write_stream(items, writer)}
+        if isinstance(first, Document):
+            return {"empty": self._write_documents(items, writer)}
+        if isinstance(first, Chat):
+            return self._write_chats(items, writer, of_preferences)
+        self._write_tokens(items, writer)
+        return {}
 
     def _write_stream(self, stream: Iterable[Passage], writer: StoreWriter) -> list[int]:
         """Tokenise and write running text, and return the four token offsets that bound its three splits."""
@@ -239,6 +271,12 @@ class Encoder:
             is_target = np.ones(len(row.ids), bool) if row.is_target is None or self._loss_on_all else row.is_target
             writer.append_example(row.ids[kept], is_target[kept], row.place)
             writer.append_digests(prompt_digests.of_tokens(row.ids, row.is_target))
+
+
+def _finish(writer: StoreWriter, source: Located, facts: dict[str, Any]) -> None:
+    if not writer.length:
+        raise InputError(f"Every row of {source} is empty. Point to a file with text in it.")
+    writer.finish(**facts)
 
 
 def _within_limit(chat: Chat) -> Chat:

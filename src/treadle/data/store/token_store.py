@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.data.pictures.stored import PicturesWriter, StoredPictures
 from treadle.errors import InputError
-from treadle.files import build_once, content_hash, digest, sha256
+from treadle.files import build_once, digest, sha256
 from treadle.pictures.decoding import Picture
 from treadle.pictures.processor import PictureProcessor
 
@@ -76,11 +76,14 @@ def built_store(
     return folder
 
 
-def matches_its_fingerprint(folder: Path) -> bool:
+def is_intact(folder: Path, checksum: Callable[[Path], str] = sha256) -> bool:
     """Return whether the arrays of the token store in `folder` still hash to its recorded fingerprint."""
-    meta = json.loads((folder / "store.json").read_bytes())
-    checksums = [content_hash(folder / f"{name}.bin", folder.parents[1]) for name in sorted(meta["arrays"])]
-    return digest(checksums, meta["facts"].get("split_offsets")) == meta["facts"]["fingerprint"]
+    try:
+        meta = json.loads((folder / "store.json").read_bytes())
+        checksums = [checksum(folder / f"{name}.bin") for name in sorted(meta["arrays"])]
+        return digest(checksums, meta["facts"].get("split_offsets")) == meta["facts"]["fingerprint"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 class StoreWriter(ExitStack):
@@ -133,6 +136,18 @@ class StoreWriter(ExitStack):
 
     def write_labels(self, labels: Sequence[int]) -> None:
         self._write("labels", list(labels))
+
+    def extend(self, shard: Path) -> dict[str, Any]:
+        """Append the whole of a shard, which has no pictures, and return the counts that were stored with it."""
+        meta = json.loads((shard / "store.json").read_bytes())
+        facts, start = meta["facts"], self.length
+        for name, (dtype, length) in meta["arrays"].items():
+            self._dtypes[name], values = dtype, np.fromfile(shard / f"{name}.bin", dtype)
+            self._write(name, values[1:] + start if name == "offsets" else values)
+            self.length += length * (name == "tokens")
+        if facts["largest_id"] > self._largest[0]:
+            self._largest = facts["largest_id"], facts["largest_id_place"]
+        return facts["counts"]
 
     def finish(self, shape: str, **more_facts: Any) -> None:
         """Close the arrays and write `store.json`. `more_facts` are further fields of `TokenStore`."""
