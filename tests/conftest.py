@@ -204,8 +204,9 @@ def finetune(finetuning):
 
 @pytest.fixture
 def ternarizing(finetuning):
-    """Overrides for a quick `ternarize`."""
-    return {key: value for key, value in finetuning.items() if key != "lora.r"}
+    """Overrides for a quick `ternarize` of every layer, on the data alone."""
+    plain = {"ternary.own_text": 0, "ternary.keep_float": []}
+    return {key: value for key, value in finetuning.items() if key != "lora.r"} | plain
 
 
 @pytest.fixture

@@ -1,20 +1,24 @@
-"""Measure the perplexity of a pretrained model after each way of making it ternary, on WikiText-2 and Shakespeare.
+"""Measure how general a pretrained model stays when it is made ternary: its perplexity on four kinds of text.
 
-Every trained model gets the same tokens of WikiText-2. With `--gguf`, llama.cpp also scores each file, beside its own
-2-bit quantisation of the float model: put .llama-cpp/bin on the PATH.
+The only data that a run is given is WikiText-2. With `--gguf`, llama.cpp also scores each file, beside its own 2-bit
+quantisation of the float model: put .llama-cpp/bin on the PATH.
 """
 
 import argparse
+import http.client
+import inspect
+import json
 import re
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 
 import treadle
-from benchmarks.harness.measure import DATA, print_table, read_metrics
+from benchmarks.harness.measure import DATA, print_row
 from treadle.recipe.parsing import parse_overrides
 
 COMMON = {
@@ -24,65 +28,81 @@ COMMON = {
     "train.steps": 64,
     "train.global_batch": 3,
     "eval.every": 0,
+    "eval.rows": 8,
     "train.compile": False,
     "log.to": [],
     "log.samples": 0,
 }
 MODELS = {"pythia": "EleutherAI/pythia-70m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
-UNTRAINED = {"distill": None, "optim.lr": 0, "train.steps": 1}
-UNCALIBRATED, ROWS = {"ternary.calibration_tokens": 0}, {"ternary.scale": "row"}
+UNTRAINED, ALL_TERNARY = {"distill": None, "optim.lr": 0, "train.steps": 1}, {"ternary.keep_float": []}
 METHODS = {  # a run that trains comes first, so that its time includes the calibration that the next one finds cached
-    "float": UNTRAINED | {"ternary": None},
-    "float, trained": {"ternary": None, "distill": None, "optim.lr": 2e-5},
-    "rounded": UNTRAINED | UNCALIBRATED,
-    "rounded, trained": UNCALIBRATED,
     "defaults": {},
     "calibrated": UNTRAINED,
-    "rows": ROWS,
-    "rows, calibrated": UNTRAINED | ROWS,
+    "ten times the tokens": {"train.steps": 640},
+    "all ternary": ALL_TERNARY,
+    "all ternary, data alone": ALL_TERNARY | {"ternary.own_text": 0},
+    "rounded": UNTRAINED | ALL_TERNARY | {"ternary.calibration_tokens": 0, "ternary.own_text": 0},
+    "row scales": {"ternary.scale": "row"},
 }
-CHARACTERS = 30_000  # from the end of each text; for WikiText-2 that is within the held-out share
+CHARACTERS = 12_000  # from the end of each text; for WikiText-2 that is within the held-out share
 
 
-def llama_cpp_row(name, file, texts):
+def write_texts(scratch):
+    problems = map(json.loads, (DATA / "gsm8k-train-2000.jsonl").read_text().splitlines())
+    texts = {
+        "WikiText-2": (DATA / "wikitext2-valid.txt").read_text(),
+        "Shakespeare": (DATA / "tinyshakespeare.txt").read_text(),
+        "Python": inspect.getsource(http.client),
+        "GSM8K": "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems),
+    }
+    for name, text in texts.items():
+        (scratch / f"{name}.txt").write_text(text[-CHARACTERS:])
+    return [scratch / f"{name}.txt" for name in texts]
+
+
+def print_scores(name, size, scores, of_float, *more):
+    ratio = geometric_mean(scores) / geometric_mean(of_float)
+    print_row([name, size and f"{size / 1e6:.1f}", *(f"{score:,.1f}" for score in scores), f"{ratio:,.2f}", *more])
+
+
+def in_treadle(model, texts):
+    return [treadle.evaluate(model, text, ["data.seq_len=256"]).perplexity for text in texts]
+
+
+def in_llama_cpp(file, texts):
     options = "--no-escape", "-c", "256", "-t", str(torch.get_num_threads()), "--device", "none", "--no-op-offload"
-    scores = []
-    for text in texts:
-        printed = subprocess.check_output(
-            ["llama-perplexity", "-m", file, "-f", text, *options], stderr=subprocess.STDOUT, text=True
-        )
-        scores.append(f"{float(re.search(r'Final estimate: PPL = ([0-9.]+)', printed)[1]):,.1f}")
-    return [name, f"{file.stat().st_size / 1e6:.0f}", *scores]
+    commands = (["llama-perplexity", "-m", file, "-f", text, *options] for text in texts)
+    printed = (subprocess.check_output(command, stderr=subprocess.STDOUT, text=True) for command in commands)
+    return [float(re.search(r"Final estimate: PPL = ([0-9.]+)", each)[1]) for each in printed]
 
 
-def llama_cpp_rows(outputs, texts, scratch):
+def compare_files(base, outputs, texts, scratch):
+    """Score GGUF files in llama.cpp. Like Q2_K, the ternary files hold a tied head and its embeddings in 8 bits."""
+    print_row(["In llama.cpp", "MB", *(text.stem for text in texts), "Mean over float's"])
+    file, small = treadle.export_model(base, "gguf", scratch / "model.gguf", overwrite=True), scratch / "small.gguf"
+    print_scores("float", file.stat().st_size, of_float := in_llama_cpp(file, texts), of_float)
+    subprocess.run(["llama-quantize", file, small, "Q2_K"], check=True, capture_output=True)
+    print_scores("llama.cpp's Q2_K", small.stat().st_size, in_llama_cpp(small, texts), of_float)
     for name, output in outputs.items():
-        file = treadle.export_model(output, "gguf", scratch / "model.gguf", overwrite=True)
-        for kind in ("Q2_K", "TQ2_0") if name == "float" else ():
-            subprocess.run(["llama-quantize", file, scratch / "small.gguf", kind], check=True, capture_output=True)
-            yield llama_cpp_row(f"llama.cpp's {kind}", scratch / "small.gguf", texts)
-        yield llama_cpp_row(name, file, texts)
-        if name != "float":
-            file = treadle.export_model(output, "gguf", file, dtype="q8_0", overwrite=True)
-            yield llama_cpp_row(f"{name}, q8_0 embeddings", file, texts)
+        treadle.export_model(output, "gguf", file, dtype="q8_0", overwrite=True)
+        print_scores(name, file.stat().st_size, in_llama_cpp(file, texts), of_float)
 
 
 def measure(args, scratch):
-    texts = [scratch / "wikitext2-valid.txt", scratch / "tinyshakespeare.txt"]
-    for text in texts:
-        text.write_text((DATA / text.name).read_text()[-CHARACTERS:])
-    common = COMMON | {"model.path": MODELS[args.model], "data.cache": scratch / "cache"}
-    rows, outputs = [], {}
+    texts, base, outputs = write_texts(scratch), MODELS[args.model], {}
+    common = COMMON | {"model.path": base, "data.cache": scratch / "cache"}
+    print_row(["Method", "MB", *(text.stem for text in texts), "Mean over float's", "Seconds"])
+    print_scores("float", "", of_float := in_treadle(base, texts), of_float, "")
     for name in args.only or METHODS:
         values = common | METHODS[name] | {"output": scratch / name} | parse_overrides(args.overrides)
         started = time.perf_counter()
         outputs[name] = output = treadle.train(treadle.Recipe.load("ternarize", values)).output
-        seconds = "" if UNTRAINED.items() <= METHODS[name].items() else f"{time.perf_counter() - started:.0f}"
-        other = treadle.evaluate(output, texts[1], ["data.seq_len=256"]).perplexity
-        rows.append([name, f"{read_metrics(output)[-1]['perplexity']:,.1f}", f"{other:,.1f}", seconds])
-    print_table(["Method", "WikiText-2", "Shakespeare", "Seconds"], rows)
+        seconds, packed = f"{time.perf_counter() - started:.0f}", output / "final/model.safetensors"
+        print_scores(
+            name, packed.stat().st_size if packed.exists() else "", in_treadle(output, texts), of_float, seconds
+        )
     if args.gguf:
-        print_table(["In llama.cpp", "MB", "WikiText-2", "Shakespeare"], list(llama_cpp_rows(outputs, texts, scratch)))
+        compare_files(base, outputs, texts, scratch)
 
 
 def main():

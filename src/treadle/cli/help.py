@@ -9,7 +9,8 @@ COMMON_KEYS = {
     "train": f"{_INPUTS} {_RUN} lora.r checkpoint.every",
     "pretrain": f"data.train data.split data.seq_len model.preset tokenizer.path tokenizer.vocab_size {_RUN}",
     "finetune": f"{_INPUTS} data.system lora.r lora.alpha lora.targets model.load_in_4bit {_RUN}",
-    "ternarize": f"{_INPUTS} ternary.scale ternary.calibration_tokens distill.teacher distill.weight {_RUN}",
+    "ternarize": f"{_INPUTS} ternary.own_text ternary.keep_float ternary.scale ternary.calibration_tokens "
+    f"distill.teacher distill.weight {_RUN}",
     "dpo": f"{_INPUTS} preference.loss preference.beta preference.sft_weight lora.r {_RUN}",
     "grpo": f"{_INPUTS} rl.rewards rl.tools rl.environment rl.group_size rl.max_tokens rl.temperature rl.kl "
     f"rl.advantage rl.updates lora.r {_RUN}",

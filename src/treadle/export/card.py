@@ -31,7 +31,7 @@ def model_card(metadata: ModelMetadata, is_adapter: bool) -> str:
     header |= {"datasets": ids} if ids else {}
     facts = {
         "Base": _code(base) if base else "none",
-        "Data": ", ".join(map(_code, _sources(recipe))),
+        "Data": _data(recipe),
         "Method": _method(recipe, is_merged=not is_adapter),
         "Steps": f"{metadata.step:,}" if metadata.step is not None else "not recorded",
     }
@@ -74,18 +74,26 @@ def _sources(recipe: dict[str, Any]) -> list[str]:
     return [source["path"] for source in recipe["data"]["train"]]
 
 
+def _data(recipe: dict[str, Any]) -> str:
+    share = (recipe.get("ternary") or {}).get("own_text", 0)
+    own = [f"text that the float model wrote ({share:.0%})"] if share else []
+    return ", ".join([*map(_code, _sources(recipe) if share < 1 else ()), *own])
+
+
 def _method(recipe: dict[str, Any], is_merged: bool = False) -> str:
     method = "in full" if recipe["model"]["path"] else "from scratch"
     if recipe.get("lora"):
         method = ("QLoRA" if recipe["model"].get("load_in_4bit") else "LoRA") + (", merged" if is_merged else "")
     if recipe.get("ternary"):
         method += ", with ternary weights and int8 activations"
+        if kept := recipe["ternary"].get("keep_float"):
+            method += f", except in {', '.join(map(_code, kept))}"
     return method + method_phrase(recipe, _code)
 
 
 def _earlier_stages(stages: list[dict[str, Any]]) -> list[str]:
     lines = [
-        f"{number}. Data: {', '.join(map(_code, _sources(stage['recipe'])))}. Method: {_method(stage['recipe'])}. "
+        f"{number}. Data: {_data(stage['recipe'])}. Method: {_method(stage['recipe'])}. "
         f"Steps: {'not recorded' if stage['step'] is None else format(stage['step'], ',')}."
         for number, stage in enumerate(stages, 1)
     ]

@@ -25,9 +25,9 @@ from treadle.model.cpu import kernels
 from treadle.model.cuda.graphs import padded_tokens
 from treadle.model.loading.config import Models
 from treadle.model.loading.ternary_layout import TernaryLayout
-from treadle.model.loading.weights import kind_of
+from treadle.model.loading.weights import kind_of, matching
 from treadle.model.long_rows import TILE_TOKENS
-from treadle.model.lora.targets import matching, names_targets
+from treadle.model.lora.targets import names_targets
 from treadle.model.quantization.int8 import int8_layers
 from treadle.model.quantization.ternary.choice import choose_layout
 from treadle.model.quantization.weight_formats import held_in_int8

@@ -13,8 +13,8 @@ from treadle.planning import resume
 from treadle.planning.auto import Machine, Plan, Workload, choose_auto
 from treadle.planning.inputs.base_model import as_stored, with_router_loss, with_trained_tokens
 from treadle.planning.inputs.lora_rate import with_lora_rate
-from treadle.planning.inputs.opening import models_of, open_inputs, with_absolute_paths
-from treadle.planning.memory.calibration import with_calibration
+from treadle.planning.inputs.opening import models_of, no_training_data, open_inputs, with_absolute_paths
+from treadle.planning.inputs.ternary import with_ternary_defaults
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def resolve(
     if sources is None:
         recipe = _reconciled(recipe, machine.ranks, checkpoint)
         models = as_stored(recipe, models_of(recipe), checkpoint, with_weights)
-        recipe = with_calibration(recipe, models.config, bool(checkpoint))
+        recipe = with_ternary_defaults(recipe, models.config, bool(checkpoint))
         return choose_auto(recipe, models, None, machine, Workload.without_data(recipe, models.seq_len))
     job = resolve_job(recipe, sources, machine.ranks, checkpoint, with_weights)
     return choose_auto(job.recipe, job.models, job, machine, Workload.of(job))
@@ -47,7 +47,9 @@ def resolve_job(
     recipe = _reconciled(recipe, ranks, checkpoint)
     job = open_inputs(recipe, sources, checkpoint)
     job = replace(job, models=as_stored(recipe, job.models, checkpoint, with_weights))
-    job = replace(job, recipe=with_calibration(job.recipe, job.models.config, bool(checkpoint)))
+    job = replace(job, recipe=with_ternary_defaults(job.recipe, job.models.config, bool(checkpoint)))
+    if not job.recipe.data.train and not job.own_share:
+        raise no_training_data()
     job = with_trained_tokens(job, not checkpoint, with_weights)
     if checkpoint:
         resume.check_inputs(job.fingerprints, checkpoint)

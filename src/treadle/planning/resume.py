@@ -42,6 +42,7 @@ DERIVED = (
     *("data.seq_len", "data.truncate", "data.split_by", "data.pack", "model.revisions"),
     *("train.global_batch", "train.precision"),
     *("tokenizer.vocab_size", "tokenizer.date", "ternary.warmup_steps", "ternary.calibration_tokens"),
+    *("ternary.own_text", "ternary.keep_float"),
     *("lora.train_tokens", "lora.lr_by_width", "optim.embedding_lr_scale", "classify.kind", "classify.labels"),
 )
 """The keys whose values the first launch may have derived. A later launch that leaves them open keeps those values."""

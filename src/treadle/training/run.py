@@ -32,6 +32,7 @@ from treadle.planning import resume
 from treadle.planning.advice import advice_text
 from treadle.planning.auto import Plan
 from treadle.planning.inputs.opening import locate_data
+from treadle.planning.inputs.ternary import without_data
 from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import read_mapping
@@ -45,6 +46,7 @@ from treadle.training.hooks.saved_weights import restore
 from treadle.training.hooks.validation import held_out_tasks, is_out_of_patience
 from treadle.training.request import Request
 from treadle.training.starting_model import StartingModel
+from treadle.training.ternary.own_text import with_own_text
 from treadle.types import Progress
 from treadle.user_code import UserFunction
 from treadle.wording import counted
@@ -74,6 +76,7 @@ def run_rank(request: Request) -> Outcome:
         if checkpoint := resume.starting_point(asked, folder, restart, ranks):
             asked = resume.inherit(asked, checkpoint)
         asked = asked.replace(ranks.together(partial(method_of(asked).resolve_from_code, find)))
+        asked = without_data(asked)
         sources = ranks.together(partial(locate_data, asked))
         folder.protect_inputs(_inputs(asked, sources), restart)
         hooks, metrics = ranks.together(partial(_hooks_and_metrics, request, asked, find))
@@ -97,13 +100,15 @@ def run_rank(request: Request) -> Outcome:
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
 
         # Build the model as it was before step 1, start the method, and then restore any checkpoint.
+        plan = with_own_text(plan, ranks)
+        assert plan.job
         enter(explaining_out_of_memory(partial(advice_text, plan)))
         restored = checkpoint if checkpoint and checkpoint.tensors else None
         model = StartingModel(plan, needs_start=not restored or job.traits.needs_start)
         state, batcher = saved.get("method", {}), _batcher(job, plan, ranks)
         save = partial(outputs.save_weights, plan)
         run = RunContext(
-            job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, model.build, save
+            plan.job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, model.build, save
         )
         try:
             running = method.start(run)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 from treadle.files import seed_for
@@ -46,7 +46,7 @@ class Blend:
     source's count differs from its share by at most half a row for each level of the tree.
     """
 
-    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float]) -> None:
+    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float | Fraction]) -> None:
         self.sources = datasets
         self._cumulative = [Fraction(0), *accumulate(Fraction(str(weight)) for weight in weights)]
 
@@ -63,6 +63,12 @@ class Blend:
             else:
                 index, low = index - before, middle
         return self.sources[low].row(index)
+
+    def beside(self, other: Dataset, share: float) -> "Blend":
+        """Return the blend in which `other` has this share of the rows, and these sources divide the rest as before."""
+        weights = [later - earlier for earlier, later in pairwise(self._cumulative)]
+        exact = Fraction(str(share))
+        return Blend([*self.sources, other], [*weights, self._cumulative[-1] * exact / (1 - exact)])
 
     def counts(self, rows: int) -> list[int]:
         """Return how many of the first `rows` rows come from each source."""

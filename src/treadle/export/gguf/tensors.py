@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.errors import InputError, TreadleError, import_extra
 from treadle.export.gguf import settings as gguf_settings
@@ -23,6 +23,7 @@ from treadle.export.weight_files import narrowed
 from treadle.model.architecture import backbone
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.ternary_weights import gain_of, ternary_weights
+from treadle.model.loading.weights import find_blocks
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ def is_export(path: Path) -> bool:
 def write(model: Any, vocabulary: Vocabulary, path: Path, name: str, dtype: str) -> None:
     """Write a model and its tokenizer to a GGUF file.
 
-    `model` must be in fp32, with latent weights if it is ternary. `dtype` applies to the matrices that are not ternary.
+    `model` must be in fp32, with latent weights if it is ternary. `dtype` applies to the matrices that are not ternary,
+    but those in a ternary model's blocks are written in 8 bits, unless it is f32.
     """
     if dtype not in K_QUANTS:
         return _write(model, vocabulary, path, name, dtype)
@@ -93,12 +95,14 @@ def _write(model: Any, vocabulary: Vocabulary, path: Path, name: str, dtype: str
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     ternary = {layer.weight for layer in layout.layers(model).values()} if layout else set()
+    in_blocks = set(nn.ModuleList(find_blocks(model)).parameters()) if layout and dtype != "f32" else set()
     counts: Counter[str] = Counter()
     f16_fallbacks = 0
     for key, parameter, tensor in _tensors(model, architecture, gguf_settings.head_size(config), ternary):
-        data, kind = _ternary(tensor) if parameter in ternary else _float(key, tensor, dtype)
+        own_dtype = "q8_0" if parameter in in_blocks else dtype
+        data, kind = _ternary(tensor) if parameter in ternary else _float(key, tensor, own_dtype)
         counts[kind] += tensor.ndim > 1
-        f16_fallbacks += kind == "F16" and (parameter in ternary or dtype == "q8_0")
+        f16_fallbacks += kind == "F16" and (parameter in ternary or own_dtype == "q8_0")
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), data, raw_dtype=gguf.GGMLQuantizationType[kind])
     commonest = counts.most_common(1)[0][0]
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if commonest == "F32" else f"MOSTLY_{commonest}"])

@@ -9,7 +9,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from treadle.data.batching.order import Blend
+import numpy as np
+
+from treadle.data.batching.order import Blend, Epochs
+from treadle.data.batching.rows import Windows
 from treadle.data.compiled import Rows
 from treadle.data.corpus import Corpus
 from treadle.data.store.encoding import cache_of
@@ -36,6 +39,10 @@ MOST_VALIDATIONS = 5
 # training on it, so validation then costs a tenth of the run.
 SCORED_SHARE = 0.25
 CHEAP_VALIDATION_TOKENS = 2048  # Even the shortest run scores this many tokens.
+OWN_TEXT = "the float model's own text"  # the name of that source
+OWN_SAMPLE_TOKENS = 256  # Many short samples cover more kinds of text than a few long ones.
+EPOCH_OF_OWN_TEXT = 65_536  # the fewest tokens in an epoch of a run that has no data
+MOST_OWN_TOKENS = 1 << 27  # Every rank holds them in memory. A longer run goes over them again.
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class Job:
     corpus: Corpus
     traits: Traits
     frozen_models: Sequence[FrozenModel]
+    own_text: np.ndarray | None = None  # the token ids that the float model has written for `ternary.own_text`
 
     @cached_property
     def packs(self) -> bool:
@@ -66,11 +74,41 @@ class Job:
 
     @cached_property
     def sources(self) -> list[Rows]:
-        return self._packed_sources if self.packs else self.corpus.training_rows(False, self.recipe.seed)
+        """The rows of each source that is trained on: the data's, and then any that the float model writes."""
+        return [*(self._data_sources if self.own_share < 1 else ()), *([self._own_rows] if self.own_share else ())]
 
     @cached_property
     def dataset(self) -> Blend:
-        return self.corpus.blend(self.sources, self.recipe.seed)
+        if not self.own_share:
+            return self.data_rows
+        own = Epochs(self._own_rows, seed=None)  # Its samples are independent already.
+        return self.data_rows.beside(own, self.own_share) if self.own_share < 1 else Blend([own], [1])
+
+    @cached_property
+    def data_rows(self) -> Blend:
+        """The rows of `data.train` alone, in the order of training."""
+        return self.corpus.blend(self._data_sources, self.recipe.seed)
+
+    @property
+    def own_share(self) -> float:
+        """The share of the rows that the float model writes itself."""
+        return float(self.recipe.ternary.own_text) if self.recipe.ternary else 0
+
+    @property
+    def own_tokens(self) -> int:
+        """The number of tokens that the float model must write, for calibration and for training."""
+        if not (settings := self.recipe.ternary) or not self.own_share:
+            return 0
+        wanted = self.own_share * max(self.total_rows * self._own_row_length, int(settings.calibration_tokens))
+        return math.ceil(min(wanted, MOST_OWN_TOKENS) / self._own_row_length) * self._own_row_length + 1
+
+    @property
+    def epoch_rows(self) -> int:
+        """The number of rows in one epoch, with any own text that goes with the data's rows."""
+        if not self._data_sources:
+            calibrated = int(self.recipe.ternary.calibration_tokens) if self.recipe.ternary else 0
+            return math.ceil(max(EPOCH_OF_OWN_TEXT, 4 * calibrated) / self._own_row_length)
+        return math.ceil(len(self.data_rows) / (1 - Fraction(str(self.own_share)) or 1))
 
     @property
     def global_batch(self) -> int:
@@ -144,6 +182,23 @@ class Job:
         return self.corpus.kind.prompter(self.corpus.chat_format, size, is_chat, self.recipe.data)
 
     @cached_property
+    def _data_sources(self) -> list[Rows]:
+        return self._packed_sources if self.packs else self.corpus.training_rows(False, self.recipe.seed)
+
+    @cached_property
+    def _own_rows(self) -> Windows:
+        """The rows of the float model's own text. Until it is written they hold zeros, which serve for planning."""
+        tokens = np.broadcast_to(np.int32(0), self.own_tokens) if self.own_text is None else self.own_text
+        return Windows(OWN_TEXT, tokens, self._own_row_length, ring=True)
+
+    @cached_property
+    def _own_row_length(self) -> int:
+        """The length of a row of own text. It is that of the data's rows, so a share of rows is one of tokens too."""
+        if self._data_sources:
+            return min(self.models.seq_len, math.ceil(_mean_tokens(self._data_sources)))
+        return self.models.seq_len if self.corpus.lengths.truncates else min(self.models.seq_len, OWN_SAMPLE_TOKENS)
+
+    @cached_property
     def _packed_sources(self) -> list[Rows]:
         return self.corpus.training_rows(True, self.recipe.seed)
 
@@ -153,7 +208,7 @@ class Job:
 
     @property
     def _rows_by_length(self) -> int:
-        return self.recipe.train.rows or math.ceil(len(self.dataset) * self._epochs)
+        return self.recipe.train.rows or math.ceil(self.epoch_rows * self._epochs)
 
     @property
     def reply_tokens(self) -> int:
@@ -170,7 +225,7 @@ class Job:
             replies = f"{rollouts.group_size} replies" if rollouts.group_size > 1 else "a reply"
             return f"one prompt with {replies} of up to {rollouts.max_tokens:,} tokens"
         if not self.corpus.has_examples:
-            return f"{self.models.seq_len:,} tokens of text"
+            return f"{self.sources[0].longest:,} tokens of text"
         if not self.packs:
             return f"one {self.corpus.kind.unit}"
         longer = ", or one longer example" if self.corpus.longest_example > self.models.seq_len else ""

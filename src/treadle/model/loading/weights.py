@@ -227,6 +227,11 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
 
 
+def matching(names: Any, target: str) -> list[str]:
+    """Return the names that equal `target` or end with it after a dot, which is how PEFT matches targets."""
+    return [name for name in names if f".{name}".endswith(f".{target}")]
+
+
 def kind_of(name: str) -> str:
     """Return a module's name with each list index replaced by `*`, as in `model.layers.*.mlp`."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", name)

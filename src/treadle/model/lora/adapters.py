@@ -19,8 +19,8 @@ from treadle.model.cpu.matmul import compute_dtype, product, takes_few_rows_kern
 from treadle.model.loading.adapter_files import adapter_loader
 from treadle.model.loading.config import Models
 from treadle.model.loading.snapshots import origin_of
-from treadle.model.loading.weights import embedding_parameters, seeded
-from treadle.model.lora.targets import matching, peft_targets, unadaptable_modules
+from treadle.model.loading.weights import embedding_parameters, matching, seeded
+from treadle.model.lora.targets import peft_targets, unadaptable_modules
 from treadle.model.lora.token_rows import read_rows, train_rows
 from treadle.model.quantization import int8
 from treadle.model.quantization.four_bit import preload_bitsandbytes

@@ -11,7 +11,7 @@ from treadle.errors import InputError
 from treadle.model.architecture import SCORE, backbone, non_text_parts, text_modules
 from treadle.model.loading.adapter_files import unreadable_layers
 from treadle.model.loading.ternary_layout import linear_layers, widths
-from treadle.model.loading.weights import is_mamba_mixer, kind_of
+from treadle.model.loading.weights import is_mamba_mixer, kind_of, matching
 from treadle.model.vision.parts import projectors, vision_towers
 
 ALL = "all-linear"
@@ -87,11 +87,6 @@ def _reachable(model: Any, with_tower: bool) -> dict[str, nn.Module]:
     return text_modules(model) | {
         key: each for name, part in parts.items() for key, each in part.named_modules(prefix=name)
     }
-
-
-def matching(names: Any, target: str) -> list[str]:
-    """Return the names that equal `target` or end with it after a dot, which is how PEFT matches targets."""
-    return [name for name in names if f".{name}".endswith(f".{target}")]
 
 
 def adapted_kinds(model: nn.Module) -> Counter[str]:

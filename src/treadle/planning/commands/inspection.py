@@ -17,9 +17,11 @@ from treadle.data.store.encoding import Encoder
 from treadle.data.store.megatron import write_megatron
 from treadle.errors import InputError
 from treadle.files import writing
+from treadle.methods.context.job import OWN_TEXT
 from treadle.metrics import logs
 from treadle.model.loading.locating import model_folder
 from treadle.planning.inputs.opening import inherited_chat_format, locate_data, open_tokenizer
+from treadle.planning.inputs.ternary import without_data
 from treadle.planning.resolve import resolve_job
 from treadle.privacy import Readers
 from treadle.recipe import Recipe
@@ -40,6 +42,7 @@ def inspect_with_format(recipe: Recipe, examples: int, step: int | None) -> tupl
     if examples < 0:
         raise InputError("--examples can't be negative.")
     with logs.console():
+        recipe = without_data(recipe)
         job = resolve_job(recipe, locate_data(recipe))
         job.report_data(counts=False)
         sources = job.corpus.sources
@@ -51,7 +54,10 @@ def inspect_with_format(recipe: Recipe, examples: int, step: int | None) -> tupl
         if step is not None:
             if not 1 <= step <= job.steps:
                 raise InputError(f"--step is {step}, but the run has steps 1 to {job.steps}.")
-            rows = map(job.dataset.row, step_indices(step, job.global_batch, job.total_rows))
+            indices = step_indices(step, job.global_batch, job.total_rows)
+            rows = (row for row in map(job.dataset.row, indices) if row.source != OWN_TEXT)
+            if job.own_share:
+                log.info("The rows that the float model will write, %.0f%% of all, are left out.", 100 * job.own_share)
             arrays = ("input_ids", "labels", "position_ids")
             found["rows"] = [
                 {

@@ -13,7 +13,7 @@ from treadle.data.chat.tokenizer import load_tokenizer
 from treadle.data.sources.locating import Sources, is_hub_id, locate_all
 from treadle.distributed.process import restoring_process
 from treadle.errors import InputError
-from treadle.methods.context.job import Job, ternary_warmup
+from treadle.methods.context.job import OWN_TEXT, Job, ternary_warmup
 from treadle.metrics import logs
 from treadle.metrics.gauges import GPU_PEAK_FLOPS, peak_flops
 from treadle.model.loading.adapter_files import adapter_base
@@ -21,6 +21,7 @@ from treadle.model.loading.locating import model_folder
 from treadle.planning import cluster
 from treadle.planning.advice import RANKS_ON_A_NODE, advice, calibration_advice
 from treadle.planning.auto import Machine, Plan
+from treadle.planning.inputs.ternary import without_data
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.planning.memory.calibration import calibration_flops
 from treadle.planning.resolve import resolve
@@ -63,7 +64,7 @@ def plan(
         raise InputError(
             "--share-of-peak must be above 0 and at most 1, and --peak-tflops and --link-gb-per-s above 0."
         )
-    check_layout(recipe, nproc)
+    check_layout(recipe := without_data(recipe), nproc)
     with restoring_process(), logs.console():
         machine = _with_hosts(_machine(recipe.train.device, nproc, memory), memory is None, nodes, host_memory)
         plan = replace(resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False), is_shown=True)
@@ -173,7 +174,7 @@ def _sources_at_hand(recipe: Recipe) -> Sources | None:
     """Return the data's sources, or None with a warning if the data or the tokenizer is not available locally."""
     data = recipe.data
     try:
-        if not data.train:
+        if not data.train and not (recipe.ternary and recipe.ternary.own_text):
             raise InputError("data.train is not set.")
         if remote := [source.path for source in (*data.train, *data.valid, *data.test) if is_hub_id(source.path)]:
             raise InputError(f"{remote[0]} would have to be downloaded.")
@@ -190,16 +191,15 @@ def _sources_at_hand(recipe: Recipe) -> Sources | None:
 def _length(job: Job) -> dict[str, Any]:
     """Return the run's length in steps, tokens and epochs."""
     counts = job.dataset.counts(job.total_rows)
+    streams = {OWN_TEXT, *(part.compiled.source.name for part in job.corpus.parts["train"] if part.is_stream)}
     tokens = 0.0
     source: Any
-    for part, source, ordered, count in zip(
-        job.corpus.parts["train"], job.sources, job.dataset.sources, counts, strict=True
-    ):
+    for source, ordered, count in zip(job.sources, job.dataset.sources, counts, strict=True):
         if rollouts := job.traits.sampling:  # the most that can be sampled
             tokens += count * rollouts.group_size * min(job.traits.added_tokens, job.corpus.lengths.example)
             continue
-        if part.is_stream:
-            tokens += count * job.models.seq_len
+        if source.source in streams:
+            tokens += count * source.longest
             continue
         epochs, rest = divmod(count, len(source))
         counted = [len(ordered.row(count - rest + index).input_ids) for index in range(min(rest, ROWS_TO_COUNT))]
@@ -208,7 +208,7 @@ def _length(job: Job) -> dict[str, Any]:
         "steps": job.steps,
         "global_batch": job.global_batch,
         "tokens": round(tokens),
-        "epochs": job.total_rows / len(job.dataset),
+        "epochs": job.total_rows / job.epoch_rows,
         "epochs_by_source": {rows.source: count / len(rows) for rows, count in zip(job.sources, counts, strict=True)},
     }
 

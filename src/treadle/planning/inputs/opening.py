@@ -54,9 +54,13 @@ MODEL_KEYS = ("model.path", "tokenizer.path", "lora.start_from")
 
 
 def locate_data(recipe: Recipe) -> Sources:
-    if not recipe.data.train:
-        raise InputError("No training data. Add data.train=FILE.")
+    if not recipe.data.train and not (recipe.ternary and recipe.ternary.own_text and recipe.data.valid):
+        raise no_training_data()
     return locate_all(recipe.data)
+
+
+def no_training_data() -> InputError:
+    return InputError("No training data. Add data.train=FILE.")
 
 
 def with_absolute_paths(recipe: Recipe, is_resumed: bool) -> Recipe:

@@ -3,6 +3,8 @@
 ternary:
   norm: none
   calibration_tokens: auto
+  own_text: auto
+  keep_float: auto
 distill:
   weight: 0.8
 optim:
@@ -11,4 +13,4 @@ optim:
   warmup_ratio: 0.03
   schedule: wsd
 train:
-  epochs: 2
+  epochs: 1

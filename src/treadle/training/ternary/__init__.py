@@ -1,1 +1,1 @@
-"""The extra stages of a ternary run: calibration before training, and a comparison with the float model."""
+"""The extra stages of a ternary run: the float model's own text, calibration, and a comparison with the float model."""

@@ -37,8 +37,8 @@ class AgainstFloat:
         self._texts: dict[str, Mapping[str, tuple[Rows, int]]] = {}
         if (valid := run.scored.get("valid")) and run.job.corpus.kind.packs:
             self._texts["Data that it trained on" if valid.is_training_score else "Held-out data"] = valid.sources
-        # Both come with Python, so they are on every machine. The manual is left out if the run trains on it.
-        if not any(source.path.startswith(BUILT_IN) for source in run.recipe.data.train):
+        # Both come with Python, so they are on every machine. The manual is left out if it is the run's data.
+        if not any(source.path.startswith(BUILT_IN) for source in (*run.recipe.data.train, *run.recipe.data.valid)):
             self._add_text("Python's manual", python_help())
         self._add_text("Python code", inspect.getsource(argparse))
         with learner.as_float():

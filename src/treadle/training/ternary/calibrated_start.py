@@ -36,7 +36,7 @@ from treadle.types import IGNORE, Batch, Row, Shard
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # Raise this if the cached files, or the algorithm that makes them, change.
+FORMAT_VERSION = 2  # Raise this if the cached files, or the algorithm that makes them, change.
 TENSORS, NOTES = "block.safetensors", "notes.json"
 BATCH_TOKENS = 256  # Longer examples are cut into pieces of this length.
 PROBE_TOKENS = 32
@@ -73,13 +73,15 @@ def calibrated_start(job: Job, plan: Plan, ranks: Ranks, device: torch.device) -
 
 
 def sample(job: Job, tokens: int, packed: bool) -> list[Batch]:
-    """Return batches with a seeded sample of up to `tokens` tokens of the training data.
+    """Return batches with a seeded sample of up to `tokens` tokens of the training data and the model's own text.
 
     Examples are cut into pieces that each start at position 0, and no piece is taken twice.
     """
     draws, pieces, count = np.random.default_rng(seed_for(job.recipe.seed, "calibration")), list[np.ndarray](), 0
-    for index in draws.choice(len(job.dataset), min(len(job.dataset), SPARE_PIECES * tokens), replace=False):
-        row = job.dataset.row(int(index))
+    own = job.own_text[: round(job.own_share * tokens)] if job.own_text is not None else np.zeros(0, int)
+    rows, tokens = job.data_rows, tokens - len(own)
+    for index in draws.choice(len(rows), min(len(rows), SPARE_PIECES * tokens), replace=False):
+        row = rows.row(int(index))
         for example in np.split(row.input_ids, list(accumulate(row.lengths))[:-1]):
             pieces += np.split(example, range(BATCH_TOKENS, len(example), BATCH_TOKENS))
         if (count := count + len(row.input_ids)) >= SPARE_PIECES * tokens:
@@ -92,6 +94,8 @@ def sample(job: Job, tokens: int, packed: bool) -> list[Batch]:
             batches.append([])
         batches[-1].append(piece)
         tokens -= len(piece)
+    length = min(BATCH_TOKENS, job.models.seq_len)
+    batches += [[own[start : start + length].astype(np.int64)] for start in range(0, len(own), length)]
     return list(map(_batch_of, batches))
 
 

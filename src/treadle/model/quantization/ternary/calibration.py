@@ -7,7 +7,7 @@ errors of the blocks before it. Everything is in fp32, whatever the run's precis
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.model.cpu.matmul import accumulate_product, product
-from treadle.model.loading.ternary_layout import matrix_of, widths
+from treadle.model.loading.ternary_layout import linear_layers, matrix_of, widths
 from treadle.model.loading.ternary_weights import int8_activations, scale_of
 from treadle.model.quantization.ternary.block_calls import Call, is_close, watching
 from treadle.model.quantization.ternary.equalize import equalize
@@ -63,8 +63,9 @@ class BlockCalibration:
         by_row, silent = len(first_layer.log_scale) > 1, list[str]()
         with torch.no_grad():
             forward = partial(probe.call, self.block, probe.exact.to(self.device))
-            groups = self._groups(forward)
-            equalize(self.block, groups, forward, self.config, by_row)
+            # Layers that stay float may share an input with ternary ones, and must then be rescaled with them.
+            equalize(self.block, _groups(linear_layers(self.block).values(), forward), forward, self.config, by_row)
+            groups = _groups(self.layers.values(), forward)
             last = (
                 groups[-1][0] if groups and len(groups[-1]) == 1 and _adds_to_output(groups[-1][0], forward) else None
             )
@@ -94,16 +95,6 @@ class BlockCalibration:
         for layer in self.layers.values():
             make_ternary(layer)
             requantize(layer)
-
-    def _groups(self, forward: Any) -> list[list[Any]]:
-        """Return the layers grouped by the input that they share, in the order in which the block calls them."""
-        with watching(list(self.layers.values())) as seen:
-            forward()
-        inputs = {each.module: each.input for each in reversed(seen)}
-        groups: dict[object, list[Any]] = {}
-        for layer in dict.fromkeys(each.module for each in seen):
-            groups.setdefault(id(inputs[layer]), []).append(layer)
-        return list(groups.values())
 
     def _moments(self, layer: Any, weight: Tensor, twin: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
         """Return XᵀX and YᵀX, where X is the layer's quantised inputs and Y the outputs that are wanted of `weight`.
@@ -159,8 +150,11 @@ class BlockCalibration:
     def _stored(self) -> dict[str, Tensor]:
         """Return the calibrated tensors in their stored form. Each ternary weight takes one byte, which also says where
         within its level the latent weight lies."""
-        vectors = {name: each for name, each in self.block.named_parameters() if each.ndim == 1}
-        stored = {name: each.detach().to("cpu", copy=True) for name, each in vectors.items()}
+        floats = {name: each for name, each in self.block.named_parameters() if each.ndim == 1}
+        floats |= {
+            f"{name}.weight": each.weight for name, each in linear_layers(self.block).items() if name not in self.layers
+        }
+        stored = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in floats.items()}
         for name, layer in self.layers.items():
             level = scale_of(layer.weight)
             steps = (layer.weight / level).clamp_(-1.49, 1.49).mul_(STORED_STEPS).floor_()
@@ -177,6 +171,17 @@ def parameters_of(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         rounded = Rounded((stored[name] + 0.5) / STORED_STEPS, stored[scale_name].exp())
         parameters[name], parameters[scale_name] = as_parameters(rounded, NEARNESS)
     return parameters
+
+
+def _groups(layers: Iterable[Any], forward: Any) -> list[list[Any]]:
+    """Return the layers grouped by the input that they share, in the order in which the block calls them."""
+    with watching(list(layers)) as seen:
+        forward()
+    inputs = {each.module: each.input for each in reversed(seen)}
+    groups: dict[object, list[Any]] = {}
+    for layer in dict.fromkeys(each.module for each in seen):
+        groups.setdefault(id(inputs[layer]), []).append(layer)
+    return list(groups.values())
 
 
 def _set_weights(layer: Any, latent: Tensor, log_scale: Tensor) -> None:

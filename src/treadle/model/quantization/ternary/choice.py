@@ -11,11 +11,15 @@ from transformers.pytorch_utils import Conv1D
 from treadle.errors import InputError
 from treadle.model.architecture import text_modules
 from treadle.model.loading.ternary_layout import TernaryLayout, linear_layers
-from treadle.model.loading.weights import build_empty, hidden_matrices, is_mamba_mixer, kind_of
+from treadle.model.loading.weights import build_empty, hidden_matrices, is_mamba_mixer, kind_of, matching
 from treadle.model.self_check import fast_path
 from treadle.recipe.schema import Ternary
 
 log = logging.getLogger(__name__)
+
+KEYS_AND_QUERIES = ("k_proj", "q_proj", "qkv_proj", "query_key_value", "c_attn", "Wqkv")  # The last four hold both.
+TERNARY_BITS, KEPT_BITS, FLOAT_BITS = 2.06, 8.5, 16  # for a weight in GGUF's TQ2_0, Q8_0 and F16
+MOST_GROWTH = 0.15  # `ternary.keep_float=auto` makes a GGUF file no larger than by this share.
 
 
 def choose_layout(
@@ -32,7 +36,12 @@ def choose_layout(
         raise InputError(f"No layer of this {config.model_type} model can be ternary{example}. Use ternary=null.")
     if settings.head and type(head) is not nn.Linear:
         raise InputError("ternary.head=true needs a head that is a plain linear layer. Use ternary.head=false.")
-    kept = [name for name, layer in layers.items() if (not settings.head if layer is head else reasons[name])]
+    spared = _spared_layers(config, settings, [name for name, reason in reasons.items() if not reason])
+    kept = [
+        name
+        for name, layer in layers.items()
+        if (not settings.head if layer is head else reasons[name] or name in spared)
+    ]
     for name in hidden_matrices(model):
         if name.removesuffix(".weight") not in layers:
             reasons[name] = "is not a linear layer"
@@ -41,11 +50,62 @@ def choose_layout(
         kinds[reason].add(kind_of(name))
     for reason in sorted(filter(None, kinds)) if report else ():
         log.warning("Left in float, as each %s: %s.", reason, ", ".join(sorted(kinds[reason])))
+    if spared and report:
+        sizes = {name: layers[name].weight.numel() for name, reason in reasons.items() if not reason}
+        share = sum(sizes[name] for name in spared) / sum(sizes.values())
+        log.info(
+            "Kept in float, and in 8 bits in GGUF: %s. They are %.0f%% of the blocks' weights, which then average %.1f "
+            "bits. ternary.keep_float=[] makes them ternary too.",
+            *(", ".join(sorted({_last_name(name) for name in spared})), 100 * share),
+            TERNARY_BITS + share * (KEPT_BITS - TERNARY_BITS),
+        )
     tied = head.weight is model.get_input_embeddings().weight
     has_scales = settings.scale == "row" or settings.calibration_tokens or has_trained_scales(config)
     return TernaryLayout(
         settings.norm, settings.head, kept, precision, tied, scale=settings.scale if has_scales else None
     )
+
+
+def sensitive_layers(config: Any, trust_remote_code: bool) -> list[str]:
+    """Return the last names of the layers that `ternary.keep_float=auto` keeps in a pretrained model.
+
+    Attention's softmax magnifies errors in the queries and keys. Keys come first, as they are often the smaller.
+    """
+    if stored := TernaryLayout.of(config):
+        return [kind for kind in KEYS_AND_QUERIES if matching(stored.float_layers, kind)]
+    model = build_empty(config, trust_remote_code)
+    of_text = text_modules(model)
+    layers = {name: layer for name, layer in linear_layers(model).items() if name in of_text}
+    ternary = sum(each.weight.numel() for each in layers.values() if each is not model.get_output_embeddings())
+    room = MOST_GROWTH * (TERNARY_BITS * ternary + FLOAT_BITS * (model.num_parameters() - ternary))
+    chosen = []
+    for kind in KEYS_AND_QUERIES:
+        growth = (KEPT_BITS - TERNARY_BITS) * sum(layers[name].weight.numel() for name in matching(layers, kind))
+        if 0 < growth <= room:
+            room -= growth
+            chosen.append(kind)
+    return chosen
+
+
+def _spared_layers(config: Any, settings: Ternary, possible: list[str]) -> set[str]:
+    """Return those of the `possible` layers that `ternary.keep_float` names, or that a ternary model has in float."""
+    spared: set[str] = set()
+    for target in settings.keep_float:
+        if not (found := matching(possible, target)):
+            names = ", ".join(dict.fromkeys(map(_last_name, possible)))
+            raise InputError(f"ternary.keep_float: no layer that could be ternary is named {target}. They are {names}.")
+        spared.update(found)
+    if stored := TernaryLayout.of(config):
+        if lost := spared.difference(stored.float_layers):
+            raise InputError(f"ternary.keep_float: {min(lost)} is ternary already. Leave the key out.")
+        return set(possible).intersection(stored.float_layers)
+    if len(spared) == len(possible):
+        raise InputError("ternary.keep_float leaves no layer to be ternary. Name fewer, or use ternary=null.")
+    return spared
+
+
+def _last_name(layer: str) -> str:
+    return layer.rpartition(".")[2]
 
 
 def has_trained_scales(config: Any) -> bool:

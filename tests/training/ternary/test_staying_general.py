@@ -1,0 +1,154 @@
+"""What keeps a ternary model general: the float model's own text, and the layers that stay in float."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import treadle
+from benchmarks.harness.architectures import ARCHITECTURES
+from tests.support import helpers
+from tests.support.helpers import column
+from treadle.methods import Running
+from treadle.methods.context.job import OWN_TEXT
+from treadle.model.quantization.ternary.choice import sensitive_layers
+from treadle.training.ternary import calibrated_start, own_text
+
+KEPT = ["k_proj", "q_proj"]
+
+
+@pytest.fixture(autouse=True)
+def with_own_text(ternarizing, tmp_path):
+    del ternarizing["ternary.own_text"]
+    ternarizing |= {"data.cache": str(tmp_path / "cache"), "ternary.calibration_tokens": 400}
+
+
+@pytest.fixture
+def trained_rows(monkeypatch):
+    """The rows of a run's steps, in order."""
+    rows, start = [], Running.__init__
+
+    def noting(self, run, objective):
+        rows[:] = map(run.job.dataset.row, range(run.job.total_rows))
+        start(self, run, objective)
+
+    monkeypatch.setattr(Running, "__init__", noting)
+    return rows
+
+
+def own_tokens(rows):
+    return np.concatenate([row.input_ids for row in rows if row.source == OWN_TEXT])
+
+
+def test_half_of_the_text_is_the_float_models_in_calibration_and_training(ternarize, trained_rows, monkeypatch):
+    samples, sample = [], calibrated_start.sample
+    monkeypatch.setattr(calibrated_start, "sample", lambda *all: samples.append(sample(*all)) or samples[-1])
+    output = ternarize({"train.steps": 10, "train.global_batch": 4}).output
+    own = own_tokens(trained_rows)
+    assert len(trained_rows) == 40 and len(set(own)) > 50
+    assert len(own) / sum(len(row.input_ids) for row in trained_rows) == pytest.approx(0.5, abs=0.03)
+    calibrated_on = torch.cat([batch.input_ids for batch in samples[0]]).numpy()
+    assert len(calibrated_on) == 400 and np.array_equal(calibrated_on[200:], own[:200])
+    assert "text that the float model wrote (50%)" in (output / "final/README.md").read_text()
+
+
+def test_without_data_it_writes_all_the_text_and_samples_from_itself(ternarizing, pretrain, trained_rows, tmp_path):
+    """Samples at temperature 1 surprise their model as much as its entropy says, which plain transformers checks."""
+    base = pretrain({"train.steps": 60, "output": tmp_path / "base"}).output / "final"
+    keys = {key: value for key, value in ternarizing.items() if key not in ("data.train", "data.split", "data.seq_len")}
+    recipe = helpers.recipe("ternarize", keys, {"model.path": base, "train.steps": 20, "train.global_batch": 4})
+    assert treadle.plan(recipe)["epochs_by_source"] == {OWN_TEXT: 1}
+    output = treadle.train(recipe).output
+    assert {row.source for row in trained_rows} == {OWN_TEXT} and column(output, "step", "valid") == [0, 20]
+    model, ids, excess = AutoModelForCausalLM.from_pretrained(base), torch.tensor(own_tokens(trained_rows)), []
+    for sample in ids.tensor_split(torch.nonzero(ids == model.config.eos_token_id)[:, 0]):
+        if len(sample) > 2:
+            logprobs = model(sample[None, :-1]).logits[0, 1:].detach().log_softmax(-1)
+            excess += (logprobs.gather(1, sample[2:, None])[:, 0] - (logprobs.exp() * logprobs).sum(1)).tolist()
+    assert len(excess) > 2000 and abs(np.mean(excess)) < 0.15
+    assert treadle.train(recipe).step == 20
+
+
+def test_a_chat_model_writes_chats_too_and_a_base_model_does_not(ternarize, ternarizing, trained_rows, tmp_path):
+    base = shutil.copytree(ternarizing["model.path"], tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    for name, template in {"chat": helpers.CHATML, "plain": None}.items():
+        (base / "chat_template.jinja").unlink(missing_ok=True)
+        tokenizer.chat_template = template
+        tokenizer.save_pretrained(base)
+        ternarize({"model.path": base, "output": tmp_path / name, "ternary.own_text": 1, "train.steps": 20})
+        text = tokenizer.decode(own_tokens(trained_rows))
+        assert (text.count("<|im_end|>\n<|im_start|>assistant\n") > 2) == bool(template)
+
+
+@pytest.mark.exhaustive
+def test_the_text_is_the_same_on_two_ranks_and_after_a_pause(ternarize, ternarizing, jobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(own_text, "GROUP_SAMPLES", 2)
+    whole = ternarize({"output": tmp_path / "whole"}).output
+    ternarize({"train.stop_at": 3})
+    helpers.assert_identical_runs(ternarize({"data.cache": tmp_path / "empty"}).output, whole)
+    recipe = helpers.recipe("ternarize", ternarizing, {"output": tmp_path / "two", "data.cache": tmp_path / "shared"})
+    jobs[2].call(train_in_small_groups, recipe)
+
+    def written(cache):
+        return {file.parent.name: file.read_bytes() for file in (tmp_path / cache).glob("own-text/*/tokens.bin")}
+
+    assert len(written("cache")) > 1 and written("shared") == written("cache")
+    assert column(tmp_path / "two", "loss") == pytest.approx(column(whole, "loss"), abs=helpers.TERNARY_TOLERANCE)
+
+
+def train_in_small_groups(recipe):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(own_text, "GROUP_SAMPLES", 2)
+        treadle.train(recipe)
+
+
+def test_layers_that_stay_float_do_so_in_every_saved_form(ternarize, ternarizing, tmp_path):
+    first = ternarize({"ternary.keep_float": KEPT}).output
+    changes = {"model.path": first, "distill.teacher": ternarizing["model.path"], "output": tmp_path / "second"}
+    second = ternarize(changes | {"ternary.keep_float": "auto", "ternary.calibration_tokens": 0, "optim.lr": 0}).output
+    assert column(second, "loss", "valid")[0] == pytest.approx(column(first, "loss", "valid")[-1], abs=1e-3)
+    settings = treadle.Recipe.load(second / "recipe.yaml").ternary
+    assert (settings.own_text, settings.keep_float) == (0, KEPT)
+    plain = AutoModelForCausalLM.from_pretrained(second / "final")
+    kinds = {name: layer.weight.dtype for name, layer in plain.model.layers[1].self_attn.named_children()}
+    assert kinds == dict.fromkeys(KEPT, torch.float32) | dict.fromkeys(["v_proj", "o_proj"], torch.uint8)
+    stored = gguf.GGUFReader(treadle.export_model(second, "gguf", tmp_path / "model.gguf")).tensors
+    types = {each.name: each.tensor_type.name for each in stored}
+    assert [types[f"blk.0.attn_{name}.weight"] for name in "qkv"] == ["Q8_0", "Q8_0", "Q4_0"]
+    assert types["token_embd.weight"] == "F16"
+    with pytest.raises(treadle.InputError, match="is ternary already"):
+        ternarize(changes | {"ternary.keep_float": "v_proj", "ternary.calibration_tokens": 0, "output": tmp_path / "x"})
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (ARCHITECTURES["llama-1b"], KEPT),
+        (
+            {"model_type": "gpt_neox", "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6},
+            ["query_key_value"],
+        ),
+        ({"model_type": "mistral"}, ["k_proj"]),  # Its queries would add a fifth.
+        ({"model_type": "llama"}, []),  # Llama 2 7B, whose keys are as large as its queries
+    ],
+)
+def test_queries_and_keys_stay_float_as_far_as_the_size_allows(config, expected):
+    assert sensitive_layers(AutoConfig.for_model(**config), False) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"ternary.keep_float": "query"}, "is named query. They are q_proj, k_proj"),
+        ({"ternary.own_text": 0.5, "data.train": []}, "needs other text"),
+        ({"ternary.own_text": 0, "data.train": []}, "No training data"),
+        ({"ternary.own_text": 0.5, "distill.on_policy": True}, "does not train on plain text"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(ternarize, changes, message):
+    with pytest.raises(treadle.InputError, match=message):
+        ternarize(changes)
