@@ -166,6 +166,7 @@ def pretraining(text, tmp_path):
     """Overrides for a quick `pretrain`."""
     return helpers.QUICK | {
         "output": str(tmp_path / "run"),
+        "model.preset": "tiny",
         "data.train": str(text),
         "data.seq_len": 32,
         "data.split": [85, 15, 0],

@@ -33,6 +33,7 @@ def test_recipes(cli, tmp_path):
         "lora-megatron",
         "lora-pretokenized",
         "pretrain",
+        "pretrain-preset",
         "reward",
         "ternarize",
         "ternary-r1-8b",

@@ -7,7 +7,8 @@ _RUNNING = f"train.device train.precision {_LOADING}"
 
 COMMON_KEYS = {
     "train": f"{_INPUTS} {_RUN} lora.r checkpoint.every",
-    "pretrain": f"data.train data.split data.seq_len model.preset tokenizer.path tokenizer.vocab_size {_RUN}",
+    "pretrain": f"data.train data.split train.flops data.seq_len model.preset tokenizer.path tokenizer.vocab_size "
+    f"{_RUN}",
     "finetune": f"{_INPUTS} data.system lora.r lora.alpha lora.targets model.load_in_4bit {_RUN}",
     "ternarize": f"{_INPUTS} ternary.own_text ternary.keep_float ternary.scale ternary.calibration_tokens "
     f"distill.teacher distill.weight {_RUN}",

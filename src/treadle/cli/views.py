@@ -74,6 +74,11 @@ def show_plan(plan: dict[str, Any]) -> None:
         "Time": _time(plan["seconds"], **plan["speeds"]),
         "Checkpoint": f"{plan['checkpoint_bytes'] / 2**30:,.2f} GiB",
     }
+    if sizing := plan["sizing"]:
+        facts["Sized"] = (
+            f"for {sizing['flops']:.3g} FLOPs: {sizing['depth']} blocks of width {sizing['width']:,}, a vocabulary of "
+            f"{sizing['vocabulary']:,}, a rate of {sizing['lr']:g} and a weight decay of {sizing['weight_decay']:g}"
+        )
     if first := plan["calibration"]:
         facts["Calibration"] = (
             f"first, on {first['tokens']:,} tokens: {first['flops'] / 1e12:,.3g} TFLOP in fp32 on one device, in "

@@ -35,8 +35,7 @@ def trained_tokenizer(data: Data, vocab_size: int, seed: int, sources: list[Loca
     `sources` are the training sources, if the caller has located them already.
     """
     sources, shares, cache = sources or locate(data.train, "train"), training_shares(data), cache_of(data)
-    if ids := next((source for source in sources if source.container == "megatron"), None):
-        raise _needs_tokenizer(ids)
+    _require_text(sources)
 
     def build(folder: Path) -> None:
         log.info("Training a tokenizer of %s tokens", f"{vocab_size:,}")
@@ -46,6 +45,21 @@ def trained_tokenizer(data: Data, vocab_size: int, seed: int, sources: list[Loca
     key = digest(FORMAT_VERSION, [content_key(source, cache) for source in sources], shares, vocab_size, seed)
     files = [file for source in sources for file in source.files]
     return load_tokenizer(build_once(cache / "tokenizers" / key, build, derived_from=files))
+
+
+def training_characters(data: Data, sources: list[Located], enough: int) -> float:
+    """Return about how many characters the training split has. Counting stops once there are `enough`."""
+    _require_text(sources)
+    shares, count = training_shares(data), 0.0
+    for text in (text for source in sources for text in _training_text(source, WHOLE)):
+        if (count := count + len(text) * shares[0] / sum(shares)) >= enough:
+            break
+    return count
+
+
+def _require_text(sources: list[Located]) -> None:
+    if ids := next((source for source in sources if source.container == "megatron"), None):
+        raise _needs_tokenizer(ids)
 
 
 def _needs_tokenizer(source: Located) -> InputError:

@@ -20,7 +20,7 @@ PUBLISHED = (
     *("data.split", "data.split_by", "data.min_valid", "data.seq_len", "data.truncate", "data.loss_on", "data.pack"),
     *("data.shuffle", "data.shuffle_documents", "data.reset_position_ids", "data.reset_attention_mask"),
     *("data.eod_mask_loss", "train.steps", "train.epochs", "train.rows", "train.global_batch", "train.precision"),
-    *("train.fp8", "train.int8", "checkpoint.final", "data.max_pixels"),
+    *("train.flops", "train.fp8", "train.int8", "checkpoint.final", "data.max_pixels"),
 )
 # These keys name a file or a folder. A Hub id is kept, and a local path is cut to its last component.
 PATH_KEYS = (

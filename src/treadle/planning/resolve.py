@@ -15,6 +15,7 @@ from treadle.planning.inputs.base_model import as_stored, with_router_loss, with
 from treadle.planning.inputs.lora_rate import with_lora_rate
 from treadle.planning.inputs.opening import models_of, no_training_data, open_inputs, with_absolute_paths
 from treadle.planning.inputs.ternary import with_ternary_defaults
+from treadle.planning.sizing.keys import with_sizes
 from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -32,19 +33,23 @@ def resolve(
     `with_weights` says that the model's weights will be loaded later, so they may be downloaded now.
     """
     if sources is None:
-        recipe = _reconciled(recipe, machine.ranks, checkpoint)
+        recipe = _reconciled(recipe, None, machine, checkpoint)
         models = as_stored(recipe, models_of(recipe), checkpoint, with_weights)
         recipe = with_ternary_defaults(recipe, models.config, bool(checkpoint))
         return choose_auto(recipe, models, None, machine, Workload.without_data(recipe, models.seq_len))
-    job = resolve_job(recipe, sources, machine.ranks, checkpoint, with_weights)
+    job = resolve_job(recipe, sources, machine, checkpoint, with_weights)
     return choose_auto(job.recipe, job.models, job, machine, Workload.of(job))
 
 
 def resolve_job(
-    recipe: Recipe, sources: Sources, ranks: int = 1, checkpoint: Checkpoint | None = None, with_weights: bool = False
+    recipe: Recipe,
+    sources: Sources,
+    machine: Machine | None = None,
+    checkpoint: Checkpoint | None = None,
+    with_weights: bool = False,
 ) -> Job:
-    """Resolve the part of a recipe that does not depend on the machine, which is all that `inspect` needs."""
-    recipe = _reconciled(recipe, ranks, checkpoint)
+    """Resolve what a recipe trains on which data and for how long, which is all that `inspect` needs."""
+    recipe = _reconciled(recipe, sources, machine, checkpoint)
     job = open_inputs(recipe, sources, checkpoint)
     job = replace(job, models=as_stored(recipe, job.models, checkpoint, with_weights))
     job = replace(job, recipe=with_ternary_defaults(job.recipe, job.models.config, bool(checkpoint)))
@@ -57,11 +62,15 @@ def resolve_job(
     return job
 
 
-def _reconciled(recipe: Recipe, ranks: int, checkpoint: Checkpoint | None) -> Recipe:
-    """Return the recipe with the values that follow from any adapter, DeepSpeed configuration and checkpoint."""
+def _reconciled(
+    recipe: Recipe, sources: Sources | None, machine: Machine | None, checkpoint: Checkpoint | None
+) -> Recipe:
+    """Return the recipe with the values that follow from any adapter, DeepSpeed file, budget and checkpoint."""
+    ranks = machine.ranks if machine else 1
     recipe = with_absolute_paths(recipe, bool(checkpoint))
     recipe = DeepSpeedFile.read(recipe.parallel.deepspeed_config).apply(recipe, ranks, resuming=bool(checkpoint))
     recipe = with_global_batch(recipe, ranks, resuming=bool(checkpoint))
+    recipe = with_sizes(recipe, sources, machine.device if machine else None, checkpoint)
     recipe = with_lora_rate(recipe, bool(checkpoint))
     return resume.reconcile(recipe, checkpoint) if checkpoint else with_router_loss(recipe)
 

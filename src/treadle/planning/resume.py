@@ -22,7 +22,17 @@ from treadle.recipe.schema import METHOD_SECTIONS, OWN_CODE_KEYS
 log = logging.getLogger(__name__)
 
 METHODS = ("lora", "ternary", *METHOD_SECTIONS)
-CURVE_SECTIONS = ("seed", *OWN_CODE_KEYS, "model", "tokenizer", "data", *METHODS, "optim", "train.global_batch")
+CURVE_SECTIONS = (
+    "seed",
+    *OWN_CODE_KEYS,
+    "model",
+    "tokenizer",
+    "data",
+    *METHODS,
+    "optim",
+    "train.global_batch",
+    "train.flops",
+)
 """The keys that shape the loss curve, and so may not change on resuming, except for those in `NOT_COMPARED`."""
 NOT_COMPARED = {
     # These may move, as their contents are fingerprinted.
@@ -168,6 +178,8 @@ def reconcile(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         if (name in before) != (name in now):  # only a section that is null is a leaf
             remedy = f"add {name}=null" if name in before else f"add {name}={{}}"
             raise _refusal([f"the run had {'no ' if name in before else ''}{name}, so to go on, {remedy}"], checkpoint)
+    if "train.flops" in differences:
+        raise _refusal([f"{differences['train.flops']}, but a run keeps its size (train.steps extends it)"], checkpoint)
     if refused := [text for key, text in differences.items() if key not in accepted]:
         raise _refusal(refused, checkpoint)
     for text in differences.values():

@@ -88,8 +88,8 @@ class Model(Section):
     path: Location | None = None
     """A model folder, a finished run's folder or a hub id. Naming a LoRA adapter continues it, on its own base
     model."""
-    preset: Annotated[Literal["tiny", "gpt-124m", "gpt-300m", "llama-1b", "llama-8b"] | None, AnyCase] = None
-    """An architecture to train from scratch."""
+    preset: Annotated[Literal["auto", "tiny", "gpt-124m", "gpt-300m", "llama-1b", "llama-8b"] | None, AnyCase] = None
+    """An architecture to train from scratch. `auto` sizes one for the data and `train.flops`, along with its run."""
     config: dict[str, Any] = {}
     """Overrides for the model's transformers config, such as `{attention_dropout: 0.1}`."""
     trust_remote_code: bool = False
@@ -463,6 +463,8 @@ class Train(Section):
     """The length of the run in passes over the data. Default: 1, if neither `steps` nor `rows` is set."""
     rows: PositiveInt | None = None
     """The length of the run in rows, counted over all ranks."""
+    flops: Annotated[float, Field(ge=1e9, le=1e26)] | None = None
+    """The budget of arithmetic for which `model.preset=auto` sizes a run. Default: 1.5e13, or 1e16 on a CUDA GPU."""
     global_batch: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """The rows, pairs or prompts in a step, over all ranks. Default: 16, or fewer if that leaves under 100 steps."""
     micro_batch: PositiveInt | Auto = "auto"
@@ -666,7 +668,7 @@ class Recipe(Section):
         if not is_bundled and not Path(path).is_file():
             raise InputError(f"{path} is neither a file nor a bundled recipe ({', '.join(bundled)}).")
         changes = dict(leaves(parse_overrides(overrides or ())))
-        name = "continue-pretraining" if str(path) == "pretrain" and changes.get("model.path") else str(path)
+        name = _pretraining_recipe(changes) if str(path) == "pretrain" else str(path)
         written = upgraded(overridden({}, read_mapping(bundled[name] if is_bundled else Path(path))))
         if "data.seq_len" in changes and dict(leaves(written)).get("data.truncate") is not None:
             written = overridden(written, {"data.truncate": "auto"})  # the stored value was for the old seq_len
@@ -745,6 +747,8 @@ class Recipe(Section):
                 raise ValueError(f"{chosen[0]} and {chosen[1]} are both set; keep one")
         if self.optim.name == "muon" and self.parallel.implied_backend == "deepspeed":
             raise ValueError("Muon needs whole matrices, which DeepSpeed flattens; use fsdp, or optim.name=adamw")
+        if self.train.flops and self.model.preset != "auto":
+            raise ValueError("train.flops sizes a new model; add model.preset=auto, or give train.steps in its place")
         if self.lora and self.model.preset:
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
         if self.model.load_in_4bit and not self.lora:
@@ -777,6 +781,13 @@ class Recipe(Section):
                 "tokenizer.vocab_size sizes a newly trained tokenizer, but an existing one is used; remove it"
             )
         return self
+
+
+def _pretraining_recipe(changes: Mapping[str, Any]) -> str:
+    """Return the bundled recipe that `pretrain` stands for, which depends on the model that it is given."""
+    if changes.get("model.path"):
+        return "continue-pretraining"
+    return "pretrain" if str(changes.get("model.preset", "auto")).lower() == "auto" else "pretrain-preset"
 
 
 def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:

@@ -11,7 +11,7 @@ from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.schema import LARGEST_DERIVED_BATCH, USUAL_EVAL_BATCHES
 from treadle.user_code import judge_file, score_name
 
-CHANGE_THE_TOKENS = ("model.path", "model.preset", "tokenizer")
+CHANGE_THE_TOKENS = ("model.path", "model.preset", "train.flops", "tokenizer")
 TEMPERATURES = ("rl.temperature", "distill.temperature")
 CHANGE_EVERY_MEASURE = ("method", "eval.metric_rows", "eval.temperature")
 CHANGE_THE_REWARD = ("rl.rewards", "rl.weights", "rl.max_tokens", *EPISODE_KEYS)

@@ -20,6 +20,7 @@ _LLAMA = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "auto": {"model_type": "qwen3"},  # Llama with norms on queries and keys. Its sizes are chosen into `model.config`.
     "tiny": {
         "model_type": "llama",
         "vocab_size": 1024,

@@ -23,6 +23,7 @@ from treadle.model.loading.locating import model_folder
 from treadle.planning.inputs.opening import inherited_chat_format, locate_data, open_tokenizer
 from treadle.planning.inputs.ternary import without_data
 from treadle.planning.resolve import resolve_job
+from treadle.planning.sizing.keys import budget_of, with_vocabulary
 from treadle.privacy import Readers
 from treadle.recipe import Recipe
 
@@ -84,7 +85,7 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
             raise InputError("No data. Add data.train=FILE.")
         sources = locate(recipe.data.train, "train")
         recipe = recipe.replace({"model.path": recipe.model.path and model_folder(recipe.model.path)})
-        recipe, tokenizer = open_tokenizer(recipe, {"train": sources})
+        recipe, tokenizer = open_tokenizer(with_vocabulary(recipe, sources, budget_of(recipe)), {"train": sources})
         encoder = Encoder(inherited_chat_format(recipe, tokenizer), recipe.data, ("turn", "row"))
         stores = [encoder.store(source, WHOLE) for source in sources]
         if recipe.data.loss_on != "all" and any(store.is_target is not None for store in stores):

@@ -71,7 +71,7 @@ def plan(
         if plan.job:
             plan.job.report_data()
         warn_of_idle_ranks(plan.recipe, nproc, plan.workload.step_rows)
-        length = _length(plan.job) if plan.job else _length_without_data(plan.recipe)
+        length = _length(plan.job) if plan.job else _length_without_data(plan)
         speeds = _speeds(plan, memory is None, peak_tflops, share_of_peak, link_gb_per_s)
         tokens, fits = (plan.workload.total_rows or 0) * plan.workload.mean_row, plan.fits and plan.fits_host
         return {
@@ -80,6 +80,7 @@ def plan(
             **length,
             "seq_len": plan.models.seq_len,
             "row": plan.job.row_description if plan.job else f"up to {plan.models.seq_len:,} tokens",
+            "sizing": _sizing(plan) if plan.recipe.train.flops else None,
             "setup": plan.summary(),
             "memory_bytes_by_part": plan.memory_by_part,
             "peak_memory_bytes": plan.peak_memory,
@@ -96,6 +97,13 @@ def plan(
             "fits": fits and plan.calibration_fits,
             "advice": ([] if fits else advice(plan)) + ([] if plan.calibration_fits else [calibration_advice(plan)]),
         }
+
+
+def _sizing(plan: Plan) -> dict[str, Any]:
+    """Return what `model.preset=auto` has chosen, beside the length and the batch."""
+    recipe, model = plan.recipe, plan.footprint
+    shape = {"width": model.hidden, "depth": model.layers, "vocabulary": model.vocabulary}
+    return {"flops": recipe.train.flops, **shape, "lr": recipe.optim.lr, "weight_decay": recipe.optim.weight_decay}
 
 
 def _sampling(plan: Plan) -> dict[str, int] | None:
@@ -213,9 +221,10 @@ def _length(job: Job) -> dict[str, Any]:
     }
 
 
-def _length_without_data(recipe: Recipe) -> dict[str, Any]:
-    train, batch = recipe.train, recipe.train.global_batch
+def _length_without_data(plan: Plan) -> dict[str, Any]:
+    recipe, train, batch = plan.recipe, plan.recipe.train, plan.recipe.train.global_batch
     steps = train.steps or (math.ceil(train.rows / batch) if train.rows and batch else None)
     if steps and recipe.ternary:
         ternary_warmup(recipe.ternary, steps)
-    return {"steps": steps, "global_batch": batch, "tokens": None, "epochs": None, "epochs_by_source": None}
+    tokens = steps * batch * plan.models.seq_len if steps and batch and train.flops else None
+    return {"steps": steps, "global_batch": batch, "tokens": tokens, "epochs": None, "epochs_by_source": None}

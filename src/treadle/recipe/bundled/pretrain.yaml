@@ -1,13 +1,9 @@
-# Train a small model and its tokenizer from scratch, in minutes on a laptop.
+# Train a model and its tokenizer from scratch, sized for the data and for train.flops: by default, minutes of work.
 #   treadle pretrain data.train=plays.txt output=runs/plays
 model:
-  preset: tiny
+  preset: auto
 optim:
   name: muon
-  lr: 5e-3
   warmup_ratio: 0.03
   schedule: wsd
-  weight_decay: 0.5  # for a few megabytes of text and a short run; lower it for a long one
-train:
-  steps: 1100
-  global_batch: 16
+  decay_ratio: 0.7

@@ -24,6 +24,12 @@ def blank_weights(config, dtype):
     return model
 
 
+def blank_saved_weights(patch):
+    """Let a saved model open without weights, and pass the check of its KV cache."""
+    patch.setattr(saved, "load_pretrained", lambda path, config, dtype, *_, **__: blank_weights(config, dtype))
+    patch.setattr(cache_check, "_difference", lambda *_: None)
+
+
 def saved_adapter(patch, folder, config, overrides=()):
     """Saves a LoRA adapter for a base that has no weights, and opens it as a user would."""
     config = AutoConfig.for_model(**config)
@@ -33,9 +39,8 @@ def saved_adapter(patch, folder, config, overrides=()):
     adapted = get_peft_model(blank_weights(config, config.dtype), LoraConfig(r=16, target_modules="all-linear"))
     adapted.peft_config["default"].base_model_name_or_path = str(folder / "base")
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
-    patch.setattr(saved, "load_pretrained", lambda path, config, dtype, *_, **__: blank_weights(config, dtype))
+    blank_saved_weights(patch)
     patch.setattr(device_check, "unsupported_reason", lambda *_, **__: None)
-    patch.setattr(cache_check, "_difference", lambda *_: None)
     return treadle.load(folder / "adapter", ["train.device=cuda", *overrides])
 
 

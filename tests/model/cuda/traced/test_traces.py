@@ -265,11 +265,30 @@ def test_long_rows_and_large_models(name, trace, record_property):
 def test_calibration(model, scale, trace, record_property):
     """Two blocks show the peak of any number, as each leaves the device before the next comes."""
     settings = EAGER | {"ternary.scale": scale, "ternary.calibration_tokens": 2048, "train.global_batch": 8}
+    settings |= {"ternary.own_text": 0}  # The next test traces that.
     result = trace(MODELS[model] | {"num_hidden_layers": 2}, settings, ranks=8, recipe="ternarize")
     found = result["calibration"]
     record_property("calibration", found)
     assert found["planned"] == pytest.approx(found["peak"], rel=0.1) and found["left_over"] < 1 << 28
     assert result["fits"] and "ran out of memory" not in result["log"]
+
+
+def test_the_float_model_writes_its_own_text_and_then_leaves_the_device(trace, record_property):
+    settings = PATHS["regions"] | {"ternary.calibration_tokens": 0, "ternary.schedule": "constant"}
+    result = trace("llama-1b", settings | {"train.steps": 3, "train.global_batch": 4}, recipe="ternarize")
+    assert_planned(result, record_property)
+    assert_tuned(result)
+    passes = result["passes"]
+    assert any(each["recordings"] for each in passes) and not any(each["fp32_flops"] for each in passes)
+    assert {each["syncs"] for each in passes if not each["recordings"]} == {1}
+
+
+def test_pretraining_on_ten_billion_tokens(trace, record_property):
+    result = trace("llama-1b", {"train.flops": 3.7e19, "log.samples": 0}, ranks=8, recipe="pretrain")
+    assert result["rows"] * result["seq_len"] == pytest.approx(1e10, rel=0.01) and result["parameters"] > 5e8
+    assert_planned(result, record_property)
+    assert_tuned(result)
+    assert result["setup"].startswith("8 cuda ranks with ddp") and result["setup"].endswith("compile on")
 
 
 @pytest.mark.parametrize("method", METHODS)

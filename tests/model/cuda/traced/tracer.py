@@ -49,6 +49,7 @@ from treadle.model.parallel import expert_parallel
 from treadle.model.quantization import four_bit, int8
 from treadle.planning.memory.calibration import calibration_flops
 from treadle.planning.memory.formulas import RUNTIME_BYTES
+from treadle.planning.sizing import keys as sizing_keys
 from treadle.training import driver, starting_model
 
 GIB = 1 << 30
@@ -204,6 +205,7 @@ def trace(
 
     def planned(plan, *arguments, build_learner=starting_model.build):
         found.update(setup=plan.summary(), planned=plan.memory_by_part, fits=plan.fits)
+        found.update(parameters=plan.footprint.parameters, rows=plan.workload.total_rows, seq_len=plan.models.seq_len)
         found["planned_cache"] = plan.sampling_memory and plan.sampling_memory.cache
         # What the plan says does not fit is traced on a device that is large enough.
         room = (capacity_gib or gib) * GIB - RUNTIME_BYTES["cuda"] if plan.fits or capacity_gib else 512 * GIB
@@ -255,6 +257,8 @@ def trace(
     patch.setattr(hardware, "memory_bytes", lambda *_: gib * GIB)
     patch.setattr(hardware, "total_host_memory", lambda: 2048 * GIB)
     patch.setattr(assembly, "_pretrained", blank_model)
+    if recipe == "ternarize":
+        decoding.blank_saved_weights(patch)
     patch.setattr(
         "treadle.training.hooks.each_step.RequireLearning.__call__", lambda *_: None
     )  # every number reads as 0
@@ -266,16 +270,23 @@ def trace(
     else:
         patch.setattr(device_check, "unsupported_reason", lambda *_, **__: None)
         patch.setattr(AsyncCompile, "triton", lambda *_, **__: SimpleNamespace(run=lambda *_, **__: None))
-    settings = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100} | settings
+    usual = {"data.seq_len": 2048, "train.global_batch": 16, "train.steps": 100}
+    if recipe == "pretrain":  # It sizes itself, as if the data had no end.
+        patch.setattr(sizing_keys, "_measured", lambda *_: sizing_keys.DataSize())
+        patch.setattr(sizing_keys, "training_characters", lambda data, sources, enough: enough)
+    else:
+        settings = usual | settings
     (inputs := folder / os.environ.get("RANK", "0")).mkdir()
     data = write_inputs(
         inputs,
         config,
         ragged,
-        3 * settings["data.seq_len"] * settings["train.global_batch"],
+        3 * (usual | settings)["data.seq_len"] * (usual | settings)["train.global_batch"],
         settings,
     )
     common = {"model.path": inputs / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
+    if recipe == "pretrain":  # The tokenizer has only as many tokens as the text supports.
+        common |= {"model.path": None, "tokenizer.keep_size": True}
     common |= (
         {"lora.train_tokens": []} if settings.get("lora", recipe == "finetune") else {}
     )  # these models have no stop token

@@ -1,0 +1,208 @@
+"""Writing the rule's choices into a recipe's keys, around those that the user has stated, and saying why."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import hardware
+from treadle.checkpoint.shards import Checkpoint
+from treadle.data.bpe import training_characters
+from treadle.data.held_out import training_shares
+from treadle.data.sources.locating import Located, Sources
+from treadle.data.store.encoding import Encoder
+from treadle.errors import InputError
+from treadle.model.loading.config import preset_config
+from treadle.model.loading.weights import build_empty
+from treadle.planning.inputs.opening import fatal_field_checks, inherited_chat_format, open_tokenizer
+from treadle.planning.memory.formulas import Footprint
+from treadle.planning.sizing import rule
+from treadle.planning.sizing.rule import Shape
+from treadle.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+MOST_COUNTED_CHARACTERS = 1 << 28  # A longer text is taken to be long enough for any vocabulary.
+LONGEST_ROW_FOR_EXAMPLES = 4096
+CONFIG_NAMES = {"width": "hidden_size", "depth": "num_hidden_layers", "row": "max_position_embeddings"}
+
+HEAD_NAMES = ("num_attention_heads", "num_key_value_heads", "head_dim")
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """The size of the training data in tokens. The defaults stand for data that is not at hand, and has no end."""
+
+    tokens: float = math.inf
+    longest_example: int = 0  # 0 for running text
+    vocabulary: int | None = None
+
+
+def with_sizes(recipe: Recipe, sources: Sources | None, device: str | None, checkpoint: Checkpoint | None) -> Recipe:
+    """Return the recipe with what `model.preset=auto` chooses. A resumed run keeps what its first launch chose."""
+    if recipe.model.preset != "auto":
+        return recipe
+    if checkpoint:
+        stored = Recipe.from_dict(checkpoint.state["recipe"])
+        kept = {
+            "model.config": stored.model.config | recipe.model.config,
+            "train.flops": recipe.train.flops or stored.train.flops,
+        }
+        return recipe.replace(kept | ({} if _has_length(recipe) else {"train.steps": stored.train.steps}))
+    flops = budget_of(recipe, device)
+    # This finds a fault in `model.config` before a tokenizer is trained.
+    preset_config("auto", _config(recipe, rule.best_shape(flops, math.inf, _stated_shape(recipe))), {})
+    sized = with_vocabulary(recipe, sources["train"] if sources else [], flops)
+    data = _measured(sized, sources) if sources else DataSize()
+    vocabulary = data.vocabulary or sized.tokenizer.vocab_size
+    fixed = _stated_shape(recipe) | ({"vocabulary": vocabulary} if vocabulary else {})
+    shape = rule.best_shape(flops, data.tokens, fixed)
+    if "row" not in fixed and data.longest_example > shape.row:
+        fixed["row"] = min(LONGEST_ROW_FOR_EXAMPLES, 1 << (data.longest_example - 1).bit_length())
+        shape = rule.best_shape(flops, data.tokens, fixed)
+    sized = sized.replace({"train.flops": flops, "model.config": _config(recipe, shape)})
+    config = preset_config("auto", sized.model.config, {"vocab_size": shape.vocabulary})
+    per_token = Footprint.of(build_empty(config, False)).flops_per_token(shape.row, 1)
+    sized = sized.replace(_run_keys(recipe, shape, min(flops / per_token, rule.MOST_EPOCHS * data.tokens), data.tokens))
+    _explain(recipe, sized, shape, per_token, data.tokens)
+    return sized
+
+
+def budget_of(recipe: Recipe, device: str | None = None) -> float:
+    """Return `train.flops`, or its default on this kind of device, or else on the one that the recipe would take."""
+    device = device or recipe.train.device
+    return recipe.train.flops or rule.DEFAULT_FLOPS[hardware.choose_device(device).type if device == "auto" else device]
+
+
+def with_vocabulary(recipe: Recipe, sources: list[Located], flops: float) -> Recipe:
+    """Return the recipe with the size of the tokenizer that `model.preset=auto` trains, if that is left open."""
+    if recipe.model.preset != "auto" or recipe.tokenizer.path or recipe.tokenizer.vocab_size:
+        return recipe
+    if stated := recipe.model.config.get("vocab_size"):
+        return recipe.replace({"tokenizer.vocab_size": stated})
+    size = rule.best_shape(flops, math.inf, _stated_shape(recipe)).vocabulary
+    enough = min(size**2, MOST_COUNTED_CHARACTERS)
+    if sources and (characters := training_characters(recipe.data, sources, enough)) < enough:
+        size = min(size, rule.largest_vocabulary(characters))
+    return recipe.replace({"tokenizer.vocab_size": size})
+
+
+def _measured(recipe: Recipe, sources: Sources) -> DataSize:
+    """Tokenise the training data into the cache, where the run will find it, and return its size."""
+    recipe, tokenizer = open_tokenizer(recipe, sources)
+    encoder = Encoder(inherited_chat_format(recipe, tokenizer), recipe.data, fatal_field_checks(recipe))
+    shares = training_shares(recipe.data)
+    stores = [encoder.unchecked_store(source, shares) for source in sources["train"]]
+    tokens = sum(
+        each.split_offsets[1] if each.split_offsets else len(each.tokens) * shares[0] / sum(shares) for each in stores
+    )
+    lengths = (int(np.diff(each.offsets).max()) for each in stores if each.is_target is not None)
+    padded = recipe.tokenizer.vocab_size if recipe.tokenizer.keep_size else 0
+    return DataSize(max(1, tokens), max(lengths, default=0), max(len(tokenizer), padded or 0))
+
+
+def _stated_config(recipe: Recipe) -> tuple[dict[str, Any], Any]:
+    """Return `model.config` under transformers' usual names, and the default configuration of its architecture."""
+    stated = recipe.model.config
+    blank = preset_config("auto", {key: stated[key] for key in stated.keys() & {"model_type"}}, {})
+    usual = {own: name for name, own in blank.attribute_map.items()}
+    return {usual.get(key, key): value for key, value in stated.items()}, blank
+
+
+def _stated_shape(recipe: Recipe) -> dict[str, int]:
+    stated, _ = _stated_config(recipe)
+    for name in (*CONFIG_NAMES.values(), *HEAD_NAMES):
+        if name in stated and not (type(stated[name]) is int and stated[name] > 0):
+            raise InputError(
+                f"model.config.{name} is {stated[name]!r:.40}. Give a whole number above 0, or leave it out."
+            )
+    fixed = {field: stated[name] for field, name in CONFIG_NAMES.items() if name in stated}
+    return fixed | ({"row": recipe.data.seq_len} if recipe.data.seq_len else {})
+
+
+def _config(recipe: Recipe, shape: Shape) -> dict[str, Any]:
+    """Return `model.config` with the sizes that it leaves open, as far as its architecture has such keys."""
+    stated, blank = _stated_config(recipe)
+    shared = stated.get("num_key_value_heads") or 1
+    counts = [count for count in range(shared, shape.width + 1, shared) if not shape.width % count] or [shared]
+    wanted = shape.width / (stated.get("head_dim") or shape.head_size)
+    heads = stated.get("num_attention_heads") or min(counts, key=lambda count: abs(count - wanted))
+    chosen = {name: getattr(shape, field) for field, name in CONFIG_NAMES.items()} | {
+        "intermediate_size": rule.MLP_RATIO * shape.width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "head_dim": max(2, shape.width // heads // 2 * 2),  # RoPE turns channels in pairs.
+        "tie_word_embeddings": False,
+    }
+    known = {*blank.to_dict(), *blank.attribute_map} - stated.keys()
+    return {name: value for name, value in chosen.items() if name in known} | recipe.model.config
+
+
+def _has_length(recipe: Recipe) -> bool:
+    return any(getattr(recipe.train, name) and recipe.sets(f"train.{name}") for name in ("steps", "epochs", "rows"))
+
+
+def _run_keys(recipe: Recipe, shape: Shape, affordable: float, tokens: float) -> dict[str, Any]:
+    """Return the batch, length, rate and decay of a run that may train on `affordable` tokens."""
+    train, optim = recipe.train, recipe.optim
+    batch = (recipe.sets("train.global_batch") and train.global_batch) or rule.batch_rows(affordable, shape.row)
+    keys: dict[str, Any] = {"train.global_batch": batch}
+    if not _has_length(recipe):
+        keys["train.steps"] = max(1, int(affordable / (batch * shape.row)))
+    trained = _trained_tokens(recipe.replace(keys), shape, tokens)
+    trained = trained if math.isfinite(trained) else affordable
+    rate = optim.lr if recipe.sets("optim.lr") else max(optim.min_lr, rule.learning_rate(shape.width, optim.name))
+    decay = rule.weight_decay(
+        rate, math.ceil(trained / (batch * shape.row)), trained / shape.parameters, trained / tokens
+    )
+    return keys | {"optim.lr": rate} | ({} if recipe.sets("optim.weight_decay") else {"optim.weight_decay": decay})
+
+
+def _trained_tokens(recipe: Recipe, shape: Shape, tokens: float) -> float:
+    train = recipe.train
+    return (
+        train.epochs * tokens
+        if train.epochs
+        else (train.rows or (train.steps or 1) * (train.global_batch or 1)) * shape.row
+    )
+
+
+def _explain(asked: Recipe, sized: Recipe, shape: Shape, per_token: float, tokens: float) -> None:
+    flops, trained = budget_of(sized), _trained_tokens(sized, shape, tokens)
+    budget = f"train.flops={_short(flops)}" + ", this kind of device's default," * (not asked.train.flops)
+    data = f"{tokens:,.0f} tokens of training data" if math.isfinite(tokens) else "as much data as it needs"
+    log.info("Sizing the run for %s and %s. Keys that you have stated are kept.", budget, data)
+    log.info(
+        "It gets %d blocks of width %s, a vocabulary of %s and rows of %s tokens, at a rate of %g and a decay of %g.",
+        *(shape.depth, f"{shape.width:,}", f"{shape.vocabulary:,}", f"{shape.row:,}"),
+        *(sized.optim.lr, sized.optim.weight_decay),
+    )
+    if not math.isfinite(trained):
+        return
+    cost = f"{trained:,.0f} tokens in {_short(trained * per_token)} FLOPs"
+    if _has_length(asked):
+        why = "as the length that you have stated asks"
+    elif flops / per_token > rule.MOST_EPOCHS * tokens:
+        why = f"which is {rule.MOST_EPOCHS} passes over the data. With more, or a larger model, it would only memorise"
+    elif trained > tokens:
+        why = f"which is {trained / tokens:.2g} passes over the data"
+    else:
+        why = f"which is {trained / shape.parameters:.0f} for each parameter of the blocks and the head"
+    log.info("It trains on %s, %s.", cost, why)
+    if trained < tokens < math.inf and not _has_length(asked):
+        enough = rule.flops_to_read(
+            tokens,
+            _stated_shape(asked)
+            | ({"vocabulary": shape.vocabulary} if asked.tokenizer.path or asked.tokenizer.vocab_size else {}),
+        )
+        log.info(
+            "That reads %.2g%% of the data. train.flops=%s would read it all.", 100 * trained / tokens, _short(enough)
+        )
+
+
+def _short(value: float) -> str:
+    """Write a large number as a user would type it, such as 1.5e13."""
+    digits, power = f"{value:.2e}".split("e")
+    return f"{float(digits):g}e{int(power)}"
