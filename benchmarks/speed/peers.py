@@ -105,7 +105,7 @@ class Bench:
             settings = f"data.train={text}", "data.split=[90,10,0]", f"output={output}", *overrides
             return timed("-m", "treadle", command, *settings)[0], read_metrics(output)[-1]["bits_per_byte"]
 
-        quick = "train.steps=110", "data.seq_len=64", "optim.lr=1e-2", "eval.every=0"
+        quick = "model.preset=tiny", "train.steps=110", "data.seq_len=64", "optim.lr=1e-2", "eval.every=0"
         runs = [ours("quick", *quick)]
         plain_seconds, plain_bits = timed(SIDES / "plain_loop.py", text)
         runs.append(ours("quick-again", *quick))

@@ -284,7 +284,7 @@ def test_the_float_model_writes_its_own_text_and_then_leaves_the_device(trace, r
 
 
 def test_pretraining_on_ten_billion_tokens(trace, record_property):
-    result = trace("llama-1b", {"train.flops": 3.7e19, "log.samples": 0}, ranks=8, recipe="pretrain")
+    result = trace("llama-1b", {"train.flops": 3.7e19, "log.samples": 0}, ranks=8, steps=12, recipe="pretrain")
     assert result["rows"] * result["seq_len"] == pytest.approx(1e10, rel=0.01) and result["parameters"] > 5e8
     assert_planned(result, record_property)
     assert_tuned(result)

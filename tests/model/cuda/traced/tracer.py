@@ -286,6 +286,7 @@ def trace(
     )
     common = {"model.path": inputs / "model", "data.train": data, "data.valid": data, "output": folder / "run"}
     if recipe == "pretrain":  # The tokenizer has only as many tokens as the text supports.
+        data.write_text(" ".join(map(str, range(200_000))))
         common |= {"model.path": None, "tokenizer.keep_size": True}
     common |= (
         {"lora.train_tokens": []} if settings.get("lora", recipe == "finetune") else {}
