@@ -93,7 +93,7 @@ def flops_to_read(tokens: float, fixed: Mapping[str, int]) -> float:
 
 def batch_rows(trained_tokens: float, row: int) -> int:
     """Return the rows in a step. They hold a thousand tokens in a run of a million, and half a million in 1e10."""
-    batch_tokens = max(FEWEST_BATCH_TOKENS, nearest_power_of_two(1024 * (trained_tokens / 1e6) ** 0.677))
+    batch_tokens = max(FEWEST_BATCH_TOKENS, 1 << int(10 + 0.68 * math.log2(max(trained_tokens / 1e6, 0.1))))
     return max(FEWEST_BATCH_ROWS, batch_tokens // row)
 
 
@@ -106,7 +106,7 @@ def weight_decay(rate: float, steps: int, tokens_per_parameter: float, epochs: f
 
     That number rises with the tokens for each parameter (Bergsma et al., 2025), and here with the epochs too.
     """
-    lifetimes = max(tokens_per_parameter**0.527 / 1.084, 0.8 * epochs)
+    lifetimes = max(tokens_per_parameter**0.527 / 1.084, epochs)
     return _rounded(min(STRONGEST_DECAY, lifetimes / (rate * steps))) if rate else 0
 
 
