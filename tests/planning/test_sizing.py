@@ -8,11 +8,12 @@ import re
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import treadle
 from tests.support import helpers
 from treadle.planning.sizing import rule
+from treadle.recipe.sweep_measure import common_keys, measure_for
 
 ON_H100S = {"nproc": 8, "memory": "80GiB"}
 
@@ -91,6 +92,29 @@ def test_rows_are_long_enough_for_the_examples(sized, pairs, tmp_path):
     recipe = helpers.recipe("pretrain", sized, {"data.train": helpers.write_jsonl(tmp_path / "long.jsonl", rows)})
     (source,) = treadle.inspect(recipe)["sources"]
     assert (source["examples"], source["truncated"], source["skipped"]) == (len(rows), 0, 0)
+
+
+@pytest.mark.parametrize("pack", ["auto", False])
+def test_a_few_examples_are_trained_on_as_often_as_running_text(sized, chats, pack):
+    assert planned(sized, {"data.train": chats, "data.pack": pack})["epochs"] == pytest.approx(
+        rule.MOST_EPOCHS, rel=0.25
+    )
+
+
+def test_a_plan_without_the_data_has_the_stated_tokenizers_vocabulary(tiny_model):
+    size = len(AutoTokenizer.from_pretrained(tiny_model()))
+    assert planned({"tokenizer.path": str(tiny_model())})["sizing"]["vocabulary"] == size
+
+
+def test_a_sweep_that_may_change_the_vocabulary_ranks_by_bits_per_byte():
+    recipe, axes = treadle.Recipe.load("pretrain"), ["model.config.hidden_size"]
+    assert (measure_for(recipe, axes).key, common_keys([recipe], axes)) == ("bits_per_byte", {"eval.batches": None})
+    assert measure_for(recipe, ["optim.lr"]).key == "loss"
+
+
+def test_a_method_that_reads_pairs_is_refused_a_sized_model(sized):
+    with pytest.raises(treadle.InputError, match="name a preset"):
+        planned(sized, {"reward": {}})
 
 
 def test_the_choice_depends_on_the_device_only_through_the_default_budget(sized, long_text):

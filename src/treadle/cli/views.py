@@ -79,6 +79,8 @@ def show_plan(plan: dict[str, Any]) -> None:
             f"for {sizing['flops']:.3g} FLOPs: {sizing['depth']} blocks of width {sizing['width']:,}, a vocabulary of "
             f"{sizing['vocabulary']:,}, a rate of {sizing['lr']:g} and a weight decay of {sizing['weight_decay']:g}"
         )
+    if plan["own_text_tokens"]:
+        facts["Own text"] = f"the float model first writes {count('own_text_tokens')} tokens, which the time leaves out"
     if first := plan["calibration"]:
         facts["Calibration"] = (
             f"first, on {first['tokens']:,} tokens: {first['flops'] / 1e12:,.3g} TFLOP in fp32 on one device, in "

@@ -9,6 +9,7 @@ from treadle.methods import method_of
 from treadle.planning.auto import Plan
 
 MOST_RANKS = 4096
+OWN_TEXT_ADVICE = "To write its own text, the float model must fit on one device. Set ternary.own_text=0."
 RANKS_ON_A_NODE = 8
 FEWEST_TOKENS_ON_A_RANK = 2048  # With less of a row each, context-parallel ranks mostly wait for each other.
 

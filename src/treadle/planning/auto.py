@@ -268,6 +268,12 @@ class Plan:
         return fits_device and needed.host <= (machine.host_memory or math.inf)
 
     @property
+    def own_text_fits(self) -> bool:
+        """Whether one device holds the float model's weights, if that model is to write its own text."""
+        writes = self.recipe.ternary and self.recipe.ternary.own_text
+        return not writes or self.dtype.itemsize * self.footprint.parameters <= USABLE_MEMORY * self.machine.memory
+
+    @property
     def micro_batches_in_a_step(self) -> int:
         """The number of micro-batches that each rank runs in a step, which is the gradient accumulation."""
         rows = self._rows_on_a_rank() if self.workload.step_rows else 1

@@ -11,7 +11,8 @@ from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.schema import LARGEST_DERIVED_BATCH, USUAL_EVAL_BATCHES
 from treadle.user_code import judge_file, score_name
 
-CHANGE_THE_TOKENS = ("model.path", "model.preset", "train.flops", "tokenizer")
+CHANGE_THE_TOKENS = ("model.path", "model.preset", "tokenizer")
+CHANGE_THE_SIZING = ("model", "data", "train.flops")  # Under `model.preset=auto`, the vocabulary and rows follow these.
 TEMPERATURES = ("rl.temperature", "distill.temperature")
 CHANGE_EVERY_MEASURE = ("method", "eval.metric_rows", "eval.temperature")
 CHANGE_THE_REWARD = ("rl.rewards", "rl.weights", "rl.max_tokens", *EPISODE_KEYS)
@@ -30,7 +31,8 @@ def common_keys(recipes: Sequence[Recipe], axes: Collection[str]) -> dict[str, A
     on."""
     first, shared = recipes[0], dict[str, Any]()
     if first.eval.batches and not first.eval.rows and not _swept(axes, ("eval.batches", "eval.rows")):
-        if _swept(axes, ("data.seq_len", *CHANGE_THE_TOKENS)):  # a fixed number of rows would cover different text
+        # A fixed number of rows would cover different text.
+        if _swept(axes, ("data.seq_len",)) or _changes_the_tokens(first, axes):
             shared["eval.batches"] = None
         elif _swept(axes, ("train", "data")):
             batch = max(each.train.global_batch or LARGEST_DERIVED_BATCH for each in recipes)
@@ -65,8 +67,13 @@ def measure_for(recipe: Recipe, axes: Collection[str]) -> Measure:
         return Measure(key)
     if _is_on_policy(recipe):  # the loss is the per-token KL divergence from the teacher
         return Measure(key, _swept(axes, ("distill.teacher", "distill.max_tokens", "tokenizer")))
-    key = "bits_per_byte" if _swept(axes, CHANGE_THE_TOKENS) else "perplexity" if _swept(axes, ("objective",)) else key
+    key = "perplexity" if _swept(axes, ("objective",)) else key
+    key = "bits_per_byte" if _changes_the_tokens(recipe, axes) else key
     return Measure(key, _swept(axes, ("data.loss_on", "data.eod_mask_loss")))
+
+
+def _changes_the_tokens(recipe: Recipe, axes: Collection[str]) -> bool:
+    return bool(_swept(axes, CHANGE_THE_TOKENS + CHANGE_THE_SIZING * (recipe.model.preset == "auto")))
 
 
 def _is_on_policy(recipe: Recipe) -> bool:

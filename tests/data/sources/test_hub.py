@@ -103,6 +103,11 @@ def test_a_data_set_of_one_split_is_kept_where_datasets_keeps_it(repository, fet
     assert not fetched
 
 
+def test_a_slice_has_the_same_rows_whatever_is_cached(repository, fetched):
+    helpers.write_jsonl(repository / "train.jsonl", [{"text": text} for text in ("a", "", "b", "", "c", "d")])
+    assert (read(rows=4), read(), read(rows=4)) == (["a", "b"], list("abcd"), ["a", "b"])
+
+
 def test_rows_limits_a_local_source_and_is_refused_for_plain_text(repository, pretraining):
     texts = publish(repository, "a.jsonl", 30) + publish(repository, "b.jsonl", 30)
     for rows in (35, 36, 1000):

@@ -14,7 +14,8 @@ from tests.support import helpers
 from tests.support.helpers import column
 from treadle.methods import Running
 from treadle.methods.context.job import OWN_TEXT
-from treadle.model.quantization.ternary.choice import sensitive_layers
+from treadle.model.quantization.ternary.choice import choose_layout, sensitive_layers
+from treadle.recipe.schema import Ternary
 from treadle.training.ternary import calibrated_start, own_text
 
 KEPT = ["k_proj", "q_proj"]
@@ -138,6 +139,34 @@ def test_layers_that_stay_float_do_so_in_every_saved_form(ternarize, ternarizing
 )
 def test_queries_and_keys_stay_float_as_far_as_the_size_allows(config, expected):
     assert sensitive_layers(AutoConfig.for_model(**config), False) == expected
+
+
+def test_a_ternary_model_keeps_only_what_it_has_in_float(seeing_model):
+    """The tower's layers have the same names, and are always float."""
+    config = AutoConfig.from_pretrained(seeing_model())
+    for kept in ([], ["k_proj"]):
+        choose_layout(AutoConfig.from_pretrained(seeing_model()), Ternary(keep_float=kept), "fp32", False).store_in(
+            config
+        )
+        assert sensitive_layers(config, False) == kept
+
+
+def test_the_writer_takes_the_runs_tokenizer_and_system_prompt(ternarize, ternarizing, trained_rows, tmp_path):
+    tokenizer = ternarizing["model.path"]
+    bare = shutil.copytree(tokenizer, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*", "*.jinja"))
+    changes = {"model.path": bare, "tokenizer.path": tokenizer, "distill": None, "data.system": "seven shuttles"}
+    ternarize(changes | {"tokenizer.chat_template": "builtin:chatml", "ternary.own_text": 1})
+    assert "system\nseven shuttles" in AutoTokenizer.from_pretrained(tokenizer).decode(own_tokens(trained_rows))
+
+
+def test_the_plan_says_if_the_float_model_is_too_large_to_write(ternarizing):
+    large = {"model.config": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 40}}
+    for share in (0, 0.5):
+        recipe = helpers.recipe("ternarize", ternarizing, large | {"ternary.own_text": share, "train.compile": False})
+        plan = treadle.plan(recipe, nproc=64, memory="8GiB")
+        assert (
+            any("ternary.own_text=0" in line for line in plan["advice"]) == bool(share) == bool(plan["own_text_tokens"])
+        )
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ TEXT_ONLY = refused("only runs on text are converted; `treadle finetune` finds t
 OTHER_LOSS = refused("treadle has no such loss built in; remove the key, and give your own as the recipe's `objective`")
 OTHER_METHOD = refused("treadle has no such method; it trains in full, or with LoRA or QLoRA")
 OWN_TEMPLATE = "chats are written with the tokenizer's own template; for another, set tokenizer.chat_template=FILE"
-ALL_ROWS = "treadle trains on every row; shorten the data, or set train.steps"
+ALL_ROWS = "give each source in data.train its own `rows`, or set train.steps"
 NO_STREAMING = "treadle downloads and tokenises all of the data before it starts"
 
 

@@ -29,7 +29,7 @@ from treadle.data.sources.readers import suffix_of
 from treadle.data.sources.splits import Shares
 from treadle.data.store import prompt_digests
 from treadle.data.store.megatron import read_megatron
-from treadle.data.store.sections import is_large, joined_facts, read_rows, read_text, sections_of, size_of
+from treadle.data.store.sections import is_large, joined_facts, read_rows, read_text, sections_of, shard_bounds, size_of
 from treadle.data.store.shards import Shards
 from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, is_intact
 from treadle.errors import InputError
@@ -170,7 +170,12 @@ class Encoder:
             return None
         sections = sections_of(source, shares, partial(self._items, source, False))
         return Shards(
-            self.cache / "shards" / key, sections, size_of, self._write, self._version, Readers.of(source.files)
+            self.cache / "shards" / digest(key, shard_bounds()),
+            sections,
+            size_of,
+            self._write,
+            self._version,
+            Readers.of(source.files),
         )
 
     def _join(self, source: Located, shards: Shards, folder: Path) -> None:

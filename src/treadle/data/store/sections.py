@@ -23,6 +23,11 @@ def is_large(source: Located) -> bool:
     return sum(map(_file_size, source.files)) > shards.SHARD_CHARS
 
 
+def shard_bounds() -> tuple[int, int]:
+    """Return the constants that decide where shards end. Shards that were cut in different ways must never be mixed."""
+    return shards.SHARD_CHARS, ITEM_CHARS
+
+
 def read_text(source: Located, shares: Shares) -> Reading:
     return Reading(split_passages(source, shares), lambda: {"shape": "text"})
 

@@ -19,7 +19,7 @@ from treadle.metrics.gauges import GPU_PEAK_FLOPS, peak_flops
 from treadle.model.loading.adapter_files import adapter_base
 from treadle.model.loading.locating import model_folder
 from treadle.planning import cluster
-from treadle.planning.advice import RANKS_ON_A_NODE, advice, calibration_advice
+from treadle.planning.advice import OWN_TEXT_ADVICE, RANKS_ON_A_NODE, advice, calibration_advice
 from treadle.planning.auto import Machine, Plan
 from treadle.planning.inputs.ternary import without_data
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
@@ -94,8 +94,11 @@ def plan(
             "seconds": cluster.seconds(plan, speeds, length["steps"], tokens) if length["steps"] and tokens else None,
             "speeds": asdict(speeds),
             "calibration": _calibration(plan) if plan.calibration_tokens else None,
-            "fits": fits and plan.calibration_fits,
-            "advice": ([] if fits else advice(plan)) + ([] if plan.calibration_fits else [calibration_advice(plan)]),
+            "own_text_tokens": plan.job.own_tokens if plan.job else None,
+            "fits": fits and plan.calibration_fits and plan.own_text_fits,
+            "advice": ([] if fits else advice(plan))
+            + ([] if plan.calibration_fits else [calibration_advice(plan)])
+            + ([] if plan.own_text_fits else [OWN_TEXT_ADVICE]),
         }
 
 

@@ -70,7 +70,7 @@ def with_absolute_paths(recipe: Recipe, is_resumed: bool) -> Recipe:
     local folder of one commit.
     """
     if not recipe.model.path and not recipe.model.preset:
-        raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or model.preset=auto to train from scratch.")
+        raise InputError("No model. Add model.path=FOLDER_OR_HUB_ID, or a model.preset to train from scratch.")
     if recipe.model.path:
         recipe = _with_adapter_unfolded(recipe, local_model(recipe, recipe.model.path), is_resumed)
     paths = {

@@ -10,10 +10,14 @@ import numpy as np
 from treadle import hardware
 from treadle.checkpoint.shards import Checkpoint
 from treadle.data.bpe import training_characters
+from treadle.data.chat.tokenizer import load_tokenizer
+from treadle.data.compiled import CompiledSource
 from treadle.data.held_out import training_shares
+from treadle.data.kinds import WithColumns
 from treadle.data.sources.locating import Located, Sources
 from treadle.data.store.encoding import Encoder
 from treadle.errors import InputError
+from treadle.methods import method_of
 from treadle.model.loading.config import preset_config
 from treadle.model.loading.weights import build_empty
 from treadle.planning.inputs.opening import fatal_field_checks, inherited_chat_format, open_tokenizer
@@ -37,7 +41,12 @@ class DataSize:
 
     tokens: float = math.inf
     longest_example: int = 0  # 0 for running text
+    unpacked_row: float = math.inf  # the mean length of a row, if `data.pack=false` gives each example its own
     vocabulary: int | None = None
+
+    def filling(self, row: int) -> float:
+        """Return how many tokens a row of this length holds."""
+        return min(row, self.unpacked_row)
 
 
 def with_sizes(recipe: Recipe, sources: Sources | None, device: str | None, checkpoint: Checkpoint | None) -> Recipe:
@@ -45,29 +54,49 @@ def with_sizes(recipe: Recipe, sources: Sources | None, device: str | None, chec
     if recipe.model.preset != "auto":
         return recipe
     if checkpoint:
-        stored = Recipe.from_dict(checkpoint.state["recipe"])
-        kept = {
-            "model.config": stored.model.config | recipe.model.config,
-            "train.flops": recipe.train.flops or stored.train.flops,
-        }
-        return recipe.replace(kept | ({} if _has_length(recipe) else {"train.steps": stored.train.steps}))
+        return _as_stored(recipe, Recipe.from_dict(checkpoint.state["recipe"]))
+    if method_of(recipe).examples() not in (CompiledSource, WithColumns):
+        raise InputError("model.preset=auto sizes a run on text or chats. For this method, name a preset such as tiny.")
     flops = budget_of(recipe, device)
     # This finds a fault in `model.config` before a tokenizer is trained.
     preset_config("auto", _config(recipe, rule.best_shape(flops, math.inf, _stated_shape(recipe))), {})
     sized = with_vocabulary(recipe, sources["train"] if sources else [], flops)
-    data = _measured(sized, sources) if sources else DataSize()
-    vocabulary = data.vocabulary or sized.tokenizer.vocab_size
-    fixed = _stated_shape(recipe) | ({"vocabulary": vocabulary} if vocabulary else {})
-    shape = rule.best_shape(flops, data.tokens, fixed)
-    if "row" not in fixed and data.longest_example > shape.row:
-        fixed["row"] = min(LONGEST_ROW_FOR_EXAMPLES, 1 << (data.longest_example - 1).bit_length())
-        shape = rule.best_shape(flops, data.tokens, fixed)
-    sized = sized.replace({"train.flops": flops, "model.config": _config(recipe, shape)})
-    config = preset_config("auto", sized.model.config, {"vocab_size": shape.vocabulary})
-    per_token = Footprint.of(build_empty(config, False)).flops_per_token(shape.row, 1)
-    sized = sized.replace(_run_keys(recipe, shape, min(flops / per_token, rule.MOST_EPOCHS * data.tokens), data.tokens))
-    _explain(recipe, sized, shape, per_token, data.tokens)
+    data = _measured(sized, sources) if sources else DataSize(vocabulary=_tokenizer_size(sized))
+    shape = _shape_for(recipe, flops, data)
+    config = _config(recipe, shape) | ({} if sources or not recipe.tokenizer.path else {"vocab_size": shape.vocabulary})
+    model = build_empty(preset_config("auto", config, {"vocab_size": shape.vocabulary}), False)
+    per_token = Footprint.of(model).flops_per_token(shape.row, 1)
+    keys = _run_keys(recipe, shape, min(flops / per_token, rule.MOST_EPOCHS * data.tokens), data)
+    sized = sized.replace(keys | {"train.flops": flops, "model.config": config})
+    _explain(recipe, sized, shape, per_token, data)
     return sized
+
+
+def _as_stored(recipe: Recipe, stored: Recipe) -> Recipe:
+    """Take from a checkpoint's recipe the choices that resuming does not inherit if they are stated as empty."""
+    kept = {
+        "model.config": stored.model.config | recipe.model.config,
+        "train.flops": recipe.train.flops or stored.train.flops,
+    }
+    return recipe.replace(kept | ({} if _has_length(recipe) else {"train.steps": stored.train.steps}))
+
+
+def _shape_for(recipe: Recipe, flops: float, data: DataSize) -> Shape:
+    """Return the rule's shape around the stated keys and the tokenizer, with rows that hold the longest example."""
+    fixed = _stated_shape(recipe) | ({"vocabulary": data.vocabulary} if data.vocabulary else {})
+    if "row" not in fixed and data.longest_example > rule.best_shape(flops, data.tokens, fixed).row:
+        fixed["row"] = min(LONGEST_ROW_FOR_EXAMPLES, 1 << (data.longest_example - 1).bit_length())
+    return rule.best_shape(flops, data.tokens, fixed)
+
+
+def _tokenizer_size(recipe: Recipe) -> int | None:
+    """Return the size of the tokenizer that the run will have, or None if it is not at hand."""
+    if not recipe.tokenizer.path:
+        return recipe.tokenizer.vocab_size
+    try:
+        return len(load_tokenizer(recipe.tokenizer.path, recipe.model.trust_remote_code))
+    except InputError:
+        return None
 
 
 def budget_of(recipe: Recipe, device: str | None = None) -> float:
@@ -100,7 +129,11 @@ def _measured(recipe: Recipe, sources: Sources) -> DataSize:
     )
     lengths = (int(np.diff(each.offsets).max()) for each in stores if each.is_target is not None)
     padded = recipe.tokenizer.vocab_size if recipe.tokenizer.keep_size else 0
-    return DataSize(max(1, tokens), max(lengths, default=0), max(len(tokenizer), padded or 0))
+    is_unpacked = recipe.data.pack is False and sources["train"][0].container not in ("text", "megatron")
+    mean = sum(len(each.tokens) for each in stores) / sum(len(each.offsets) - 1 for each in stores)
+    return DataSize(
+        max(1, tokens), max(lengths, default=0), mean if is_unpacked else math.inf, max(len(tokenizer), padded or 0)
+    )
 
 
 def _stated_config(recipe: Recipe) -> tuple[dict[str, Any], Any]:
@@ -144,33 +177,32 @@ def _has_length(recipe: Recipe) -> bool:
     return any(getattr(recipe.train, name) and recipe.sets(f"train.{name}") for name in ("steps", "epochs", "rows"))
 
 
-def _run_keys(recipe: Recipe, shape: Shape, affordable: float, tokens: float) -> dict[str, Any]:
+def _run_keys(recipe: Recipe, shape: Shape, affordable: float, data: DataSize) -> dict[str, Any]:
     """Return the batch, length, rate and decay of a run that may train on `affordable` tokens."""
-    train, optim = recipe.train, recipe.optim
-    batch = (recipe.sets("train.global_batch") and train.global_batch) or rule.batch_rows(affordable, shape.row)
-    keys: dict[str, Any] = {"train.global_batch": batch}
+    train, optim, row = recipe.train, recipe.optim, data.filling(shape.row)
+    batch = (recipe.sets("train.global_batch") and train.global_batch) or rule.batch_rows(affordable, math.ceil(row))
+    keys: dict[str, Any] = {"train.global_batch": batch, "data.pack": recipe.data.pack is not False}
     if not _has_length(recipe):
-        keys["train.steps"] = max(1, int(affordable / (batch * shape.row)))
-    trained = _trained_tokens(recipe.replace(keys), shape, tokens)
+        keys["train.steps"] = max(1, int(affordable / (batch * row)))
+    trained = _trained_tokens(recipe.replace(keys), row, data.tokens)
     trained = trained if math.isfinite(trained) else affordable
     rate = optim.lr if recipe.sets("optim.lr") else max(optim.min_lr, rule.learning_rate(shape.width, optim.name))
     decay = rule.weight_decay(
-        rate, math.ceil(trained / (batch * shape.row)), trained / shape.parameters, trained / tokens
+        rate, math.ceil(trained / (batch * row)), trained / shape.parameters, trained / data.tokens
     )
     return keys | {"optim.lr": rate} | ({} if recipe.sets("optim.weight_decay") else {"optim.weight_decay": decay})
 
 
-def _trained_tokens(recipe: Recipe, shape: Shape, tokens: float) -> float:
+def _trained_tokens(recipe: Recipe, row: float, tokens: float) -> float:
     train = recipe.train
     return (
-        train.epochs * tokens
-        if train.epochs
-        else (train.rows or (train.steps or 1) * (train.global_batch or 1)) * shape.row
+        train.epochs * tokens if train.epochs else (train.rows or (train.steps or 1) * (train.global_batch or 1)) * row
     )
 
 
-def _explain(asked: Recipe, sized: Recipe, shape: Shape, per_token: float, tokens: float) -> None:
-    flops, trained = budget_of(sized), _trained_tokens(sized, shape, tokens)
+def _explain(asked: Recipe, sized: Recipe, shape: Shape, per_token: float, size: DataSize) -> None:
+    flops, tokens = budget_of(sized), size.tokens
+    trained = _trained_tokens(sized, size.filling(shape.row), tokens)
     budget = f"train.flops={_short(flops)}" + ", this kind of device's default," * (not asked.train.flops)
     data = f"{tokens:,.0f} tokens of training data" if math.isfinite(tokens) else "as much data as it needs"
     log.info("Sizing the run for %s and %s. Keys that you have stated are kept.", budget, data)

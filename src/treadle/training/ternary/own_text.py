@@ -28,6 +28,7 @@ from treadle.inference.sampler import Reply, Request, Sampling
 from treadle.inference.saved import Saved, command_settings
 from treadle.methods.context.job import OWN_SAMPLE_TOKENS, Job
 from treadle.model.loading.adapter_files import permission_files
+from treadle.planning.advice import OWN_TEXT_ADVICE
 from treadle.planning.auto import Plan
 from treadle.recipe import Recipe
 
@@ -39,7 +40,6 @@ GROUP_SAMPLES, FEWEST_SAMPLES = 256, 4
 QUESTION_SHARE = 0.25  # the most of a chat's tokens that its question may take
 MARKER = "⟪question⟫"
 SECONDS_BETWEEN_LINES = 30
-TOO_LARGE = "To write its own text, the float model must fit on one device. Set ternary.own_text=0."
 
 
 def with_own_text(plan: Plan, ranks: Ranks) -> Plan:
@@ -76,6 +76,10 @@ class OwnTextWriter:
         model, train = recipe.model, recipe.train
         keys = {"model.config": model.config, "model.trust_remote_code": model.trust_remote_code}
         keys |= {"train.device": train.device, "train.precision": train.precision}
+        keys |= {
+            f"tokenizer.{name}": getattr(recipe.tokenizer, name) for name in ("path", "chat_template", "template_args")
+        }
+        keys |= {"data.system": job.corpus.chat_format.settings.system}
         settings = command_settings(keys, "ternarize", "train")
         self._generator = Generator(Saved.find(str(model.path), settings), settings, ranks=ranks)
         self._seed, self._cache, self._files = recipe.seed, cache_of(recipe.data), permission_files(str(model.path))
@@ -83,7 +87,8 @@ class OwnTextWriter:
         tokenizer = self._generator.saved.tokenizer
         self._start = next((each for each in (tokenizer.bos_token_id, tokenizer.eos_token_id) if each is not None), 0)
         self._vocabulary = min(len(tokenizer), self._generator.saved.vocab_size)
-        inputs = job.fingerprints["model.path"], model.config, self._start, self._vocabulary, self.chat_opening
+        chat = self.chat_opening and self._generator.prompter.of_chat(_chat(MARKER))
+        inputs = job.fingerprints["model.path"], model.config, self._start, self._vocabulary, chat
         self._key = digest(FORMAT_VERSION, inputs, self._seed, train.precision)
 
     @cached_property
@@ -104,7 +109,7 @@ class OwnTextWriter:
         def write(folder: Path) -> None:
             chats = [number for number in numbers if self.chat_opening and number % 2]
             texts = [number for number in numbers if number not in chats]
-            with hardware.explaining_out_of_memory(lambda: TOO_LARGE):
+            with hardware.explaining_out_of_memory(lambda: OWN_TEXT_ADVICE):
                 samples = dict(zip(texts + chats, [*self._texts(texts), *self._chats(chats)], strict=True))
             np.fromiter(chain.from_iterable(map(samples.__getitem__, numbers)), "<i4").tofile(folder / TOKENS)
 

@@ -71,11 +71,12 @@ def sensitive_layers(config: Any, trust_remote_code: bool) -> list[str]:
 
     Attention's softmax magnifies errors in the queries and keys. Keys come first, as they are often the smaller.
     """
-    if stored := TernaryLayout.of(config):
-        return [kind for kind in KEYS_AND_QUERIES if matching(stored.float_layers, kind)]
     model = build_empty(config, trust_remote_code)
     of_text = text_modules(model)
     layers = {name: layer for name, layer in linear_layers(model).items() if name in of_text}
+    if stored := TernaryLayout.of(config):
+        found = {kind: set(matching(layers, kind)) for kind in KEYS_AND_QUERIES}
+        return [kind for kind, names in found.items() if names and names.issubset(stored.float_layers)]
     ternary = sum(each.weight.numel() for each in layers.values() if each is not model.get_output_embeddings())
     room = MOST_GROWTH * (TERNARY_BITS * ternary + FLOAT_BITS * (model.num_parameters() - ternary))
     chosen = []
