@@ -3,6 +3,7 @@ line."""
 
 import inspect
 import json
+import math
 import sys
 import sysconfig
 import traceback
@@ -55,6 +56,10 @@ class UserFunction:
                 raise
             raise TreadleError(f"The {self.role} {name_of(self.function)} failed:\n{_user_traceback(error)}") from error
 
+    def is_score(self, value: Any) -> bool:
+        """Return whether a value that the function gave can be a score or a reward: a finite number, or None."""
+        return value is None or (hasattr(value, "__float__") and math.isfinite(self.guarded(value.__float__)))
+
     def error(self, problem: str) -> TreadleError:
         """Return an error whose message names the function, its file and line, and then the `problem`."""
         code = getattr(self.function, "__code__", None)
@@ -65,6 +70,16 @@ class UserFunction:
 def name_of(function: Any) -> str:
     """Return the name of a function, of the function inside a `partial`, or of a callable object's class."""
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def placeholder_for(code: Any) -> str:
+    """Return the reference that stands in a recipe for a function or a class that was passed from Python."""
+    return f"{FROM_PYTHON}:{name_of(code)}"
+
+
+def one_or_several(passed: Any) -> list[Any]:
+    """Return as a list an argument that takes either one name or function, or several."""
+    return [passed] if isinstance(passed, str) or callable(passed) else list(passed)
 
 
 def code_digest(function: Any) -> str:

@@ -28,7 +28,7 @@ def answered(reference, text):
 
 def scored(expected, written, metric="macro_f1"):
     scorer = MetricScorer(find_metrics([metric], None, "--metric"))
-    return scorer.verdict(map(answered, expected, written), lambda *_: None)
+    return scorer.summed(scorer.scored(map(answered, expected, written)), lambda *_: None)
 
 
 def by_scikit_learn(expected, written):

@@ -34,8 +34,8 @@ from treadle.evaluation.episodes import (
     checked,
     loaded_code,
     played,
+    prepare_for_episodes,
     scorer_for,
-    warn_of_missing_code,
 )
 from treadle.evaluation.heads.command import HeadEvaluation
 from treadle.evaluation.held_out import Score, score
@@ -44,6 +44,7 @@ from treadle.evaluation.predictions.rows import (
     FIELDS,
     SAMPLE_FIELDS,
     Sample,
+    is_json_lines,
     json_line,
     require_free_fields,
     require_new,
@@ -67,6 +68,7 @@ from treadle.privacy import Readers
 from treadle.recipe import Recipe
 from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.parsing import Overrides
+from treadle.user_code import one_or_several
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +107,7 @@ class Replies:
 
     @property
     def wanted(self) -> list[str | Callable]:
-        return [self.metrics] if isinstance(self.metrics, str) or callable(self.metrics) else list(self.metrics)
+        return one_or_several(self.metrics)
 
     def sampling(self, has_episodes: bool) -> Sampling:
         """Check the options, and return those that say how one reply is generated."""
@@ -217,9 +219,8 @@ def evaluate_each(
         def write(name: str, prompt: Prompt, samples: list[Sample], is_seen: bool) -> None:
             keep(prompt, samples)
             if file:
-                judges = [metric.name for metric in metrics if metric.is_judge]
                 about = {MODEL: name, SEEN: is_seen}
-                file.write(json_line(prompt.fields | sample_fields(prompt, samples, judges) | about))
+                file.write(json_line(prompt.fields | sample_fields(prompt, samples, scorer.judges) | about))
 
         for model in models:
             if models[1:]:
@@ -237,7 +238,7 @@ def _check_out(out: Path | None, overwrite: bool, has_metrics: bool) -> None:
         raise InputError("--overwrite is for the file that --out names. Leave it out.")
     if out and not has_metrics:
         raise InputError("--out is for the scores of replies, which only a metric gives. Add --metric NAME.")
-    if out and out.suffix.lower() not in (".jsonl", ".ndjson"):
+    if out and not is_json_lines(out):
         raise InputError("End --out in .jsonl for the scores by row, or with several models in .html for the report.")
 
 
@@ -266,10 +267,7 @@ class _Entrant:
         if (saved := Saved.find(model, recipe, may_score=True)).head:
             return HeadEvaluation.checked(saved, recipe, located, has_metrics=bool(scorer.metrics))
         generator = Generator(saved, recipe)
-        if episodes:
-            generator.prompter = episodes.reading(generator, sampling.max_tokens)
-        else:
-            warn_of_missing_code(saved)
+        prepare_for_episodes(generator, episodes, sampling.max_tokens)
         entrant = cls(generator, recipe, located, replace(scorer, columns={}), episodes.player if episodes else None)
         check_tokenizer(saved.chat_format, sampling.shape)
 

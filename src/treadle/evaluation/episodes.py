@@ -13,10 +13,9 @@ from treadle.evaluation.task_metrics import EpisodeReward, Judged, Metric, Metri
 from treadle.inference.episodes.player import Find, Player, Start, columns_read
 from treadle.inference.generation import Generator
 from treadle.inference.sampler import Sampler, Sampling
-from treadle.inference.saved import Saved
 from treadle.recipe import Recipe
 from treadle.recipe.episodes import EPISODE_KEYS, trained_code_keys, trained_columns
-from treadle.user_code import FROM_PYTHON, loader, name_of
+from treadle.user_code import loader, name_of, one_or_several, placeholder_for
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +31,17 @@ class EpisodeOptions:
 
     def as_keys(self) -> tuple[dict[str, Any], dict[tuple[str, str], Any]]:
         """Return the recipe keys that these options stand for, and the objects by the key and placeholder of each."""
-        tools = [self.tools] if isinstance(self.tools, str) or callable(self.tools) else list(self.tools)
         passed: dict[tuple[str, str], Any] = {}
 
         def reference(key: str, code: Any) -> str | None:
             if code is None or isinstance(code, str):
                 return code
-            if passed.setdefault((key, placeholder := f"{FROM_PYTHON}:{name_of(code)}"), code) is not code:
+            if passed.setdefault((key, placeholder := placeholder_for(code)), code) is not code:
                 raise InputError(f"Two tools are called {name_of(code)}. Give each a name of its own.")
             return placeholder
 
         keys = {
-            "rl.tools": [reference("rl.tools", each) for each in tools] or None,
+            "rl.tools": [reference("rl.tools", each) for each in one_or_several(self.tools)] or None,
             "rl.environment": reference("rl.environment", self.environment),
             "rl.agent": reference("rl.agent", self.agent),
             "rl.max_turns": self.max_turns,
@@ -89,9 +87,12 @@ def loaded_code(settings: Recipe, passed: dict, sampling: Sampling) -> Iterator[
             yield find, Episodes(player, columns_read(settings.episodes, find))
 
 
-def warn_of_missing_code(saved: Saved) -> None:
-    """Warn if a model that is about to give single replies was last trained in episodes."""
-    if options := [key.replace("rl.", "--") for key in trained_code_keys(saved.metadata.recipe)]:
+def prepare_for_episodes(generator: Generator, episodes: Episodes | None, max_tokens: int) -> None:
+    """Make the generator read its rows for the episodes. If there are none, warn if the model was trained in some."""
+    saved = generator.saved
+    if episodes:
+        generator.prompter = episodes.reading(generator, max_tokens)
+    elif options := [key.replace("rl.", "--") for key in trained_code_keys(saved.metadata.recipe)]:
         log.warning("%s was trained in episodes. To play them here too, add %s.", saved.path, " and ".join(options))
 
 

@@ -68,19 +68,19 @@ class Scored:
 class Rewards:
     """A run's reward functions and reward models, with their weights."""
 
-    judge: MetricScorer  # holds the reward functions, and the names of the data's columns
+    scorer: MetricScorer  # holds the reward functions, and the names of the data's columns
     weights: Sequence[float]
     seconds: float | None  # the time limit for one call
     ranks: Ranks
 
     @property
     def names(self) -> list[str]:
-        return [field_of(metric.name) for metric in self.judge.metrics]
+        return [field_of(metric.name) for metric in self.scorer.metrics]
 
     @property
     def judges(self) -> list[str]:
         """The names of the rewards that are judges."""
-        return [field_of(metric.name) for metric in self.judge.metrics if metric.is_judge]
+        return list(map(field_of, self.scorer.judges))
 
     def __call__(self, groups: Sequence[Sequence[Answered]], trainer_state: Any) -> Scored:
         """Score every sample of every group, and return the results in the samples' order. Every rank calls this."""
@@ -100,7 +100,7 @@ class Rewards:
         A function's None says that it does not apply to the row. A judge's or a reward model's says only that
         its score is unknown, and dropping that term would count it as a zero beside the other samples of the group.
         """
-        by_models = (each for each in self.judge.metrics if each.is_judge or isinstance(each.function, RewardModel))
+        by_models = (each for each in self.scorer.metrics if each.is_judge or isinstance(each.function, RewardModel))
         if any(scores[field_of(metric.name)] is None for metric in by_models):
             return None
         pairs = zip(self.weights, scores.values(), strict=True)
@@ -111,8 +111,8 @@ class Rewards:
         parts, waiting = [Scored(columns=[{} for _ in rows]) for rows in calls], []
         for rows, part in zip(calls, parts, strict=True):  # Start all calls first, so that async ones overlap.
             keywords = {"trainer_state": trainer_state, "log_extra": part.log_extra, "log_metric": part.log_metric}
-            call = Call(rows, self.judge.columns, keywords, self.seconds)
-            waiting.append([metric.begin(call) for metric in self.judge.metrics])
+            call = Call(rows, self.scorer.columns, keywords, self.seconds)
+            waiting.append([metric.begin(call) for metric in self.scorer.metrics])
         for part, results in zip(parts, waiting, strict=True):
             by_sample = zip(*(result() for result in results), strict=True)
             part.scores = [dict(zip(self.names, scores, strict=True)) for scores in by_sample]

@@ -6,7 +6,6 @@ A user's function is called in the way that TRL calls a reward function, and eve
 import copy
 import inspect
 import logging
-import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -161,7 +160,7 @@ class Metric:
         if not isinstance(scores, list | tuple) or len(scores) != len(rows):
             raise user.error(f"returned {scores!r:.60}. It must return a list with a number or None for each reply.")
         for score in scores:
-            if score is not None and not (hasattr(score, "__float__") and math.isfinite(user.guarded(score.__float__))):
+            if not user.is_score(score):
                 raise user.error(f"gave {score!r:.60}. It must give a finite number, or None to skip a row.")
         return [None if score is None else float(score) for score in scores]
 
@@ -309,6 +308,11 @@ class MetricScorer:
     has_environments: bool = False  # whether the replies will be episodes in an environment
     columns: dict[str, None] = field(default_factory=dict)
 
+    @property
+    def judges(self) -> list[str]:
+        """The names of the metrics whose scores a model gives."""
+        return [metric.name for metric in self.metrics if metric.is_judge]
+
     def survey(self, prompts: Iterable[Prompt], context: int | None) -> None:
         """Check that every metric can score every row, record what the rows hold, and prepare any judge.
 
@@ -335,15 +339,6 @@ class MetricScorer:
             if metric.is_judge:
                 metric.function.prepare()
 
-    def no_scores(self) -> MetricScores:
-        """Return an empty record for these metrics' scores."""
-        judges = [metric.name for metric in self.metrics if metric.is_judge]
-        return MetricScores({metric.name: [] for metric in self.metrics}, judges=judges)
-
-    def verdict(self, answered: Iterable[Answered], keep: Callable[[Prompt, Reply, dict], None]) -> MetricScores:
-        """Score the replies with every metric. `keep` is called with each prompt, its reply and the reply's scores."""
-        return self.summed(self.scored(answered), keep)
-
     def scored(self, answered: Iterable[Answered]) -> Iterator[Judged]:
         """Yield each prompt and its reply with every metric's score."""
         rows = iter(answered)
@@ -355,15 +350,15 @@ class MetricScorer:
 
     def summed(self, judged: Iterable[Judged], keep: Callable[[Prompt, Reply, dict], None]) -> MetricScores:
         """Return the record of replies that have been scored, after passing each to `keep`."""
-        verdict = self.no_scores()
+        record = MetricScores({metric.name: [] for metric in self.metrics}, judges=self.judges)
         for prompt, reply, scores in judged:
             keep(prompt, reply, scores)
-            verdict.add(reply, scores)
-        for name, of_metric in verdict.scores.items():
+            record.add(reply, scores)
+        for name, of_metric in record.scores.items():
             if skipped := of_metric.count(None):
-                outcome = "gave no readable verdict for" if name in verdict.judges else "skipped"
-                log.info("%s %s %d of %d rows.", name, outcome, skipped, verdict.rows)
-        return verdict
+                outcome = "gave no readable verdict for" if name in record.judges else "skipped"
+                log.info("%s %s %d of %d rows.", name, outcome, skipped, record.rows)
+        return record
 
 
 def _placeholder_keywords(metric: Metric) -> dict[str, Any]:

@@ -81,8 +81,7 @@ def add_vision(wrapped: ModelWithLoss, processor: PictureProcessor, config: Any,
             log.warning("Pictures take %s's own forward pass, one prompt at a time: %s.", config.model_type, reason)
         return not reason
 
-    wrapped.vision = Vision(wrapped.model, processor, FeatureCache())
-    wrapped.vision.is_packed = is_packed
+    wrapped.vision = Vision(wrapped.model, processor, FeatureCache(), is_packed=is_packed)
 
 
 def build_model(

@@ -92,30 +92,37 @@ class Towers(Transform):
     train_vision: str | None  # the value of `model.train_vision`, or None if the data has no pictures
 
     def apply(self, wrapped: ModelWithLoss) -> None:
-        for member in wrapped.members:
-            model, train_vision = member.model, self.train_vision if member is wrapped else "none"
-            seeing = _modules_of(vision_parts(model)) if self.train_vision else set()
-            apart = frozen_parts(model, train_vision) if self.train_vision and train_vision else {}
-            trained = set(text_modules(model).values()) | (seeing - _modules_of(apart))
-            for parameter in set(model.parameters()) - {p for each in trained for p in each.parameters(recurse=False)}:
-                parameter.requires_grad = False
-            names = {module: name for name, module in model.named_modules()}
-            kept = wrapped.frozen if self.keeps_frozen and member is wrapped else None
-            idle = _modules_of(towers(model)) - seeing
-            steps = [
-                partial(_set_aside, names, idle, _modules_of(apart), kept),
-                partial(self._keep_apart, model, apart),
-            ]
-            if self.device.type == "meta" or not (member.loaders or apart):  # No weights are still to be loaded.
-                for step in steps:
-                    step(list(names))
-            else:
-                member.loaders += steps
+        self._apply_to(wrapped, self.train_vision, wrapped.frozen if self.keeps_frozen else None)
+        for companion in wrapped.companions.values():
+            self._apply_to(companion, "none" if self.train_vision else None, kept=None)
+
+    def _apply_to(self, member: ModelWithLoss, train_vision: str | None, kept: dict | None) -> None:
+        """Freeze one model now, and put its parts aside as their weights are loaded. `kept` gets the frozen ones."""
+        model = member.model
+        seeing = _modules_of(vision_parts(model)) if train_vision else set()  # the modules that pictures pass through
+        apart = frozen_parts(model, train_vision) if train_vision else {}  # the frozen parts among those
+        idle = _modules_of(towers(model)) - seeing  # the modules that are never called
+        _freeze_all_but(model, set(text_modules(model).values()) | (seeing - _modules_of(apart)))
+        names = {module: name for name, module in model.named_modules()}
+        steps = [partial(_set_aside, names, idle, _modules_of(apart), kept), partial(self._keep_apart, model, apart)]
+        if self.device.type != "meta" and (member.loaders or apart):
+            member.loaders += steps
+            return
+        for step in steps:  # No weights are still to be loaded.
+            step(list(names))
 
     def _keep_apart(self, model: nn.Module, parts: dict[str, nn.Module], modules: list[nn.Module]) -> None:
-        for name, part in parts.items() if model in modules else ():
-            unregister(model, name)
-            part.to(self.device)
+        """Hide the `parts` from the backend and move them to the device, once `modules` include the model's root."""
+        if model in modules:
+            for name, part in parts.items():
+                unregister(model, name)
+                part.to(self.device)
+
+
+def _freeze_all_but(model: nn.Module, trained: set[nn.Module]) -> None:
+    own = {parameter for module in trained for parameter in module.parameters(recurse=False)}
+    for parameter in set(model.parameters()) - own:
+        parameter.requires_grad = False
 
 
 def _modules_of(parts: dict[str, nn.Module]) -> set[nn.Module]:
@@ -134,9 +141,10 @@ def _set_aside(names: dict, idle: set, apart: set, kept: dict | None, modules: l
                 kept[f"{names[module]}.{key}".lstrip(".")] = parameter.detach().to("cpu", copy=not is_shared)
             if module in idle:
                 setattr(module, key, None)
-        for key, buffer in module.named_buffers(recurse=False) if kept is not None and module in apart else ():
-            if kept is not None and key not in module._non_persistent_buffers_set:
-                kept[f"{names[module]}.{key}"] = buffer.cpu()
+        if kept is not None and module in apart:
+            for key, buffer in module.named_buffers(recurse=False):
+                if key not in module._non_persistent_buffers_set:
+                    kept[f"{names[module]}.{key}"] = buffer.cpu()
 
 
 @dataclass(frozen=True)

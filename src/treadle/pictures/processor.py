@@ -64,7 +64,7 @@ class PictureProcessor:
             raise InputError("data.max_pixels is for a model that takes pictures, and this one does not. Leave it out.")
         return None
 
-    @property
+    @cached_property
     def key(self) -> str:
         """A digest of all that decides how a picture is prepared, which is found without loading the processor."""
         return digest(self._stored, self._max_pixels, transformers.__version__)

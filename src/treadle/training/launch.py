@@ -16,7 +16,7 @@ from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError, RetryError
 from treadle.recipe import Recipe
 from treadle.training.request import Request
-from treadle.user_code import FROM_PYTHON, name_of
+from treadle.user_code import FROM_PYTHON, one_or_several, placeholder_for
 
 
 def train(
@@ -60,7 +60,7 @@ def train(
         if own is not None:
             if (named := _value_of(recipe, key)) and not named.startswith(FROM_PYTHON):
                 raise InputError(f"{key} is passed, and the recipe has {key}={named}. Keep one.")
-            reference = own if isinstance(own, str) else f"{FROM_PYTHON}:{name_of(own)}"
+            reference = own if isinstance(own, str) else placeholder_for(own)
             recipe = recipe.replace({key: reference})
             code |= {} if reference is own else {(key, reference): own}
     with tempfile.TemporaryDirectory() as scratch:
@@ -94,16 +94,16 @@ def _with_functions(recipe: Recipe, key: str, passed: Any) -> tuple[Recipe, dict
 
     Return the new recipe, in which a placeholder stands for each function, and the functions by (key, placeholder).
     """
-    entries = [passed] if callable(passed) or isinstance(passed, str) else list(passed or ())
+    entries = [] if passed is None else one_or_several(passed)
     if any(hasattr(each, "save_pretrained") for each in entries):
         raise InputError(f"{key} takes no loaded model. Name its folder or hub id, or pass a function that calls it.")
     functions = list(filter(callable, entries))
-    by_reference = {(key, f"{FROM_PYTHON}:{name_of(each)}"): each for each in functions}
+    by_reference = {(key, placeholder_for(each)): each for each in functions}
     if len(by_reference) < len(functions):
         raise InputError(f"Two {key.partition('.')[2]} have one name. Give each a name of its own, with def.")
     if not entries:
         return recipe, {}
-    references = [f"{FROM_PYTHON}:{name_of(each)}" if callable(each) else each for each in entries]
+    references = [placeholder_for(each) if callable(each) else each for each in entries]
     return recipe.replace({key: list(dict.fromkeys([*_value_of(recipe, key), *references]))}), by_reference
 
 

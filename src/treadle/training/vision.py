@@ -1,6 +1,7 @@
 """Giving a run's model its sight: the encoder of its pictures, with the cache of a frozen tower's outputs."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -12,6 +13,7 @@ from treadle.model.vision.encoder import Vision
 from treadle.model.vision.feature_cache import DiskCache, FeatureCache
 from treadle.model.wrapper import ModelWithLoss
 from treadle.planning.auto import Plan
+from treadle.recipe import Recipe
 
 log = logging.getLogger(__name__)
 TRAINED = {
@@ -30,16 +32,20 @@ def add_vision(wrapped: ModelWithLoss, plan: Plan, ranks: Ranks) -> None:
     )
     is_frozen = recipe.model.train_vision == "none"
     cache = FeatureCache(ranks.together(lambda: _disk_cache(plan, ranks))) if is_frozen else None
-    wrapped.vision = Vision(wrapped.model, processor, cache)
+    common_passes = _common_passes(recipe, ranks)
+    wrapped.vision = Vision(wrapped.model, processor, cache, is_in_every_pass=True, common_passes=common_passes)
     for companion in wrapped.companions.values():
-        companion.vision = Vision(companion.model, processor, FeatureCache())
-    for member in wrapped.members:
-        assert member.vision
-        member.vision.is_in_every_pass = True
-    if not is_frozen and recipe.parallel.zero_stage == 3:  # It gathers a module's weights each time it is called.
-        wrapped.vision.common_passes = lambda own: ranks.max(max(own, int(torch.is_grad_enabled())))
-    elif not is_frozen and recipe.parallel.backend in ("fsdp", "deepspeed"):  # All must reduce the same gradients.
-        wrapped.vision.common_passes = lambda own: max(own, int(torch.is_grad_enabled()))
+        companion.vision = Vision(companion.model, processor, FeatureCache(), is_in_every_pass=True)
+
+
+def _common_passes(recipe: Recipe, ranks: Ranks) -> Callable[[int], int]:
+    """Return the function that turns a rank's own number of the tower's passes into the number that it must make."""
+    trains = recipe.model.train_vision != "none"
+    if trains and recipe.parallel.zero_stage == 3:  # It gathers a module's weights each time it is called.
+        return lambda own: ranks.max(max(own, int(torch.is_grad_enabled())))
+    if trains and recipe.parallel.backend in ("fsdp", "deepspeed"):  # All must reduce the same gradients.
+        return lambda own: max(own, int(torch.is_grad_enabled()))
+    return lambda own: own
 
 
 def _disk_cache(plan: Plan, ranks: Ranks) -> DiskCache | None:

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from tests.evaluation.judge.stand_in import reply_in
 from tests.support import helpers
 from treadle import InputError
+from treadle.data.chat.tokenizer import BREAK
 from treadle.data.formats.turns import Call
 from treadle.data.store.prompts import Prompt
-from treadle.evaluation.judge.questions import BREAK, Questions, verdict_in
+from treadle.evaluation.judge.questions import Questions, verdict_in
 from treadle.evaluation.judge.settings import JudgeSettings, read_settings
 from treadle.inference.sampler import Reply
 

@@ -39,7 +39,7 @@ def test_429s_and_time_outs_are_retried_and_nonsense_is_counted_and_left_out(jud
 
     def verdict():
         scorer = MetricScorer(find_metrics([name], None, "--metric", recipe=recipe))
-        return scorer.verdict(rows(*list(answers)[:-1]), lambda *_: None)
+        return scorer.summed(scorer.scored(rows(*list(answers)[:-1])), lambda *_: None)
 
     first = verdict()
     assert first.scores["kind"] == [5, 2, *[None] * 6]

@@ -21,6 +21,7 @@ from treadle.data.chat.picture_tokens import expanded, pictures_of
 from treadle.data.chat.replies import ParsedReply, ReplyReader
 from treadle.data.chat.template import DEFAULT_TEMPLATE, Template
 from treadle.data.chat.template_defaults import with_defaults
+from treadle.data.chat.tokenizer import token_starts, with_broken_tokens
 from treadle.data.chat.turn_spans import Rendered
 from treadle.data.formats.earlier_versions import FORMAT_VERSION
 from treadle.data.formats.shapes import Chat
@@ -172,14 +173,12 @@ class ChatFormat:
 
         A zero-width space goes after the first character of each, so that a tool's result can't open a turn.
         """
-        whole = text.encode(errors="replace").decode()  # A tokenizer refuses lone surrogates.
-        return self._control_token_start.sub("\\g<0>\N{ZERO WIDTH SPACE}", whole)
+        return with_broken_tokens(text, self._control_token_start)
 
     @cached_property
     def _control_token_start(self) -> re.Pattern:
         source, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder.values()
-        tokens = (each.content.strip() for each in added if each.special or each.content in source)
-        return re.compile(f"(?={'|'.join(re.escape(token) for token in tokens if token[1:]) or '(?!)'}).", re.DOTALL)
+        return token_starts(each.content for each in added if each.special or each.content in source)
 
     def as_read_back(self, calls: Sequence[Call], tools: Sequence[Mapping[str, Any]]) -> tuple[Call, ...]:
         """Return the tool calls as they would be parsed from a perfect reply. Some templates write "7" and 7 alike."""

@@ -1,8 +1,9 @@
-"""Loading tokenizers and chat templates, and measuring how many bytes of text each token stands for."""
+"""Loading tokenizers and chat templates, measuring each token's bytes, and keeping special tokens out of a text."""
 
 import json
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from treadle.errors import InputError, first_line
 from treadle.recipe.parsing import read_mapping
 
 log = logging.getLogger(__name__)
+
+BREAK = "\N{ZERO WIDTH SPACE}"
 
 
 def load_tokenizer(path: str | Path, trust_remote_code: bool = False) -> Any:
@@ -100,3 +103,18 @@ def token_bytes(tokenizer: Any) -> np.ndarray:
     for index, token in tokenizer.added_tokens_decoder.items():
         sizes[index] = 0 if token.special else len(token.content.encode())
     return sizes
+
+
+def token_starts(tokens: Iterable[str], *patterns: str) -> re.Pattern:
+    """Return a pattern for the first character of each of these tokens, and of anything that `patterns` match.
+
+    Tokens of one character are left out, as they can't be broken.
+    """
+    escaped = (re.escape(token) for token in map(str.strip, tokens) if token[1:])
+    return re.compile(f"(?={'|'.join([*patterns, *escaped]) or '(?!)'}).", re.DOTALL)
+
+
+def with_broken_tokens(text: str, starts: re.Pattern) -> str:
+    """Return the text with an invisible character after each character that `starts` matches."""
+    whole = text.encode(errors="replace").decode()  # A tokenizer refuses lone surrogates.
+    return starts.sub(rf"\g<0>{BREAK}", whole)

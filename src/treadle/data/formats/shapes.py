@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.data.formats import rated
-from treadle.data.formats.aliases import SHARED_FIELDS, column_of_pictures, picture_columns, with_usual_names
+from treadle.data.formats.aliases import SHARED_FIELDS, with_usual_names
 from treadle.data.formats.choices import KEY_FIELDS, Numbering, Options, numbering_of
 from treadle.data.formats.earlier_versions import FORMAT_VERSION, prompt_before_version_3, row_in_version_1
 from treadle.data.formats.missing_context import caption_field, lacking_in_chat, lacking_in_document, lacking_in_text
@@ -35,9 +35,10 @@ from treadle.data.formats.turns import (
     read_tools,
     read_turns,
 )
-from treadle.data.formats.unread import Unread, is_picture_column, unread_media, unsupervised_row_advice
+from treadle.data.formats.unread import Unread, unread_media, unsupervised_row_advice
 from treadle.data.sources.fields import as_list, as_text, by_name, field_name, is_empty, nested, unpacked
 from treadle.data.sources.locating import Located
+from treadle.data.sources.picture_columns import NO_PICTURES, PictureColumns, RowPictures, is_picture_column
 from treadle.data.sources.readers import Record, records
 from treadle.errors import InputError
 from treadle.types import IGNORE
@@ -66,7 +67,6 @@ NEEDED = {name for _, needed, _ in SHAPES for name in needed}
 _IN_ANY_CHAT = {"passage", "choices", "reasoning", TEMPLATE_ARGS}
 KNOWN = NEEDED | {name for _, _, optional in SHAPES for name in optional} | _IN_ANY_CHAT
 _ASKING = {*(needed[0] for _, needed, _ in SHAPES), "chosen"} - {"text"}
-_NEVER_PICTURES = ("label", "caption", "chosen", "rejected")
 _FOR_DPO = "the row compares replies. `treadle dpo` learns from the better and the worse."
 
 
@@ -148,7 +148,6 @@ class Items:
         self._mapped: Collection[str] = self._columns.keys()
         self._ignored = set(map(field_name, self.ignored)) if self.version > 2 else set()
         self._mapped_columns: Collection[str] = self._columns.values()
-        self._found_pictures: str | None = None  # a column that is known to hold pictures only by its values
         self.shape = ""
         self.has_listed_prompt = False  # whether the last row's prompt was a list of turns
         self.other_columns: dict[str, Any] = {}  # the last row's fields that are no part of its shape
@@ -159,7 +158,7 @@ class Items:
 
     def in_files(self, files: Sequence[Path]) -> Iterator[Document | Chat | Tokens]:
         """Yield the rows in some of the source's files, which must be of the same kind as the source's first row."""
-        return islice(self._items(chain(islice(self._records(), 1), self._records_in(files))), 1, None)
+        return islice(self._items(chain(islice(self._records(), 1), self._records(files))), 1, None)
 
     def _items(self, rows: Iterable[Record]) -> Iterator[Document | Chat | Tokens]:
         kind = None
@@ -169,11 +168,11 @@ class Items:
             kind, self.shape = kind or type(item), self.shape or shape
             if type(item) is not kind:
                 raise InputError(f"{item.place}: a {shape} row among {self.shape} rows. Is a field missing?")
-            if not isinstance(item, Chat) and self._listed_pictures(record):
+            if not isinstance(item, Chat) and (pictures := self._pictures(record)).listed:
                 raise InputError(
                     f"{item.place}: a {shape} row can't hold the picture beside it. Name its question or its caption, "
                     "as in columns: {prompt: question} or {completion: caption}, or add "
-                    f"data.ignore_fields={self._picture_columns(record)[0]}."
+                    f"data.ignore_fields={pictures.columns[0]}."
                 )
             yield self._with_pictures(item, record) if isinstance(item, Chat) else item
         if kind is None:
@@ -181,57 +180,38 @@ class Items:
         if self._unseen_columns:
             raise InputError(f"No row of {self.source} has {min(self._unseen_columns)}. Check its `columns`.")
 
-    def _records(self) -> Iterator[Record]:
-        """Yield the source's rows, without blank ones, up to the number that the source asks for."""
-        return islice(self._records_in(self.source.files), self.source.rows)
-
-    def _records_in(self, files: Sequence[Path]) -> Iterator[Record]:
+    def _records(self, files: Sequence[Path] = ()) -> Iterator[Record]:
+        """Yield the rows of the source, or of some of its files. Blank ones are left out, but count towards `rows`."""
         inherited = SHARED_FIELDS if self.version > 2 else ()
-        for file in files:
-            for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2):
-                if not all(value in (None, "") for value in record.fields.values()):
-                    yield record._replace(file=file)
+        stored = (
+            record._replace(file=file)
+            for file in files or self.source.files
+            for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2)
+        )
+        for record in islice(stored, self.source.rows):
+            if not all(value in (None, "") for value in record.fields.values()):
+                yield record
 
-    def _picture_columns(self, record: Record) -> list[str]:
-        """Return the names of the row's fields that hold pictures, in their order."""
-        if not self.takes_pictures:
-            return []
-        names = [name for name in map(field_name, record.fields) if name not in self._ignored]
-        if column := field_name(self.source.picture_column):
-            if column not in names and not self.shape:
-                raise InputError(f"{record.place}: the row has no {column}. Check the source's `columns`.")
-            return [column]
-        if record.file.name.lower().startswith("metadata.") and (listed := {"file_name", "file_names"} & {*names}):
-            return sorted(listed)  # as in the image folders of `datasets`
-        row = by_name(record.fields, record.place)
-        if named := picture_columns(names, row, record.place):
-            return named
-        if not self._found_pictures:
-            taken = {*KNOWN, *_NEVER_PICTURES, *self._mapped_columns}
-            # After the first row, a text that merely ends like a file's name is not enough.
-            folder = record.file.parent if self.shape else None
-            others = {name: row.get(name) for name in names if name not in taken}
-            self._found_pictures = column_of_pictures(others, folder, record.place)
-        return [name for name in names if name == self._found_pictures]
+    @cached_property
+    def _picture_columns(self) -> PictureColumns:
+        return PictureColumns(self.source.picture_column, self._ignored, taken={*KNOWN, *self._mapped_columns})
 
-    def _listed_pictures(self, record: Record) -> tuple[Any, ...]:
-        columns = self._picture_columns(record)
-        cells = map(by_name(record.fields, record.place).get, columns) if columns else ()
-        lists = (cell if isinstance(cell, list) else [cell] for cell in map(unpacked, cells))
-        return tuple(each for listed in lists for each in listed if not is_empty(each))
+    def _pictures(self, record: Record) -> RowPictures:
+        return self._picture_columns.of(record, is_first=not self.shape) if self.takes_pictures else NO_PICTURES
 
     def _with_pictures(self, chat: Chat, record: Record) -> Chat:
         if not self.takes_pictures:
             return chat
         questions = [turn.content for turn in chat.turns if turn.role == "user"]
         has_tag = any(text.startswith(PICTURE_TAG) or text.endswith(f"\n{PICTURE_TAG}") for text in questions)
-        listed = self._listed_pictures(record) if has_tag or self._picture_columns(record) else None
+        pictures = self._pictures(record)
+        listed = pictures.listed if has_tag or pictures.columns else None
         return replace(chat, listed_pictures=listed, folder=record.file.parent)
 
     def _without_pictures(self, record: Record) -> dict[str, Any]:
         """Return the row's fields by their normalised names, without those that hold or describe its pictures."""
         row = by_name(record.fields, record.place)
-        if not (columns := self._picture_columns(record)):
+        if not (columns := self._pictures(record).columns):
             return row
         self.unread.record([name for name in row if is_picture_column(name) and name not in columns])
         return {name: value for name, value in row.items() if name not in columns and not is_picture_column(name)}
@@ -241,7 +221,7 @@ class Items:
         row = self._without_pictures(record)
         row = with_usual_names(row, self._columns, record.place) if self.version > 2 else row
         asks = {*row, *self._columns} & _ASKING or "text" in self._columns
-        if asks or not (pictures := self._listed_pictures(record)):
+        if asks or not (pictures := self._pictures(record).listed):
             return row
         # The pictures are the whole prompt, and any text beside them is the reply, as a caption is.
         read = {name: value for name, value in row.items() if name not in self._ignored}
@@ -260,8 +240,7 @@ class Items:
         return 0.5 * self._names_pictures(tops)
 
     def _names_pictures(self, names: Collection[str]) -> bool:
-        own = field_name(self.source.picture_column) or "file_name"
-        return self.takes_pictures and any(is_picture_column(name) or name == own for name in names)
+        return self.takes_pictures and self._picture_columns.are_among(names)
 
     def _shape_of(self, names: Collection[str]) -> tuple | None:
         """Return the entry of `SHAPES` that fits these field names, or None.

@@ -11,11 +11,13 @@ from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple
 
 from treadle.data.sources.fields import is_empty, spells_turns, unpacked
+from treadle.data.sources.picture_columns import PICTURE_COLUMN, is_picture_column
 from treadle.errors import InputError
 
 MOST_NAMED = 20
-_PICTURES = re.compile(r"(image|img)(s|_?(url|path|file)s?)?")
-_MEDIA = re.compile(rf"{_PICTURES.pattern}|(audio|video|speech)(s|_?(url|path|file)s?)?|pixel_values|input_features")
+_MEDIA = re.compile(
+    rf"{PICTURE_COLUMN.pattern}|(audio|video|speech)(s|_?(url|path|file)s?)?|pixel_values|input_features"
+)
 _MASK = re.compile(r"mask|weight|trainable|^train(ing)?($|_on|_detail)|^loss($|_)|^(ignore|skip)($|_loss)")
 _INVERTED_MASK = re.compile(r"masked|ignore|skip")
 _ANSWERS = (
@@ -120,10 +122,6 @@ class Unread:
 
 def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(name))
-
-
-def is_picture_column(name: str) -> bool:
-    return bool(_PICTURES.fullmatch(name))
 
 
 def unread_media(name: str) -> str:

@@ -66,18 +66,18 @@ class LabelledItems(Items):
             return
         label, texts, has_pictures = None, None, False
         for record in self._records():
-            row = self._named(record)
+            row, pictures = self._named(record), self._pictures(record)
             if texts is None:
                 names = self._names_in([*record.fields, *row])
-                if has_pictures := bool(self._picture_columns(record)):  # Each row is then a chat, as pictures must be.
+                if has_pictures := bool(pictures.columns):  # Each row is then a chat, as pictures must be.
                     names = [name for name in names if name in row or not self._names_pictures([name])]
-                    names = [name for name in names if name not in self._picture_columns(record)]
+                    names = [name for name in names if name not in pictures.columns]
                 label = self._label_field(names, of_chats, record.place)
                 texts = self._text_fields([name for name in names if name != label], row, record.place, has_pictures)
-            if texts and not has_pictures and self._listed_pictures(record):
+            if texts and not has_pictures and pictures.listed:
                 raise InputError(
                     f"{record.place}: the row has a picture, and the first row has no field for one. Give the first "
-                    f"row an empty {self._picture_columns(record)[0]}, or begin with a row that has a picture."
+                    f"row an empty {pictures.columns[0]}, or begin with a row that has a picture."
                 )
             cell = as_cell(row.pop(label or "", ""), record.place)
             item = self._text(row, texts, record.place) if texts else self._whole_chat(row, record.place)

@@ -1,1 +1,1 @@
-"""Evaluating reward models and classifiers, and predicting with them."""
+"""Evaluating reward models and classifiers."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.data.chat.episode import to_last_reply
 from treadle.data.chat.messages import as_tool_call
+from treadle.data.chat.tokenizer import token_starts, with_broken_tokens
 from treadle.data.store.prompts import Prompt
 from treadle.evaluation.judge.settings import JudgeSettings
 from treadle.files import digest
@@ -14,7 +15,6 @@ from treadle.inference.sampler import Reply
 
 # Raise this when a question is worded or an answer is read in another way, so that resumed runs notice.
 RULES_VERSION = 1
-BREAK = "\N{ZERO WIDTH SPACE}"
 # These are the forms that chat templates give their special tokens: <|im_end|>, <start_of_turn>, </s> and [INST].
 _LIKE_A_TOKEN = r"<[|\N{FULLWIDTH VERTICAL LINE}]|<[^\s<>]{1,64}>|\[/?[A-Za-z_]?[A-Z_]{3,32}\]"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
@@ -27,9 +27,7 @@ class Questions:
     """
 
     def __init__(self, settings: JudgeSettings, special_tokens: Iterable[str] = ()) -> None:
-        self._settings = settings
-        own = (re.escape(token.strip()) for token in special_tokens if token.strip()[1:])
-        self._token_start = re.compile(f"(?={'|'.join([_LIKE_A_TOKEN, *own])}).", re.DOTALL)
+        self._settings, self._token_starts = settings, token_starts(special_tokens, _LIKE_A_TOKEN)
 
     def about(self, prompt: Prompt, reply: Reply) -> str:
         """Return the question about a reply. The judge sees its answer and tool calls, and not its reasoning."""
@@ -53,7 +51,8 @@ class Questions:
     def _written(self, parts: list[tuple[str, str]], has_ended: bool) -> str:
         # The tags hold a hash of all that they enclose, so no enclosed text can contain its own closing tag.
         mark, settings = digest(parts)[:16], self._settings
-        blocks = [f"<{name}-{mark}>\n{self._as_plain_text(text)}\n</{name}-{mark}>" for name, text in parts]
+        plain = [(name, with_broken_tokens(text, self._token_starts)) for name, text in parts]
+        blocks = [f"<{name}-{mark}>\n{text}\n</{name}-{mark}>" for name, text in plain]
         if settings.scale:
             allowed = f"a whole number from {settings.scale[0]} to {settings.scale[1]}"
         else:
@@ -68,10 +67,6 @@ class Questions:
                 f"Answer with only the JSON object {form}, where V is {allowed}.",
             ]
         )
-
-    def _as_plain_text(self, text: str) -> str:
-        """Put an invisible character inside anything that a tokenizer could take for a special token."""
-        return self._token_start.sub(lambda start: start[0] + BREAK, text.encode(errors="replace").decode())
 
 
 def _as_json(value: Any) -> str:

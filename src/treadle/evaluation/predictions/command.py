@@ -19,9 +19,16 @@ from treadle.distributed.process import restoring_process
 from treadle.distributed.ranks import Ranks
 from treadle.distributed.supervisor import on_ranks
 from treadle.errors import InputError
-from treadle.evaluation.episodes import EpisodeOptions, checked, loaded_code, played, scorer_for, warn_of_missing_code
+from treadle.evaluation.episodes import EpisodeOptions, checked, loaded_code, played, prepare_for_episodes, scorer_for
 from treadle.evaluation.predictions.file import PredictionsFile
-from treadle.evaluation.predictions.rows import EPISODE, FIELDS, SAMPLE_FIELDS, Sample, require_free_fields
+from treadle.evaluation.predictions.rows import (
+    EPISODE,
+    FIELDS,
+    SAMPLE_FIELDS,
+    Sample,
+    is_json_lines,
+    require_free_fields,
+)
 from treadle.evaluation.predictions.sampling import (
     answered,
     by_row,
@@ -44,6 +51,7 @@ from treadle.privacy import Readers
 from treadle.recipe import Recipe
 from treadle.recipe.episodes import EPISODE_KEYS
 from treadle.recipe.parsing import Overrides
+from treadle.user_code import one_or_several
 from treadle.wording import counted
 
 log = logging.getLogger(__name__)
@@ -111,14 +119,13 @@ def predict(
     keys, passed = EpisodeOptions(tools, environment, agent, max_turns).as_keys()
     settings = command_settings(overrides, "predict", *SAMPLING_KEYS, *EPISODE_KEYS, "data.cache", options=keys)
     settings = settings.replace({"data.test": data})
-    if (path := Path(out).expanduser().absolute()).suffix.lower() not in (".jsonl", ".ndjson"):
+    if not is_json_lines(path := Path(out).expanduser().absolute()):
         raise InputError(
             f"Predictions are lines of JSON. End --out in .jsonl, as in {path.with_suffix('.jsonl').name}."
         )
     if len(settings.data.test) != 1:
         raise InputError("predict takes one source: a file, a folder or a glob.")
-    wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-    order = _Order(sampling, max_tokens, samples, wanted, seed, raw, bool(settings.episodes))
+    order = _Order(sampling, max_tokens, samples, one_or_several(metrics), seed, raw, bool(settings.episodes))
     on_ranks(partial(_predict_on_rank, model, settings, passed, path, order, overwrite), nproc)
     return path
 
@@ -146,10 +153,7 @@ def _predict_on_rank(
         ranks.together(partial(check_tokenizer, generator.saved.chat_format, sampling.shape))
         load, episodes = ranks.together(lambda: stack.enter_context(loaded_code(settings, passed, sampling)))
         player = episodes.player if episodes else None
-        if episodes:
-            generator.prompter = ranks.together(partial(episodes.reading, generator, sampling.max_tokens))
-        else:
-            warn_of_missing_code(saved)
+        ranks.together(partial(prepare_for_episodes, generator, episodes, sampling.max_tokens))
         read = partial(generator.prompter.read, source, cache)
         wanted = order.metrics if ranks.is_main or player else ()
         scorer = ranks.together(lambda: scorer_for(find_metrics(wanted, load, "--metric", recipe=settings), player))
@@ -209,11 +213,11 @@ def _write(
     judged: Iterable[Judged], file: PredictionsFile, scorer: MetricScorer, samples: int, tally: RowProgress
 ) -> int:
     """Write the replies to the file with their scores, and return how many were cut short."""
-    judges, cut = [metric.name for metric in scorer.metrics if metric.is_judge], 0
+    cut = 0
 
     def write(prompt: Prompt, scored: list[Sample]) -> None:
         nonlocal cut
-        file.write(prompt, scored, judges)
+        file.write(prompt, scored, scorer.judges)
         tally.add(sum(len(reply.ids) for reply, _ in scored))
         cut += sum(bool(reply.ids) and not reply.ended for reply, _ in scored)
 

@@ -73,6 +73,10 @@ def json_line(row: dict[str, Any]) -> bytes:
     return (text if text.isascii() else text.translate(_LINE_ENDS)).encode(errors="backslashreplace") + b"\n"
 
 
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
 def require_new(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     """Raise InputError if writing `path` would destroy an input, or any other file without `overwrite`."""
     if path.is_dir():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.evaluation.predictions.rows import json_line, require_new, written_whole
+from treadle.evaluation.predictions.rows import is_json_lines, json_line, require_new, written_whole
 from treadle.evaluation.selection.candidates import TASK, Candidate, files_of, read_candidates
 from treadle.evaluation.selection.ranking import Extremes, Ranked, Ranking, significant
 from treadle.privacy import Readers
@@ -69,7 +69,7 @@ def select(
         raise InputError(f"--per-prompt must be from 1 to {MOST_PER_PROMPT:,}, not {per_prompt}.")
     if min_score is not None and not math.isfinite(min_score):
         raise InputError(f"--min-score must be a finite number, not {min_score}.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+    if not is_json_lines(path):
         raise InputError(f"select writes lines of JSON. End --out in .jsonl, as in {path.stem}.jsonl.")
     files = files_of(Path(source).expanduser())
     require_new(path, overwrite, files)

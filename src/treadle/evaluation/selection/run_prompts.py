@@ -80,9 +80,8 @@ def _training_sources(run: Path, recipe: Recipe, data: Any, lacking: str) -> lis
     """Locate the run's training data, where `data` or else the run's recipe says that it is."""
     if data is not None:
         sources = recipe.replace({"data.train": data}).data.train
-        if len(sources) == len(
-            recipe.data.train
-        ):  # A bare path keeps the columns and rows that the run gave its source.
+        # A bare path keeps the columns and rows that the run gave its source.
+        if len(sources) == len(recipe.data.train):
             pairs = zip(sources, recipe.data.train, strict=True)
             sources = [
                 new.model_copy(update={"columns": new.columns or old.columns, "rows": new.rows or old.rows})

@@ -85,10 +85,8 @@ class Passes:
 
     def _eager_logits(self, work: Many[tuple[Sequence, Span]], ids: list[int]) -> Tensor:
         """Return the logits after each span, and score any of the pass's tokens that belong to a scored prompt."""
-        step, tokens = (
-            CacheStep(self._cache, [span for _, span in work], _stretches(work)),
-            to_device(torch.tensor(ids), self.served.device),
-        )
+        step = CacheStep(self._cache, [span for _, span in work], _stretches(work))
+        tokens = to_device(torch.tensor(ids), self.served.device)
         more_targets: list[int] = []
         to_score, offset = [], 0
         for each, span in work:

@@ -6,17 +6,22 @@ script answers them.
 
 import secrets
 import threading
-import time
 from concurrent.futures import Future
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from treadle.data.chat.messages import as_tool_call
 from treadle.data.formats.turns import Turn
 from treadle.inference.serving import limits
-from treadle.inference.serving.completions import as_event, as_json
+from treadle.inference.serving.completions import (
+    END_OF_STREAM,
+    as_event,
+    as_json,
+    listed_calls,
+    response_head,
+    token_usage,
+)
 from treadle.inference.serving.limits import ApiError
 from treadle.inference.serving.parameters import ChatParameters
 
@@ -101,17 +106,12 @@ def response(parameters: ChatParameters, reply: Turn, has_ended: bool, tokens: t
     """Return a response and its media type. `tokens` counts the prompt and the reply. A stream has one chunk."""
     message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
     message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-    if calls := [as_tool_call(call, as_json=True) for call in reply.calls]:
-        message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(calls)] if parameters.stream else calls
-    finish = "length" if not has_ended else "tool_calls" if calls else "stop"
-    body = {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion.chunk" if parameters.stream else "chat.completion",
-        "created": int(time.time()),
-        "model": parameters.model or "treadle",
+    message |= {"tool_calls": listed_calls(reply.calls, parameters.stream)} if reply.calls else {}
+    finish = "length" if not has_ended else "tool_calls" if reply.calls else "stop"
+    body = response_head(parameters.model or "treadle", is_chat=True, is_streamed=parameters.stream) | {
         "choices": [{"index": 0, "delta" if parameters.stream else "message": message, "finish_reason": finish}],
-        "usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1], "total_tokens": sum(tokens)},
+        "usage": token_usage(*tokens),
     }
     if parameters.stream:
-        return as_event(body) + b"data: [DONE]\n\n", "text/event-stream"
+        return as_event(body) + END_OF_STREAM, "text/event-stream"
     return as_json(body), "application/json"

@@ -6,7 +6,6 @@ An environment may also have `step(message)`, with which it answers a reply that
 import copy
 import inspect
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -147,9 +146,8 @@ class Environments:
         else:
             episode.cut_by = "max_turns"
         if kind.has_reward:
-            _add_reward(
-                transcript, (yield from self._required(seat, seat.instance.get_reward)), seat.instance.get_reward
-            )
+            get_reward = seat.instance.get_reward
+            _add_reward(transcript, (yield from self._required(seat, get_reward)), get_reward)
         elif kind.steps and episode.own_reward is None:
             episode.own_reward = 0.0  # Without a reward, an episode that is cut off would vanish from the mean.
         episode.environment = seat.instance
@@ -158,7 +156,10 @@ class Environments:
         """Return every instance to the pool, once its episode has been scored."""
         seats, self._free, self._taken = self._free + self._taken, [], []
         for seat in seats:
-            seat.close() if seat.is_spoilt else self._free.append(seat)
+            if seat.is_spoilt:
+                seat.close()
+            else:
+                self._free.append(seat)
 
     def close(self) -> None:
         for seat in self._free + self._taken:
@@ -260,7 +261,7 @@ class Environments:
 
 def checked_reward(value: Any, user: UserFunction) -> float | None:
     """Return what a user's function gave as a reward, or raise TreadleError unless it is a finite number or None."""
-    if value is not None and not (hasattr(value, "__float__") and math.isfinite(user.guarded(value.__float__))):
+    if not user.is_score(value):
         raise user.error(f"gave the reward {value!r:.60}. It must give a finite number, or None.")
     return None if value is None else float(value)
 

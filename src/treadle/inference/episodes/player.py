@@ -145,7 +145,7 @@ class _Round:
         self._must_begin, self._patience, self.waited_seconds = True, PATIENCE_SECONDS, 0.0
 
     def run(self, stopped: threading.Event) -> list[Transcript]:
-        served, engine, passes = self._sampler.served, self._sampler.engine, 0
+        served, passes = self._sampler.served, 0
         while served.any_busy(bool(self._must_begin or self._pending or self._needing(Ask, Wait))):
             if stopped.is_set():
                 raise TreadleError("The episodes were stopped.")
@@ -161,13 +161,7 @@ class _Round:
                 self._wait(IDLE_SECONDS)
                 continue
             passes += 1
-            for delta in engine.step():
-                if (own := self._pending.get(delta.request)) and (reply := self._sampler.take(own, delta)):
-                    engine.cancel(delta.request)
-                    del self._pending[delta.request]
-                    self._fail(reply) if isinstance(reply, TreadleError) else self._advance(
-                        self._episodes[own.order], reply
-                    )
+            self._step_engine()
             passes = passes if self._pending else 0
         if self._failure:
             raise self._failure
@@ -184,6 +178,18 @@ class _Round:
 
     def _needing(self, *kinds: type) -> list[_Playing]:
         return [each for each in self._episodes if isinstance(each.need, kinds)]
+
+    def _step_engine(self) -> None:
+        """Run one pass of the engine, and advance each episode whose reply it has finished."""
+        engine = self._sampler.engine
+        for delta in engine.step():
+            if (own := self._pending.get(delta.request)) and (reply := self._sampler.take(own, delta)):
+                engine.cancel(delta.request)
+                del self._pending[delta.request]
+                if isinstance(reply, TreadleError):
+                    self._fail(reply)
+                else:
+                    self._advance(self._episodes[own.order], reply)
 
     def _advance(self, episode: _Playing, reply: Reply | None = None) -> None:
         """Run an episode's script until it next needs something."""

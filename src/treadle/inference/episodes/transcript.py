@@ -55,9 +55,8 @@ class Transcript:
             episode.messages += map(as_message, chat.turns[common:])
         else:
             turns, settings = chat.turns, self._format.settings
-            turns = (
-                [Turn("system", settings.system), *turns] if settings.system and turns[0].role != "system" else turns
-            )
+            if settings.system and turns[0].role != "system":
+                turns = [Turn("system", settings.system), *turns]
             optional = {"tools": chat.tools, TEMPLATE_ARGS: {**settings.template_args, **chat.template_args}}
             episode.opening = {"prompt": list(map(as_message, turns))}
             episode.opening |= {name: value for name, value in optional.items() if value}

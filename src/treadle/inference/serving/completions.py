@@ -7,16 +7,19 @@ import codecs
 import json
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.data.chat.messages import as_tool_call
+from treadle.data.formats.turns import Call
 from treadle.inference.engine.requests import Delta, Token
 from treadle.inference.serving.limits import ApiError
 from treadle.inference.serving.orders import Order
 from treadle.inference.serving.spelling import Spelling
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+END_OF_STREAM = b"data: [DONE]\n\n"
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -83,8 +86,8 @@ class _Choice:
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         if self._stream.calls:
             # Mistral's templates take back only ids of nine letters and digits.
-            calls = [as_tool_call(replace(call, id=secrets.token_hex(5)[:9]), True) for call in self._stream.calls]
-            message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)] if is_streamed else calls
+            calls = (replace(call, id=secrets.token_hex(5)[:9]) for call in self._stream.calls)
+            message["tool_calls"] = listed_calls(calls, is_streamed)
         logprobs = _chat_logprobs(piece.tokens, order.model.spelling) if order.has_logprobs else None
         return {"delta" if is_streamed else "message": message, "logprobs": logprobs}
 
@@ -117,13 +120,7 @@ class Completion:
         self._order, is_chat = order, order.mode.marks.is_chat
         self._choices = [_Choice(order, index) for index in range(len(order.requests))]
         self._unfinished, self._unsent = len(self._choices), set[int]()
-        chat_kind = "chat.completion.chunk" if order.parameters.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat_kind if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": order.model.name,
-        }
+        self._head = response_head(order.model.name, is_chat, order.parameters.stream)
         has_ids = is_chat and order.parameters.return_token_ids
         self._only_once = {"prompt_token_ids": order.requests[0].prompt} if has_ids else {}
 
@@ -155,17 +152,34 @@ class Completion:
         self._unsent.clear()
         if self.is_complete and has_usage:
             events.append(as_event(head | {"choices": [], "usage": self._usage()}))
-        return b"".join(events) + b"data: [DONE]\n\n" * self.is_complete
+        return b"".join(events) + END_OF_STREAM * self.is_complete
 
     def _usage(self) -> dict[str, Any]:
         firsts = self._choices[:: self._order.parameters.n]  # A prompt counts once, however many replies it has.
         prompt, reply = sum(len(each.prompt) for each in firsts), sum(each.token_count for each in self._choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": reply,
-            "total_tokens": prompt + reply,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
-        }
+        details = {"cached_tokens": sum(each.cached_tokens for each in firsts)}
+        return token_usage(prompt, reply) | {"prompt_tokens_details": details}
+
+
+def response_head(model: str, is_chat: bool, is_streamed: bool) -> dict[str, Any]:
+    """Return the fields with which a new response begins, as does each chunk of its stream."""
+    chat_kind = "chat.completion.chunk" if is_streamed else "chat.completion"
+    return {
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+        "object": chat_kind if is_chat else "text_completion",
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def listed_calls(calls: Iterable[Call], is_streamed: bool) -> list[dict[str, Any]]:
+    """Return a message's `tool_calls`. In a stream, each also has its index."""
+    listed = [as_tool_call(call, as_json=True) for call in calls]
+    return [{"index": at, **call} for at, call in enumerate(listed)] if is_streamed else listed
+
+
+def token_usage(prompt: int, reply: int) -> dict[str, Any]:
+    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
 
 
 def as_json(value: Any) -> bytes:

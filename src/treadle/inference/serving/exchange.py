@@ -50,9 +50,8 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._hold(1)
-            sees = self._is_chat and any(
-                each.text.prompter.pictures.processor for each in self._service.models.values()
-            )
+            models = self._service.models.values()
+            sees = self._is_chat and any(each.text.prompter.pictures.processor for each in models)
             most = limits.MOST_BODY_BYTES_WITH_PICTURES if sees else limits.MOST_BODY_BYTES
             await self._answer_while_connected(await read_body(Request(scope, receive), most), scope, receive, send)
         except (ClientDisconnect, TimeoutError):
@@ -101,9 +100,8 @@ class Exchange(Response):
         finally:
             service.worker.cancel(job)
         if not parameters.stream:
-            await Response(await asyncio.to_thread(completion.whole), media_type="application/json")(
-                scope, receive, send
-            )
+            whole = await asyncio.to_thread(completion.whole)
+            await Response(whole, media_type="application/json")(scope, receive, send)
 
     async def _follow(self, job: Job, order: Order, completion: Completion, send: Send) -> None:
         """Pass a job's deltas to its completion until that is complete, and stream them if that was asked for."""

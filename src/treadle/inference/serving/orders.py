@@ -195,39 +195,41 @@ def _token_ids(prompt: Any, mode: Mode) -> list[int]:
 
 def read_chat(parameters: ChatParameters, tokenizer: Any, takes_pictures: bool = False) -> Chat:
     """Read the messages and tools as those of training data are read."""
-    kinds, known = (
-        ((*TEXT_PARTS, *PICTURE_PARTS), "text and pictures are") if takes_pictures else (TEXT_PARTS, "text is")
-    )
-    for content in (message.get("content") for message in parameters.messages):
-        for part in content if isinstance(content, list) else [content]:
-            if isinstance(part, dict) and (kind := part.get("type")) not in kinds:
-                raise ApiError(f"messages: a part has the type {kind!r:.40}, and only {known} supported.", "messages")
-            if (
-                isinstance(part, dict)
-                and isinstance(url := part.get("image_url"), dict)
-                and url.get("detail") not in (None, "auto")
-            ):
-                raise ApiError("messages: detail must be auto, as data.max_pixels sets a picture's size.", "messages")
+    for message in parameters.messages:
+        _check_parts(message.get("content"), takes_pictures)
     for tool in parameters.tools:
-        function = tool.get("function")
-        if (
-            tool.get("type") != "function"
-            or not isinstance(function, dict)
-            or not isinstance(function.get("name"), str)
-        ):
-            raise ApiError('Each of tools must be {"type": "function", "function": {"name": ...}}.', "tools")
-        if function.get("strict"):
-            raise ApiError("tools: strict is not supported, as calls are not held to their schema.", "tools")
+        _check_tool(tool)
     try:
         check_template_args(tokenizer, parameters.chat_template_kwargs)
     except InputError as error:
-        message = str(error).replace("tokenizer.template_args", "chat_template_kwargs")
-        raise ApiError(message, "chat_template_kwargs") from None
+        problem = str(error).replace("tokenizer.template_args", "chat_template_kwargs")
+        raise ApiError(problem, "chat_template_kwargs") from None
     with blaming("messages"):
         turns = read_turns(parameters.messages, "messages", Unread(_refuse_field))
     with blaming("tools"):
         tools = read_tools(parameters.tools, "tools") if parameters.tool_choice == "auto" else []
     return Chat("messages", [replace(turn, is_context=True) for turn in turns], tools, parameters.chat_template_kwargs)
+
+
+def _check_parts(content: Any, takes_pictures: bool) -> None:
+    """Raise ApiError if a message's content has a part that the model can't be given as it asks."""
+    kinds = (*TEXT_PARTS, *PICTURE_PARTS) if takes_pictures else TEXT_PARTS
+    known = "text and pictures are" if takes_pictures else "text is"
+    for part in content if isinstance(content, list) else [content]:
+        if not isinstance(part, dict):
+            continue
+        if (kind := part.get("type")) not in kinds:
+            raise ApiError(f"messages: a part has the type {kind!r:.40}, and only {known} supported.", "messages")
+        if isinstance(url := part.get("image_url"), dict) and url.get("detail") not in (None, "auto"):
+            raise ApiError("messages: detail must be auto, as data.max_pixels sets a picture's size.", "messages")
+
+
+def _check_tool(tool: dict[str, Any]) -> None:
+    function = tool.get("function")
+    if tool.get("type") != "function" or not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ApiError('Each of tools must be {"type": "function", "function": {"name": ...}}.', "tools")
+    if function.get("strict"):
+        raise ApiError("tools: strict is not supported, as calls are not held to their schema.", "tools")
 
 
 def _refuse_field(objection: Objection) -> None:

@@ -148,12 +148,12 @@ class ReinforcementLearning(Method):
         metrics = find_metrics(
             [models.get(name, name) for name in names], find, "rl.rewards", "reward", recipe=self.recipe
         )
-        judge = scorer_for(metrics, self._player, "reward")
+        scorer = scorer_for(metrics, self._player, "reward")
         sources = [part.rows(False, False) for part in chain(*job.corpus.parts.values())]
         prompts = (prompt_of(rows.row(slot)) for rows in sources for slot in range(len(rows)))
-        judge.survey(checked(prompts, self._player, job.prompter), None)
-        weights = [*settings.weights, *[1.0] * (len(judge.metrics) - len(settings.weights))]
-        self._rewards = Rewards(judge, weights, settings.reward_seconds, ranks)
+        scorer.survey(checked(prompts, self._player, job.prompter), None)
+        weights = [*settings.weights, *[1.0] * (len(scorer.metrics) - len(settings.weights))]
+        self._rewards = Rewards(scorer, weights, settings.reward_seconds, ranks)
         self.score_names = self._rewards.names
 
     def unload(self) -> None:

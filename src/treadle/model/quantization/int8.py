@@ -5,7 +5,6 @@ rotation. H spreads out the outliers of an activation or its gradient, which wou
 Each token has its own scale and the sums are exact, so neither the micro-batch nor the device changes a product.
 """
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -23,8 +22,6 @@ from treadle.model.cpu.matmul import product as float_product
 from treadle.model.loading.ternary_layout import matrix_of
 from treadle.model.loading.weights import kind_of
 from treadle.model.quantization.quantizable import quantizable_linears, warn_of_bypassed
-
-log = logging.getLogger(__name__)
 
 BLOCK = 64
 WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which 8-bit weights would overflow

@@ -56,8 +56,7 @@ def unsupported_reason(config: Any, processor: PictureProcessor, trust_remote_co
 
     def results(model: Any, packed: bool) -> dict[str, torch.Tensor]:
         wrapped = ModelWithLoss(model, packed, torch.float32)
-        wrapped.vision = Vision(model, small, None)
-        wrapped.vision.sharing_devices.add("cpu")  # to check what a GPU will do
+        wrapped.vision = Vision(model, small, None, sharing_devices=("cuda", "cpu"))  # to check what a GPU will do
         return fast_path.loss_and_gradients(wrapped, batch)
 
     try:

@@ -1,7 +1,7 @@
 """`Vision`, which turns the pictures of a batch into the inputs of a vision-language model's text backbone."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -30,17 +30,29 @@ MOST_THREADS = 8
 class Vision:
     """The tower and projector of one model, with its processor. It is no module, as its parts belong to the model."""
 
-    def __init__(self, model: Any, processor: PictureProcessor, cache: FeatureCache | None) -> None:
-        """`cache` is None if the tower or the projector trains."""
+    def __init__(
+        self,
+        model: Any,
+        processor: PictureProcessor,
+        cache: FeatureCache | None,
+        *,
+        is_in_every_pass: bool = False,
+        common_passes: Callable[[int], int] = lambda own: own,
+        is_packed: Callable[[], bool] = lambda: True,
+        sharing_devices: Collection[str] = ("cuda",),
+    ) -> None:
+        """`cache` is None if the tower or the projector trains.
+
+        With `is_in_every_pass`, a pass calls the same modules with or without pictures, as sharded weights need.
+        `common_passes` turns a rank's own number of the tower's passes into the number that it must make to keep step.
+        `is_packed` says whether pictures can take the fast path. On the types of device in `sharing_devices`, pictures
+        of one shape share a pass.
+        """
         self.processor, self.cache, self._model = processor, cache, model
+        self.is_in_every_pass, self.is_packed = is_in_every_pass, is_packed
+        self._common_passes, self._sharing_devices = common_passes, sharing_devices
         self.attends_both_ways = attends_both_ways(model)
         self.tower_passes = 0  # the number of pictures that have gone through the tower
-        # In a run, every pass calls the same modules with or without pictures, as sharded weights need.
-        self.is_in_every_pass = False
-        # If the tower trains on several ranks, this turns a rank's own number of its passes into the number for all.
-        self.common_passes: Callable[[int], int] = lambda own: own
-        self.is_packed: Callable[[], bool] = lambda: True  # whether pictures can take the fast path
-        self.sharing_devices = {"cuda"}  # the types of device on which pictures of one shape share a pass
         self._axes = lru_cache(1024)(self._axes_of)
 
     def placed(self, ids: np.ndarray, pictures: Sequence[Picture]) -> list[Placed]:
@@ -104,13 +116,9 @@ class Vision:
 
         The zero comes from passes of a blank picture, by which a rank keeps step with those that have more pictures.
         """
-        found = {each: self.cache.get(each.digest) if self.cache else None for each in pictures}
-        found = {
-            each: to_device(own, device) if own is not None and own.device != device else own
-            for each, own in found.items()
-        }
+        found = {each: self._cached(each, device) for each in pictures}
         passes = self._passes([each for each in pictures if found[each] is None], device)
-        blank_passes = self.common_passes(len(passes)) - len(passes)  # The ranks agree before any of them begins.
+        blank_passes = self._common_passes(len(passes)) - len(passes)  # The ranks agree before any of them begins.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.cache):
             for some in passes:
                 for each, features in zip(some, self._encoded(some, device), strict=True):
@@ -121,6 +129,10 @@ class Vision:
         joined = torch.cat([each for each in found.values() if each is not None], 1) if pictures else None
         return joined, 0 * torch.stack(blanks).float().sum() if blanks else None
 
+    def _cached(self, picture: Picture, device: torch.device) -> Tensor | None:
+        features = self.cache.get(picture.digest) if self.cache else None
+        return None if features is None else _on(device, features)
+
     def _passes(self, pictures: list[Picture], device: torch.device) -> list[list[Picture]]:
         """Divide the pictures among passes of the tower."""
         passes: list[list[Picture]] = []
@@ -128,7 +140,7 @@ class Vision:
         for each in pictures:
             shape = self.processor.expansion(each.width, each.height)
             some = filling.get(shape)
-            if not some or device.type not in self.sharing_devices or (len(some) + 1) * shape.pixels > GPU_PASS_PIXELS:
+            if not some or device.type not in self._sharing_devices or (len(some) + 1) * shape.pixels > GPU_PASS_PIXELS:
                 passes.append(some := [])
                 filling[shape] = some
             some.append(each)

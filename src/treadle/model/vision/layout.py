@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
     @property
     def shift(self) -> int:
-        """What it adds to the positions of the tokens after it. With three axes, it counts only as its longer side."""
+        """What the picture adds to later tokens' positions. With three axes, it counts only as its longer side."""
         return 0 if self.axes is None else int(self.axes.max()) + 1 - len(self.places)
 
 

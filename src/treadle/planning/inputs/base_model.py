@@ -80,7 +80,8 @@ def with_trained_tokens(job: Job, is_new: bool, with_weights: bool) -> Job:
     if tokens == "auto":
         has_choice = is_new and not settings.start_from and not job.models.grown_vocab_size
         if tokens := _unlearnt_tokens(job, with_weights) if has_choice else []:
-            log.info("The base has not learnt %s, so their rows of the embeddings and head train.", ", ".join(tokens))
+            message = "The base has not learnt %s, so %s rows of the embeddings and head train."
+            log.info(message, ", ".join(tokens), "their" if tokens[1:] else "its")
     size = job.models.grown_vocab_size or job.models.config.get_text_config().vocab_size
     if unknown := [token for token in tokens if vocabulary.get(token, size) >= size]:
         raise InputError(

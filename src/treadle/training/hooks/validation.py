@@ -34,15 +34,15 @@ class Task:
     """The prompts of one held-out split, and the metrics that judge the model's replies to them."""
 
     prompts: list[Prompt]
-    judge: MetricScorer
+    scorer: MetricScorer
 
     def verdict(self, running: Running, split: str, step: int) -> MetricScores:
         """Generate a reply to each prompt, judge the replies, and write them with their scores to the run's folder."""
         run, rows = running.run, list[dict]()
         judged = running.judged(
-            self.prompts, self.judge, Sampling(run.recipe.eval.max_tokens, stop=tuple(run.recipe.eval.stop))
+            self.prompts, self.scorer, Sampling(run.recipe.eval.max_tokens, stop=tuple(run.recipe.eval.stop))
         )
-        verdict = self.judge.summed(
+        verdict = self.scorer.summed(
             judged, lambda prompt, reply, scores: rows.append(reply_row(prompt.summary, reply, scores))
         )
         run.ranks.on_main(partial(write_replies, run.folder, split, step, rows))
@@ -76,11 +76,10 @@ def held_out_tasks(job: Job, metrics: Sequence[Metric], method: Method) -> dict[
             log.warning("%s has no effect without eval.metrics.", key)
     for split in ("valid", "test") if metrics else ():
         if prompts := _prompts(job, split):
-            judge = MetricScorer(
-                metrics, has_environments=bool(job.recipe.episodes and job.recipe.episodes.environment)
-            )
-            judge.survey(prompts, context_length(job.models.config))
-            tasks[split] = Task(prompts, judge)
+            has_environments = bool(job.recipe.episodes and job.recipe.episodes.environment)
+            scorer = MetricScorer(metrics, has_environments=has_environments)
+            scorer.survey(prompts, context_length(job.models.config))
+            tasks[split] = Task(prompts, scorer)
     if metrics and "valid" not in tasks:
         raise InputError(
             "eval.metrics judge replies, and the validation data is plain text or has none to prefer. Set data.valid."
