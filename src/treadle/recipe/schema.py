@@ -246,7 +246,7 @@ class Ternary(Section):
     """One scale for each `matrix`, or one for each `row`, which is more accurate but which only GGUF can hold."""
     calibration_tokens: Annotated[int, Field(ge=0, le=1 << 24)] | Auto = 0
     """The number of tokens to calibrate on before training; 0 just rounds the weights. `auto` calibrates if it can."""
-    own_text: Fraction | Auto = 0
+    own_text: Fraction | Auto = 0.0
     """The share of calibration and training text that the float model writes itself. `auto` is half, or all of it if
     there is no data."""
     keep_float: Auto | Texts = []
