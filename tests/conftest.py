@@ -204,10 +204,15 @@ def finetune(finetuning):
 
 
 @pytest.fixture
-def ternarizing(finetuning):
+def any_tuning(finetuning):
+    """Overrides for a quick run of any command that starts from a trained model."""
+    return {key: value for key, value in finetuning.items() if key != "lora.r"}
+
+
+@pytest.fixture
+def ternarizing(any_tuning):
     """Overrides for a quick `ternarize` of every layer, on the data alone."""
-    plain = {"ternary.own_text": 0, "ternary.keep_float": []}
-    return {key: value for key, value in finetuning.items() if key != "lora.r"} | plain
+    return any_tuning | {"ternary.own_text": 0, "ternary.keep_float": []}
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ def test_streams_on_other_models(model, more, compare, finetuning, tiny_model, t
     ],
 )
 @pytest.mark.sampled(1)
-def test_every_objective(method, layout, compare, ternarizing, pairs, mixture, tiny_model, tmp_path):
+def test_every_objective(method, layout, compare, any_tuning, pairs, mixture, tiny_model, tmp_path):
     rows = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
     preferred = {"data.train": helpers.write_jsonl(tmp_path / "pairs.jsonl", rows)}
     (mine := tmp_path / "mine.py").write_text(
@@ -162,7 +162,7 @@ def test_every_objective(method, layout, compare, ternarizing, pairs, mixture, t
         "compiled": ("finetune", {"train.compile": True}),
     }[method]
     changes |= {"train.steps": 3, "optim.lr": 1e-3} | ({"model.path": mixture} if "all" in layout else {})
-    compare(name, ternarizing, changes, layout, helpers.TERNARY_TOLERANCE if method == "ternary" else 1e-4)
+    compare(name, any_tuning, changes, layout, helpers.TERNARY_TOLERANCE if method == "ternary" else 1e-4)
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=12), st.integers(2, 8))

@@ -85,7 +85,7 @@ def to_yaml(tree: Mapping[str, Any]) -> str:
 
 def bundled_recipes() -> dict[str, Path]:
     """Return the path of each recipe that comes with treadle, by name."""
-    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"), key=lambda path: path.stem)}
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

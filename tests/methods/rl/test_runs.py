@@ -176,14 +176,14 @@ def test_prompts_without_room_are_counted(grpo, tmp_path, capsys):
 )
 @pytest.mark.sampled(1)
 def test_on_policy_distillation_learns_and_is_the_same_anywhere(
-    command, layout, ternarizing, tiny_model, jobs, tmp_path
+    command, layout, any_tuning, tiny_model, jobs, tmp_path
 ):
     settings = {"distill.on_policy": True, "distill.max_tokens": 6, "train.global_batch": 8, "eval.at_start": True}
     # A calibrated student starts too near its teacher to gain in six steps.
     settings |= {"distill.teacher": tiny_model("qwen2")} if command == "finetune" else {"ternary.calibration_tokens": 0}
 
     def recipe(changes):
-        return helpers.recipe(command, ternarizing, settings | changes)
+        return helpers.recipe(command, any_tuning, settings | changes)
 
     treadle.train(recipe({"train.stop_at": 3}))
     resumed, whole = treadle.train(recipe({})).output, treadle.train(recipe({"output": tmp_path / "whole"})).output

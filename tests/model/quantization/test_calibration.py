@@ -12,7 +12,7 @@ from treadle.model.loading.ternary_weights import ternary_weights
 from treadle.model.loading.weights import find_blocks
 from treadle.model.quantization.ternary import rounding
 from treadle.model.quantization.ternary.block_calls import watching
-from treadle.model.quantization.ternary.calibration import BlockCalibration
+from treadle.model.quantization.ternary.calibration import input_groups
 from treadle.model.quantization.ternary.equalize import equalize
 
 
@@ -79,7 +79,7 @@ def test_equalising_evens_the_weights_out_and_changes_no_output(name, by_row):
             model(ids[:1, :12].flip(1), use_cache=False)
         return seen[0].output[0]
 
-    equalize(block, BlockCalibration(block, layers, model.config, ids.device)._groups(run), run, model.config, by_row)
+    equalize(block, input_groups(layers.values(), run), run, model.config, by_row)
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-3)
     # In Phi and Cohere, one norm must serve both attention and the MLP.
     assert unevenness(block) < (0.95 if name in ("phi", "cohere") else 0.85) * before

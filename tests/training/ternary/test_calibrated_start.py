@@ -55,7 +55,7 @@ def test_the_optimizer_follows_the_start_unless_it_is_stated(ternarizing, tmp_pa
         recipe = treadle.Recipe.load(run / "recipe.yaml")
         return recipe.optim.name, recipe.optim.lr, recipe.optim.embedding_lr_scale, recipe.ternary.warmup_steps
 
-    assert settled({}) == ("adamw", 1e-4, 0.1, 0)
+    assert settled({}) == ("adamw", 6.7e-5, 0.1, 0)
     assert settled({"optim.name": "muon", "optim.lr": 1e-4, "optim.embedding_lr_scale": 1}) == ("muon", 1e-4, 1, 0)
     assert settled({"ternary.calibration_tokens": 0}) == ("muon", 1e-3, None, 1)
     assert settled({"ternary.warmup_steps": 2}) == ("muon", 1e-3, None, 2)

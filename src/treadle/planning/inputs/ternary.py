@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 USUAL_TOKENS = 16_384
 TOKENS_FOR_A_CHANNEL = 16  # A wide model gets this many tokens for each unit of its hidden size, if that is more.
-# These are AdamW's defaults after calibration. A higher rate fits the run's own data a little better and undoes what
-# calibration kept of all other text, and the sooner the more blocks the model has.
-RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 4e-4, 1e-4, 0.1
+# These are AdamW's defaults after calibration. A higher rate undoes what calibration has kept of text that the run does
+# not see, and the sooner the more blocks the model has.
+RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 2e-3, 6.7e-5, 0.1
 USUAL_OWN_SHARE = 0.5
 
 

@@ -64,8 +64,10 @@ class BlockCalibration:
         with torch.no_grad():
             forward = partial(probe.call, self.block, probe.exact.to(self.device))
             # Layers that stay float may share an input with ternary ones, and must then be rescaled with them.
-            equalize(self.block, _groups(linear_layers(self.block).values(), forward), forward, self.config, by_row)
-            groups = _groups(self.layers.values(), forward)
+            equalize(
+                self.block, input_groups(linear_layers(self.block).values(), forward), forward, self.config, by_row
+            )
+            groups = input_groups(self.layers.values(), forward)
             last = (
                 groups[-1][0] if groups and len(groups[-1]) == 1 and _adds_to_output(groups[-1][0], forward) else None
             )
@@ -173,7 +175,7 @@ def parameters_of(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return parameters
 
 
-def _groups(layers: Iterable[Any], forward: Any) -> list[list[Any]]:
+def input_groups(layers: Iterable[Any], forward: Any) -> list[list[Any]]:
     """Return the layers grouped by the input that they share, in the order in which the block calls them."""
     with watching(list(layers)) as seen:
         forward()
