@@ -29,7 +29,16 @@ from treadle.data.sources.readers import suffix_of
 from treadle.data.sources.splits import Shares
 from treadle.data.store import prompt_digests
 from treadle.data.store.megatron import read_megatron
-from treadle.data.store.sections import is_large, joined_facts, read_rows, read_text, sections_of, shard_bounds, size_of
+from treadle.data.store.sections import (
+    ITEM_CHARS,
+    is_large,
+    joined_facts,
+    read_rows,
+    read_text,
+    sections_of,
+    shard_bounds,
+    size_of,
+)
 from treadle.data.store.shards import Shards
 from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, is_intact
 from treadle.errors import InputError
@@ -307,7 +316,7 @@ def _groups(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
     size = 0
     for item in items:
         group.append(item)
-        size += size_of(item) + 100  # an encoding's own cost, which matters for very short rows
+        size += size_of(item) + ITEM_CHARS
         if size >= GROUP_CHARS:
             yield group
             group, size = [], 0

@@ -15,7 +15,7 @@ from treadle.data.sources.splits import Shares
 from treadle.data.store import shards
 from treadle.data.store.shards import Reading, Section
 
-ITEM_CHARS = 100  # An item costs as much as this many characters, however short it is.
+ITEM_CHARS = 100  # An encoding costs as much as this many characters, however short its item is.
 
 
 def is_large(source: Located) -> bool:
@@ -44,10 +44,13 @@ def sections_of(source: Located, shares: Shares, new_items: Callable[[], Items])
     """
     if source.container == "text":
         return [partial(read_text, source, shares)]
-    groups: list[Any] = [None]
+
+    def read(files: Sequence[Path] | None = None) -> Reading:
+        return read_rows(new_items(), files)
+
     if len(source.files) > 1 and not source.rows and isinstance(next(iter(new_items())), Document):
-        groups = list(map(list, shards.in_shards(source.files, _file_size)))
-    return [partial(lambda files: read_rows(new_items(), files), files) for files in groups]
+        return [partial(read, list(files)) for files in shards.in_shards(source.files, _file_size)]
+    return [read]
 
 
 def size_of(item: Passage | Document | Chat | Tokens) -> int:
