@@ -46,7 +46,7 @@ def model_card(metadata: ModelMetadata, is_adapter: bool) -> str:
             f"---\n{to_yaml(header)}---\n",
             f"# {_code(Path(recipe['output']).name)}\n\nTrained with treadle.\n",
             *(f"- {name}: {value}" for name, value in facts.items()),
-            *_earlier_stages(stages),
+            *_stage_lines("Earlier stages", stages),
             *_against_float(metadata.against_float),
             f"\n## Recipe\n\nLocal paths are cut to their last names.\n\n{fence}yaml\n{text}{fence}\n",
         ]
@@ -58,13 +58,12 @@ def merged_card(metadata: ModelMetadata) -> str:
     assert metadata.merged
     base, adapters = metadata.merged["base"], metadata.merged["adapters"]
     header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["treadle", "lora", "merge"]}
-    stages = _earlier_stages(metadata.earlier_stages)[1:]
     return "\n".join(
         [
             f"---\n{to_yaml(header | ({} if base.startswith('.') else {'base_model': base}))}---\n",
             f"# Merged adapters\n\nMerged with treadle: {_code(base)}, plus each adapter's update times its weight.\n",
             *(f"- {_code(each['name'])}: weight {each['weight']:g}" for each in adapters),
-            *(["\n## Training of the base and the adapters\n", *stages] if stages else []),
+            *_stage_lines("Training of the base and the adapters", metadata.earlier_stages),
             "",
         ]
     )
@@ -91,13 +90,14 @@ def _method(recipe: dict[str, Any], is_merged: bool = False) -> str:
     return method + method_phrase(recipe, _code)
 
 
-def _earlier_stages(stages: list[dict[str, Any]]) -> list[str]:
+def _stage_lines(heading: str, stages: list[dict[str, Any]]) -> list[str]:
+    """Return the lines of a section that lists stages of training, or no lines if there are no stages."""
     lines = [
         f"{number}. Data: {_data(stage['recipe'])}. Method: {_method(stage['recipe'])}. "
         f"Steps: {'not recorded' if stage['step'] is None else format(stage['step'], ',')}."
         for number, stage in enumerate(stages, 1)
     ]
-    return ["\n## Earlier stages\n", *lines] if lines else []
+    return [f"\n## {heading}\n", *lines] if lines else []
 
 
 def _against_float(figures: list[dict[str, Any]]) -> list[str]:

@@ -63,11 +63,7 @@ def export_model(
     models = [model] if isinstance(model, str | os.PathLike) else list(model)
     weights = checked_weights(weights, len(models))
     format, out = format.lower(), Path(out).expanduser().resolve()
-    if format not in DTYPES:
-        raise InputError(f"--format must be hf or gguf, not {format}.")
-    dtype = (dtype or DTYPES[format][0]).lower().replace("fp", "f")
-    if dtype not in DTYPES[format]:
-        raise InputError(f"--dtype for {format} must be one of {', '.join(DTYPES[format])}, not {dtype}.")
+    dtype = _checked_dtype(format, dtype)
     if public and push is None:
         raise InputError("--public is for an upload. Add --push REPO, or leave it out.")
     if format == "gguf":
@@ -77,7 +73,8 @@ def export_model(
         destination = None if push is None else Destination.find(push, public, format)
         settings = command_settings(overrides, "export")
         saved, *_ = inputs = [Saved.find(each, settings, may_score=True) for each in models]
-        if merge := Merge(inputs, weights, cache_of(settings.data)) if weights else None:
+        merge = Merge(inputs, weights, cache_of(settings.data)) if weights else None
+        if merge:
             merge.check()
         if destination and saved.chat_format.settings.system:
             log.warning(
@@ -87,19 +84,7 @@ def export_model(
         with writing(out):
             recover_folder(out)
         _check_destination(out, format, inputs, overwrite)
-        layout = TernaryLayout.of(saved.config)
-        reasons = unsupported_reasons(saved.config, saved.tokenizer, layout, saved.trust_remote_code, saved.is_chat)
-        if reasons[format]:
-            others = [f"--format {name} works." for name, reason in reasons.items() if not reason]
-            advice = others[0] if others else "`treadle generate` and `treadle eval` run it as it is."
-            raise InputError(f"{saved.path} can't be exported to {format}: {reasons[format]}. {advice}")
-        if layout and (format, dtype) == ("hf", "f16"):
-            raise InputError("transformers' BitNet layer overflows in f16, and gives zeros. Use --dtype bf16 or f32.")
-        if layout and dtype in gguf_file.K_QUANTS:
-            raise InputError(f"{dtype} would round the ternary weights, and make them larger. Use --dtype q8_0.")
-        if saved.tokenizer.vocab_size > saved.vocab_size:
-            sizes = f"{saved.tokenizer.vocab_size:,} tokens, and the model {saved.vocab_size:,} embeddings"
-            raise InputError(f"The tokenizer has {sizes}. Check tokenizer.path.")
+        _check_model(saved, format, dtype)
         update = AdapterUpdate() if dtype != "f32" else None
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -113,9 +98,7 @@ def export_model(
             _write_gguf(saved, network, out, dtype)
         else:
             _write_folder(saved, network, out, FOLDER_DTYPES[dtype])
-        if Readers.of(file for each in inputs for file in permission_files(each.path)).restrict(out):
-            paths = " and ".join(each.path for each in inputs)
-            log.info("Not everyone can read %s, so the export's permissions are restricted in the same way.", paths)
+        _restrict_as_inputs(out, inputs)
         if update:
             rounded = ((each, partial(each.to, FOLDER_DTYPES[dtype])) for each in network.parameters())
             update.report(gguf_file.as_stored(network, out) if format == "gguf" else rounded, dtype)
@@ -126,6 +109,40 @@ def export_model(
         if destination:
             destination.upload(out)
     return out
+
+
+def _checked_dtype(format: str, dtype: str | None) -> str:
+    """Return the dtype in its usual spelling, or the format's default. Raise InputError if either is unknown."""
+    if format not in DTYPES:
+        raise InputError(f"--format must be hf or gguf, not {format}.")
+    dtype = (dtype or DTYPES[format][0]).lower().replace("fp", "f")
+    if dtype not in DTYPES[format]:
+        raise InputError(f"--dtype for {format} must be one of {', '.join(DTYPES[format])}, not {dtype}.")
+    return dtype
+
+
+def _check_model(saved: Saved, format: str, dtype: str) -> None:
+    """Raise InputError unless this format and dtype can hold the model and its tokenizer faithfully."""
+    layout = TernaryLayout.of(saved.config)
+    reasons = unsupported_reasons(saved.config, saved.tokenizer, layout, saved.trust_remote_code, saved.is_chat)
+    if reasons[format]:
+        others = [f"--format {name} works." for name, reason in reasons.items() if not reason]
+        advice = others[0] if others else "`treadle generate` and `treadle eval` run it as it is."
+        raise InputError(f"{saved.path} can't be exported to {format}: {reasons[format]}. {advice}")
+    if layout and (format, dtype) == ("hf", "f16"):
+        raise InputError("transformers' BitNet layer overflows in f16, and gives zeros. Use --dtype bf16 or f32.")
+    if layout and dtype in gguf_file.K_QUANTS:
+        raise InputError(f"{dtype} would round the ternary weights, and make them larger. Use --dtype q8_0.")
+    if saved.tokenizer.vocab_size > saved.vocab_size:
+        sizes = f"{saved.tokenizer.vocab_size:,} tokens, and the model {saved.vocab_size:,} embeddings"
+        raise InputError(f"The tokenizer has {sizes}. Check tokenizer.path.")
+
+
+def _restrict_as_inputs(out: Path, inputs: Sequence[Saved]) -> None:
+    """Keep the export from anyone who can't read all the models that it was made from."""
+    if Readers.of(file for each in inputs for file in permission_files(each.path)).restrict(out):
+        paths = " and ".join(each.path for each in inputs)
+        log.info("Not everyone can read %s, so the export's permissions are restricted in the same way.", paths)
 
 
 def _write_gguf(saved: Saved, network: Any, out: Path, dtype: str) -> None:

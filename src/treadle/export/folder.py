@@ -49,20 +49,21 @@ class ModelWriter:
 
     def describe(self, folder: Path, step: int | None) -> None:
         """Write everything but the weights: the config, generation config, tokenizer and treadle's metadata."""
-        config, scores = None, has_score_head(self.model.config)
+        config, is_scorer = None, has_score_head(self.model.config)
         if self.adapter_config:
             self.adapter_config.save_pretrained(str(folder))
         else:
             config = copy.deepcopy(self.model.config)
             config.architectures, config.dtype = [type(self.model).__name__.removeprefix("FSDP")], self.dtype
-            if scores:  # transformers scores the last token that is not this one, as training did
+            if is_scorer:  # transformers scores the last token that is not padding, as training did.
                 config.pad_token_id = config.get_text_config().pad_token_id = self.chat_format.tokenizer.pad_token_id
             if (layout := TernaryLayout.of(config)) and not bitnet.unsupported_reason(self.model, layout):
                 bitnet.describe(config, layout)
             if self.model.is_remote_code():
                 custom_object_save(self.model, folder, config=config)
             config.save_pretrained(folder)
-        if not scores:  # `save_pretrained` is avoided here, as it refuses harmless settings that published models have.
+        if not is_scorer:
+            # `save_pretrained` is avoided here, because it refuses harmless settings that published models have.
             self._generation_config().to_json_file(folder / "generation_config.json")
         for name, contents in self.files.items():
             (folder / name).write_bytes(contents)

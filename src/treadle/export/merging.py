@@ -8,6 +8,7 @@ leaves out or refuses.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -93,8 +94,9 @@ class Merge:
     def metadata(self) -> ModelMetadata:
         """Return the merged model's metadata, and store the prompts that any adapter was trained on as its own."""
         all_metadata, stages = [each.metadata for each in self.adapters], list[dict[str, Any]]()
-        for stage in (stage for each in all_metadata for stage in stages_of(each)):
-            stages += [] if stage in stages else [stage]
+        for stage in chain.from_iterable(map(stages_of, all_metadata)):
+            if stage not in stages:  # The adapters all list their base's stages.
+                stages.append(stage)
         found = [trained_prompts.find(each.path, each.metadata.training_set, self.cache) for each in self.adapters]
         digests = np.unique(np.concatenate(found))
         sources = [file for each in self.adapters for file in permission_files(each.path)]

@@ -39,15 +39,10 @@ def publishable(recipe: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for key, value in leaves(recipe):
         if key in PATH_KEYS:
-            kept[key] = list(map(_last_name, value)) if isinstance(value, list) else _last_name(value)
+            kept[key] = list(map(published_name, value)) if isinstance(value, list) else published_name(value)
         elif key not in PRIVATE_KEYS and any(f"{key}.".startswith(f"{listed}.") for listed in PUBLISHED):
             kept[key] = value
     return overridden({}, kept)
-
-
-def published_name(model: str) -> str:
-    """Return a Hub id as it is, or the end of a model's absolute path."""
-    return _last_name(model)
 
 
 def stages_of(metadata: ModelMetadata) -> list[dict[str, Any]]:
@@ -56,10 +51,13 @@ def stages_of(metadata: ModelMetadata) -> list[dict[str, Any]]:
     return [*metadata.earlier_stages, *own]
 
 
-def _last_name(value: Any) -> Any:
-    """Cut an absolute path, or a data source's path, to its last component. `final` and `best` keep their parent."""
+def published_name(value: Any) -> Any:
+    """Cut an absolute path, or a data source's path, to its last component. `final` and `best` keep their parent.
+
+    Any other value, such as a Hub id, is returned as it is.
+    """
     if isinstance(value, dict):  # a data source
-        return {"path": _last_name(value["path"])} | {key: value[key] for key in SOURCE_KEYS if value.get(key)}
+        return {"path": published_name(value["path"])} | {key: value[key] for key in SOURCE_KEYS if value.get(key)}
     if isinstance(value, str) and (file := judge_file(value)):
         return f"{JUDGE}./{file.name}"
     if not isinstance(value, str) or not Path(value).is_absolute():
