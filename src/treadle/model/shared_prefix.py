@@ -34,7 +34,7 @@ class Sharing(NamedTuple):
     offsets: Tensor  # [examples + 1]: where each example starts among the computed tokens
     repeats: Repeats | None  # set if some targets are duplicates too
     predicting: Tensor | None = None  # the computed tokens that have a target, each once
-    kept_on_host: np.ndarray | None = None
+    kept_on_host: np.ndarray | None = None  # the same as `kept`, for selecting from a layout of pictures
 
 
 def sharing_of(batch: Batch, picture_rows: np.ndarray | None = None) -> Sharing | None:

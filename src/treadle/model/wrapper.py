@@ -16,7 +16,7 @@ from treadle.errors import InputError, first_line
 from treadle.model.architecture import backbone, has_score_head, language_model, output_head
 from treadle.model.attention import packed as attention
 from treadle.model.attention.both_ways import blocks_of
-from treadle.model.attention.kv_cache import CacheStep
+from treadle.model.attention.kv_cache import CacheStep, Span
 from treadle.model.attention.recurrent import chunks_of, pack_recurrent_layers
 from treadle.model.cpu.fused_layers import fuse_layers
 from treadle.model.cpu.matmul import autocast
@@ -179,17 +179,15 @@ class ModelWithLoss(nn.Module):
         ids, positions, targets = batch.input_ids, batch.position_ids, batch.target_index
         if sharing := sharing_of(batch, pictures and pictures.rows) if self.shares_prefix_on(ids.device) else None:
             ids, positions, targets = ids[sharing.kept], positions[sharing.kept], sharing.source[targets]
-        options: dict[str, Any] = self._options | self._layout(batch.lengths, ids.device, sharing)
+        bounds = self._boundaries(batch.lengths, ids.device, sharing)
         needed: Any = sharing.predicting if sharing else targets
         if self.skips_unused_tokens and 0 < len(needed) <= (1 - LEAST_SAVING) * len(ids):
-            options["treadle_boundaries"] = options["treadle_boundaries"]._replace(needed=needed)
+            bounds = bounds._replace(needed=needed)
         if pictures and self.vision and self.vision.attends_both_ways:
-            lengths, shared = (
-                np.array(batch.lengths),
-                sharing.shared.numpy() if sharing else np.zeros(len(batch.lengths), int),
-            )
-            blocks = blocks_of(pictures.runs, _starts(lengths - shared), _starts(lengths), shared)
-            options["treadle_boundaries"] = options["treadle_boundaries"]._replace(pictures=blocks)
+            bounds = bounds._replace(pictures=_packed_picture_blocks(pictures, batch.lengths, sharing))
+        options: dict[str, Any] = self._options | {"treadle_boundaries": bounds}
+        if self._is_recurrent:
+            options["treadle_chunks"] = chunks_of(batch.lengths, ids.device)
         output = self._run_backbone(ids, positions, options, pictures, sharing.kept_on_host if sharing else None)
         hidden = output.last_hidden_state[0]
         if sharing or len(targets) < len(hidden):
@@ -212,9 +210,8 @@ class ModelWithLoss(nn.Module):
         hidden = output.last_hidden_state[0].index_select(0, split.target_index)
         own = self._predictions(hidden, batch.target_ids[split.targets])
         by_layer = [gathered_tokens(each, split) for each in output.router_logits] if self._has_router else []
-        return JoinedPredictions(own, split, len(batch.target_ids)), self._router_losses(
-            batch, by_layer
-        ) if by_layer else []
+        router_losses = self._router_losses(batch, by_layer) if by_layer else []
+        return JoinedPredictions(own, split, len(batch.target_ids)), router_losses
 
     def _predictions(self, hidden: Tensor, targets: Tensor, repeats: Repeats | None = None) -> ChunkedPredictions:
         return ChunkedPredictions(output_head(self.model), self.chunked_head, hidden, targets, repeats)
@@ -239,17 +236,17 @@ class ModelWithLoss(nn.Module):
         places = positions if self._scales_by_position else None
         bounds = attention.Boundaries(cache.offsets, None, 0, places=places, cache=cache, chunk=self._attention_chunk)
         if cache.pictures and self.vision and self.vision.attends_both_ways:
-            starts, _, past, new = np.array(cache.spans).T
-            runs = [(span, start + past[span], stop + past[span]) for span, start, stop in cache.pictures.runs]
-            bounds = bounds._replace(pictures=blocks_of(runs, _starts(new), starts, past))
+            bounds = bounds._replace(pictures=_cached_picture_blocks(cache.pictures, cache.spans))
         options: dict[str, Any] = {"use_cache": False, "treadle_boundaries": bounds}
         if self._is_recurrent:
             options["treadle_chunks"] = chunks_of(batch.lengths, ids.device, cache)
         hidden = self._run_backbone(ids, positions, options, cache.pictures).last_hidden_state[0]
         return self._predictions(hidden.index_select(0, batch.target_index), batch.target_ids)
 
-    def _layout(self, lengths: tuple[int, ...], device: torch.device, sharing: Sharing | None) -> dict[str, Any]:
-        """Return the keyword arguments with which attention and recurrent layers keep the packed examples apart."""
+    def _boundaries(
+        self, lengths: tuple[int, ...], device: torch.device, sharing: Sharing | None
+    ) -> attention.Boundaries:
+        """Return the boundaries by which attention keeps the packed examples apart."""
         # Evaluation compiles nothing, and FlexAttention must be compiled.
         flex_windows = self.flex_windows if torch.is_grad_enabled() else ()
         bounds = attention.boundaries(lengths, device, sharing, self.even_rows, flex_windows)
@@ -260,8 +257,7 @@ class ModelWithLoss(nn.Module):
             bounds = bounds._replace(by_chunk=by_chunk)
         if self._scales_by_position:
             bounds = bounds._replace(places=to_device(torch.cat([torch.arange(length) for length in lengths]), device))
-        chunks = {"treadle_chunks": chunks_of(lengths, device)} if self._is_recurrent else {}
-        return {"treadle_boundaries": bounds} | chunks
+        return bounds
 
     def _router_losses(self, batch: Batch, router_logits: Sequence[Tensor]) -> list[Tensor]:
         """Return each example's load-balancing loss, computed by the architecture's own function."""
@@ -316,6 +312,20 @@ def has_router(config: Any) -> bool:
 def expert_count(text_config: Any) -> int:
     keys = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
     return max(getattr(text_config, key, None) or 0 for key in keys)
+
+
+def _packed_picture_blocks(pictures: PictureLayout, lengths: tuple[int, ...], sharing: Sharing | None) -> Tensor:
+    """Return the blocks in which attention runs both ways, in a packed batch. A shared prefix has no queries."""
+    sizes = np.array(lengths)
+    shared = sharing.shared.numpy() if sharing else np.zeros_like(sizes)
+    return blocks_of(pictures.runs, _starts(sizes - shared), _starts(sizes), shared)
+
+
+def _cached_picture_blocks(pictures: PictureLayout, spans: Sequence[Span]) -> Tensor:
+    """Return the blocks in which attention runs both ways, in a pass whose keys lie in the KV cache."""
+    starts, _, past, new = np.array(spans).T
+    runs = [(span, start + past[span], stop + past[span]) for span, start, stop in pictures.runs]
+    return blocks_of(runs, _starts(new), starts, past)
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:

@@ -61,9 +61,8 @@ def layout_of(stretches: Sequence[Stretch]) -> PictureLayout | None:
     if not (inside := [each for stretch in stretches for each in stretch.within]):
         return None
     pictures = list({each.picture.digest: each.picture for each in inside}.values())
-    first_rows = dict(
-        zip((each.digest for each in pictures), accumulate((each.tokens for each in pictures), initial=0), strict=False)
-    )
+    ends = accumulate(each.tokens for each in pictures)
+    first_rows = {each.digest: end - each.tokens for each, end in zip(pictures, ends, strict=True)}
     offsets = [0, *accumulate(stretch.length for stretch in stretches)]
     rows, runs = np.full(offsets[-1], -1), []
     shifts = None if inside[0].axes is None else np.zeros((3, offsets[-1]), np.int64)
