@@ -111,12 +111,15 @@ def build_model(
             model = load_in_four_bits(path, config, held, trust, size, device)
         else:  # An int8 model loads by block too, so that its float weights are never all held.
             by_block = recipe.parallel.shards_weights or (recipe.train.int8 and is_frozen)
-            model, loader = _pretrained((path, config, held, trust, size), by_block)
+            model, loader = _pretrained(path, config, held, trust, size, by_block=by_block)
         member = ModelWithLoss(model, next(is_packed, False), dtype)
         member.loaders, member.even_rows = [loader] if loader else [], not ragged
         if device != META and path and has_new_head(path, config):
             draw = partial(draw_head, output_head(model), recipe.seed)
-            member.loaders.append(draw) if loader else draw([output_head(model)])
+            if loader:
+                member.loaders.append(draw)
+            else:
+                draw([output_head(model)])
         return member
 
     wrapped = load(
@@ -133,9 +136,14 @@ def build_model(
     return wrapped, transforms
 
 
-def _pretrained(source: tuple, by_block: bool) -> tuple[Any, Callable | None]:
-    loader = BlockLoader(*source) if by_block else None
-    return (loader.model, loader.fill) if loader else (load_pretrained(*source), None)
+def _pretrained(
+    path: str, config: Any, dtype: torch.dtype, trust_remote_code: bool, vocab_size: int | None, *, by_block: bool
+) -> tuple[Any, Callable | None]:
+    """Return a pretrained model, and with `by_block` the function that has yet to load each block's weights."""
+    if not by_block:
+        return load_pretrained(path, config, dtype, trust_remote_code, vocab_size), None
+    loader = BlockLoader(path, config, dtype, trust_remote_code, vocab_size)
+    return loader.model, loader.fill
 
 
 def make_trainee(wrapped: ModelWithLoss, together: Callable = lambda work: work()) -> Trainee:

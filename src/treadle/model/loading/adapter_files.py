@@ -147,7 +147,9 @@ def adapter_loader(model: Any, path: str) -> Callable[[list[nn.Module]], None]:
     keys = {parameter: key_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     shapes, known = _shapes(path), {key_of(name): each for name, each in model.named_parameters(remove_duplicate=False)}
     if head := head_of(vars(model.config)):
-        replaced = tuple(PREFIX + name for name in VOCABULARY_HEADS) + (_SCORE_KEY,) * (adapter_head(path) != head)
+        replaced = tuple(PREFIX + name for name in VOCABULARY_HEADS)
+        if adapter_head(path) != head:
+            replaced += (_SCORE_KEY,)
         shapes = {key: shape for key, shape in shapes.items() if not key.startswith(replaced)}
         keys = {parameter: key for parameter, key in keys.items() if not key.startswith(replaced)}
     problems = [

@@ -91,6 +91,16 @@ def is_mxfp4(quantization: Any) -> bool:
     return isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
 
 
+def _is_stored_in_mxfp4(path: str) -> bool:
+    return is_mxfp4(json.loads(Path(cached_file(path, "config.json")).read_bytes()).get("quantization_config"))
+
+
+def refuse_mxfp4_in_four_bits(path: str) -> None:
+    """Raise InputError if a model that is to be held in NF4 is stored in MXFP4."""
+    if _is_stored_in_mxfp4(path):
+        raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
+
+
 def load_pretrained(
     path: str,
     config: Any,
@@ -113,11 +123,9 @@ def load_pretrained(
         if layout
         else part
     )
-    if dequantizes := is_mxfp4(
-        json.loads(Path(cached_file(path, "config.json")).read_bytes()).get("quantization_config")
-    ):
-        if "quantization_config" in options:
-            raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
+    if "quantization_config" in options:
+        refuse_mxfp4_in_four_bits(path)
+    if dequantizes := _is_stored_in_mxfp4(path):
         config = copy.deepcopy(config)
         config.quantization_config = {"quant_method": "mxfp4", "dequantize": True}
     try:
@@ -137,6 +145,19 @@ def load_pretrained(
         )
     except Exception as error:  # a truncated file, a missing library, a configuration that can't be built
         raise InputError(f"Can't load the weights of {path}: {first_line(error)}") from None
+    _check_loading(report, path, config, is_whole=not part)
+    if dequantizes:
+        for parameter in model.parameters():  # transformers dequantises to bf16, whatever is asked for
+            parameter.data = parameter.data.to(dtype)
+        model._weight_conversions = None  # Otherwise saving would undo the dequantisation.
+    if vocab_size:
+        grow_embeddings(model, vocab_size)
+    return model
+
+
+def _check_loading(report: dict[str, Any], path: str, config: Any, is_whole: bool) -> None:
+    """Raise InputError if transformers reports a weight that it did not fill, and warn of any that a whole model
+    did not use."""
     unfilled = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     unused = sorted(report["unexpected_keys"])
     if has_new_head(path, config):
@@ -147,17 +168,10 @@ def load_pretrained(
             f"{path} has no weights of the right shape for {unfilled[0]} ({len(unfilled)} in all), which would "
             "start at random. Check model.path and model.config."
         )
-    if unused and not part:
+    if unused and is_whole:
         log.warning(
             "%d tensors of %s have no place in the model and are left out, such as %s.", len(unused), path, unused[0]
         )
-    if dequantizes:
-        for parameter in model.parameters():  # transformers dequantises to bf16, whatever is asked for
-            parameter.data = parameter.data.to(dtype)
-        model._weight_conversions = None  # Otherwise saving would undo the dequantisation.
-    if vocab_size:
-        grow_embeddings(model, vocab_size)
-    return model
 
 
 def has_new_head(path: str, config: Any) -> bool:

@@ -20,7 +20,7 @@ from treadle.model.loading.adapter_files import adapter_loader
 from treadle.model.loading.config import Models
 from treadle.model.loading.snapshots import origin_of
 from treadle.model.loading.weights import embedding_parameters, matching, seeded
-from treadle.model.lora.targets import peft_targets, unadaptable_modules
+from treadle.model.lora.targets import adapted_kinds, peft_targets, unadaptable_modules
 from treadle.model.lora.token_rows import read_rows, train_rows
 from treadle.model.quantization import int8
 from treadle.model.quantization.four_bit import preload_bitsandbytes
@@ -52,7 +52,7 @@ class Adapters(Transform):
         if self.models.token_ids:
             config.trainable_token_indices = train_rows(model, list(self.models.token_ids)) or None
         if wrapped.loaders:
-            wrapped.loaders += [read_rows, *[_measure_magnitudes] * self.settings.dora]
+            wrapped.loaders += [read_rows, _measure_magnitudes] if self.settings.dora else [read_rows]
         if self.settings.start_from:
             wrapped.loaders.append(adapter_loader(model, self.settings.start_from))
 
@@ -83,8 +83,8 @@ def add_adapters(
     with_tower = train_vision == "all"
     targets, barred = peft_targets(model, settings.targets, with_tower), unadaptable_modules(model, with_tower)
     targets |= {} if stacks is None else {"target_parameters": list(stacks) or None}
-    scores = has_score_head(model.config)
-    whole = _trained_whole(model, [*settings.train_also, *[SCORE] * scores])
+    is_scorer = has_score_head(model.config)
+    whole = _trained_whole(model, [*settings.train_also, SCORE] if is_scorer else settings.train_also)
     whole |= projectors(model) if train_vision != "none" else {}
     preload_bitsandbytes()
     config = LoraConfig(
@@ -95,7 +95,7 @@ def add_adapters(
         use_dora=settings.dora,
         use_rslora=settings.rslora,
         exclude_modules=_exclusion_pattern([*whole, *barred]),
-        task_type=None if scores else "CAUSAL_LM",  # For a classifier, PEFT would train a copy of the head.
+        task_type=None if is_scorer else "CAUSAL_LM",  # For a classifier, PEFT would train a copy of the head.
         **targets,
     )
     try:
@@ -107,9 +107,7 @@ def add_adapters(
         raise InputError(
             f"PEFT can't adapt this model: {first_line(error)} {remedy} name other lora.targets."
         ) from None
-    if with_tower and not any(
-        hasattr(each, "lora_A") for part in vision_parts(model).values() for each in part.modules()
-    ):
+    if with_tower and not any(map(adapted_kinds, vision_parts(model).values())):
         raise InputError(
             "model.train_vision=all, and lora.targets names no layer of the tower. Add one, or leave it out."
         )
@@ -120,7 +118,7 @@ def add_adapters(
     config.exclude_modules, config.modules_to_save = _exclusion_pattern(barred), list(whole) or None
     config.base_model_name_or_path, config.revision = (origin_of(base_path) or (base_path, None))[:2]
     config.inference_mode = True
-    if scores:
+    if is_scorer:
         config.task_type, config.target_modules = "SEQ_CLS", set(config.target_modules or ()) - {SCORE}
     return config
 

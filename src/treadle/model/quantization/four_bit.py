@@ -4,21 +4,24 @@ import logging
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
-from transformers.utils import cached_file
 
 from treadle.errors import InputError, import_extra
 from treadle.model.architecture import SCORE, has_score_head, language_model, non_text_parts, output_head
 from treadle.model.cpu.matmul import plain_linears
 from treadle.model.loading.ternary_layout import matrix_of
-from treadle.model.loading.weights import build_empty, hidden_matrices, is_mxfp4, kind_of, load_pretrained
+from treadle.model.loading.weights import (
+    build_empty,
+    hidden_matrices,
+    kind_of,
+    load_pretrained,
+    refuse_mxfp4_in_four_bits,
+)
 from treadle.pictures.processor import has_vision_tower
-from treadle.recipe.parsing import read_mapping
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +98,7 @@ def _check_coverage(model: Any, path: str, packed_bytes: dict[str, int]) -> None
 def sharded_quantizer(model: Any, path: str, dtype: torch.dtype, device: torch.device) -> Callable[[list], None]:
     """Return a function that quantises a block's modules as they are loaded. It quantises as `load_in_four_bits` does,
     but into parameters that FSDP can shard."""
-    if is_mxfp4(read_mapping(Path(cached_file(path, "config.json"))).get("quantization_config")):
-        raise InputError(f"{path} is in MXFP4, which bitsandbytes can't take. Use model.load_in_4bit=false.")
+    refuse_mxfp4_in_four_bits(path)
     layers = plain_linears(language_model(model)) - set(output_head(model).modules())
     _check_coverage(
         model, path, {f"{n}.weight": m.weight.numel() // 2 for n, m in model.named_modules() if m in layers}

@@ -72,8 +72,7 @@ class Twins(Ranks):
         return [value * (self.world_size if operation == "SUM" else 1) for value in values]
 
 
-def blank_model(source, by_block):
-    _, config, dtype, *_ = source
+def blank_model(path, config, dtype, *_, by_block):
     return decoding.blank_weights(config, dtype), None
 
 
@@ -232,7 +231,7 @@ def trace(
 
     patch.setattr(driver, "train_steps", counting)
     patch.setattr(starting_model, "calibrated_start", calibrating)
-    patch.setattr(BlockLoader, "_load_without", lambda self, _: blank_model(self._arguments, False)[0])
+    patch.setattr(BlockLoader, "_load_without", lambda self, _: blank_model(*self._arguments, by_block=False)[0])
     # The null GPU has no cuSOLVER. Each of these allocates its result, as the real one does.
     patch.setattr(torch.linalg, "cholesky", lambda matrix, upper=False: matrix.clone())
     patch.setattr(torch, "cholesky_inverse", lambda factor: factor.clone())
