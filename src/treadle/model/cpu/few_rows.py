@@ -48,9 +48,10 @@ class Matrix:
         rank = 0 if down is None else len(down)
         assert weight.is_contiguous() and weight.is_floating_point() != bool(scales), "the kernel would misread it"
         assert not lora or (lora[0].shape, lora[1].shape) == ((rank, self.inputs), (self.outputs, rank))
-        held, *pointers = map(_pointer, self._held)
+        address, *pointers = map(_pointer, self._held)
         sizes, eps = (KINDS[weight.dtype], self.inputs, self.outputs), getattr(norm, "eps", 0.0)
-        self.packed = struct.pack("11q2f", held, *sizes, *pointers, rank, lora_scale, eps)
+        # These bytes are a `struct Matrix` of generation.h.
+        self.packed = struct.pack("11q2f", address, *sizes, *pointers, rank, lora_scale, eps)
 
     def product(self, x: Tensor) -> Tensor:
         """Return the layer's result for x [..., inputs], in fp32."""

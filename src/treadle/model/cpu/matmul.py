@@ -124,7 +124,7 @@ class _Product(torch.autograd.Function):
 
 
 def widened(weight: Tensor, x: Tensor) -> Tensor:
-    """Return a weight that is held in 16 bits in fp32, if that is the type in which `x` is multiplied."""
+    """Return the weight, which may be held in 16 bits, as fp32 if `x` is multiplied in fp32."""
     return weight.float() if compute_dtype(x) is torch.float32 else weight
 
 

@@ -49,15 +49,15 @@ class NativeDecoder:
         matrices = [list(map(_matrix_of, _projections(layer))) for layer in inner.layers]
         if not all(map(all, matrices)) or not all(is_swiglu(layer.mlp) for layer in inner.layers):
             return None
+        # One pass through the model's own modules gives the logits to match, and each layer's window and scale.
         (cache := KvCache(device)).reserve(CHECKED_TOKENS, 1)
         step, ids = CacheStep(cache, [Span(0, 0, 0, CHECKED_TOKENS)]), torch.arange(1, CHECKED_TOKENS + 1)
         expected = wrapped(step.batch(ids), cache=step, ask=lambda predictions: predictions.with_logits(_all_rows))
         decoder = cls(wrapped, list(map(_block_of, inner.layers, matrices, step.scorings)))
-        is_exact = decoder._is_fp32 and not any(
-            isinstance(each, int8.Int8Linear | PackedTernary) for each in inner.modules()
-        )
+        is_quantized = any(isinstance(each, int8.Int8Linear | PackedTernary) for each in inner.modules())
+        tolerance = TOLERANCE if decoder._is_fp32 and not is_quantized else ROUNDED_TOLERANCE
         error = (decoder.logits_of(step, ids)(slice(-1, None)) - expected).norm() / expected.float().norm()
-        if expected.isfinite().all() and not error <= (TOLERANCE if is_exact else ROUNDED_TOLERANCE):
+        if expected.isfinite().all() and not error <= tolerance:
             log.info(
                 "The native CPU decoder is not used: in the self-check, it changes the logits by %.1f%%.", 100 * error
             )
@@ -65,6 +65,7 @@ class NativeDecoder:
         return decoder
 
     def takes(self, tokens: int) -> bool:
+        """Return whether the decoder is the faster way to run a pass of this many tokens."""
         return self._is_fp32 or tokens <= MOST_BF16_TOKENS
 
     def logits_of(self, step: CacheStep, ids: Tensor) -> Callable[[slice | Tensor], Tensor]:

@@ -30,9 +30,9 @@ class Head(nn.Linear):
     def forward(self, input: Tensor, loss: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
         rows: Any = getattr(self, "token_adapter", None)  # the trained rows of `lora.train_tokens`
         weight = rows(self.weight) if rows else self.weight
-        return (
-            loss(input, weight, self.bias) if loss else nn.functional.linear(input, widened(weight, input), self.bias)
-        )
+        if loss:
+            return loss(input, weight, self.bias)
+        return nn.functional.linear(input, widened(weight, input), self.bias)
 
 
 class ChunkLoss(NamedTuple):

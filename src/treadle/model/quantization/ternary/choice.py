@@ -42,15 +42,28 @@ def choose_layout(
         for name, layer in layers.items()
         if (not settings.head if layer is head else reasons[name] or name in spared)
     ]
-    for name in hidden_matrices(model):
-        if name.removesuffix(".weight") not in layers:
-            reasons[name] = "is not a linear layer"
+    if report:
+        _report_float_layers(model, reasons, spared)
+    tied = head.weight is model.get_input_embeddings().weight
+    has_scales = settings.scale == "row" or settings.calibration_tokens or has_trained_scales(config)
+    return TernaryLayout(
+        settings.norm, settings.head, kept, precision, tied, scale=settings.scale if has_scales else None
+    )
+
+
+def _report_float_layers(model: Any, reasons: dict[str, str | None], spared: set[str]) -> None:
+    """Log the matrices that can't be ternary, by their reasons, and then the `spared` layers, which could be."""
+    layers = linear_layers(model)
     kinds = defaultdict(set)
     for name, reason in reasons.items():
-        kinds[reason].add(kind_of(name))
-    for reason in sorted(filter(None, kinds)) if report else ():
+        if reason:
+            kinds[reason].add(kind_of(name))
+    for name in hidden_matrices(model):
+        if name.removesuffix(".weight") not in layers:
+            kinds["is not a linear layer"].add(kind_of(name))
+    for reason in sorted(kinds):
         log.warning("Left in float, as each %s: %s.", reason, ", ".join(sorted(kinds[reason])))
-    if spared and report:
+    if spared:
         sizes = {name: layers[name].weight.numel() for name, reason in reasons.items() if not reason}
         share = sum(sizes[name] for name in spared) / sum(sizes.values())
         log.info(
@@ -59,11 +72,6 @@ def choose_layout(
             *(", ".join(sorted({_last_name(name) for name in spared})), 100 * share),
             TERNARY_BITS + share * (KEPT_BITS - TERNARY_BITS),
         )
-    tied = head.weight is model.get_input_embeddings().weight
-    has_scales = settings.scale == "row" or settings.calibration_tokens or has_trained_scales(config)
-    return TernaryLayout(
-        settings.norm, settings.head, kept, precision, tied, scale=settings.scale if has_scales else None
-    )
 
 
 def sensitive_layers(config: Any, trust_remote_code: bool) -> list[str]:
@@ -110,6 +118,7 @@ def _last_name(layer: str) -> str:
 
 
 def has_trained_scales(config: Any) -> bool:
+    """Return whether the configuration is of a ternary model whose scales are parameters."""
     return bool((layout := TernaryLayout.of(config)) and layout.scale)
 
 
