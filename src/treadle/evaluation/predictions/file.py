@@ -5,6 +5,7 @@ A hidden sidecar file beside it holds a key: a digest of the model, data and set
 
 import fcntl
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +16,9 @@ from treadle.errors import InputError
 from treadle.evaluation.predictions.rows import CONTENT, SAMPLES_VERSION, Sample, json_line, reply_fields, sample_fields
 from treadle.files import sync, write_text, writing
 from treadle.privacy import Readers
+from treadle.wording import counted
+
+log = logging.getLogger(__name__)
 
 # The version is stored in the sidecar file. Rows of version 1 have only the field `prediction`, with all of the reply's
 # text. A file with one unscored reply for each row has version 2, and any other has `SAMPLES_VERSION`.
@@ -39,7 +43,16 @@ class PredictionsFile:
         """Return whether the file was begun for the model, data and settings that `key` stands for."""
         return self._path.exists() and bool(_stored_version(self._path, key))
 
-    def open(self, key: str, read: Callable[[], Iterator[Prompt]], overwrite: bool) -> int:
+    def resume(self, key: str, read: Callable[[], Iterator[Prompt]], total: int, overwrite: bool) -> int:
+        """Open the file, and return how many of its `total` rows it has already. If that is all, it is finished too."""
+        if (done := self._open(key, read, overwrite)) == total:
+            self.finish()
+            log.info("%s already has all %s.", self._path, counted(total, "prediction"))
+        elif done:
+            log.info("Resuming after row %s.", f"{done:,}")
+        return done
+
+    def _open(self, key: str, read: Callable[[], Iterator[Prompt]], overwrite: bool) -> int:
         """Open and lock the file for appending, and return the number of complete rows that it has already."""
         path = self._path
         with writing(path):

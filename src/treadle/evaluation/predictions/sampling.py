@@ -55,6 +55,7 @@ def starts_of(prompts: Iterable[Prompt], numbers: Iterable[int], samples: int, s
 
 
 def answered(sampler: Sampler, starts: Iterable[Start], sampling: Sampling) -> Iterator[Answered]:
+    """Yield the prompt of each start with a single reply to it, in order."""
     for_prompts, for_seeds = tee(starts)
     replies = sampler.answer((each.prompt for each in for_prompts), (each.seed for each in for_seeds), sampling)
     return ((prompt, reply) for reply, prompt in replies)

@@ -61,19 +61,16 @@ def predict_scores(saved: Saved, settings: Recipe, source: Located, out: Path, o
     def rows() -> Iterator[_Row]:
         return _rows(source, saved, settings.data.ignore_fields)
 
-    def opened() -> int:
+    def resume() -> int:
         generator = scorer.generator
         formats = generator.dtype, saved.in_4bit, generator.in_int8, settings.model.config
         key = digest(content_key(source, cache), saved.fingerprint(cache), scorer.head, formats, tokens_digest)
-        return file.open(key, lambda: (row.prompt for row in rows()), overwrite)
+        return file.resume(key, lambda: (row.prompt for row in rows()), total, overwrite)
 
     total, longest, tokens_digest = ranks.on_main(lambda: _survey(rows(), scorer))
     with closing(PredictionsFile(out, Readers.of(source.files))) as file:
-        if (done := ranks.on_main(opened)) == total:
-            ranks.on_main(file.finish)
-            return log.info("%s already has all %s.", out, counted(total, "prediction"))
-        if done:
-            log.info("Resuming after row %s.", f"{done:,}")
+        if (done := ranks.on_main(resume)) == total:
+            return
         ranks.together(lambda: scorer.load(longest))
         hardware.tune_allocator(scorer.generator.device)
         waiting, labels = islice(rows(), done, None), Labels(scorer.head)
