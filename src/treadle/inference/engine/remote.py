@@ -118,6 +118,7 @@ class RemoteServer:
             time.sleep(0.5)
 
     def _exchange(self, path: str, body: dict[str, Any] | None, seconds: float) -> tuple[int, bytes]:
+        """Send one request, which is a GET if it has no body, and return the status and the body of its answer."""
         url, key = urlsplit(self.address), os.environ.get(KEY_VARIABLE, "").strip()
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
@@ -152,9 +153,11 @@ class RemoteEngine:
 
     @contextmanager
     def round(self) -> Iterator[None]:
+        """Do nothing, as the server has its weights already."""
         yield
 
     def submit(self, request: TokenRequest) -> int:
+        """Queue a request, and return the number by which its delta names it."""
         self._waiting.append((number := next(self._numbers), request))
         return number
 
@@ -166,14 +169,18 @@ class RemoteEngine:
             self._waiting = deque(each for each in self._waiting if each[0] != request)
 
     def step(self) -> list[Delta]:
+        """Send the requests for which there is room, and return the replies that have arrived, which may be none."""
         while self._waiting and len(self._open) < self.batch:
-            self._open.add(self._waiting[0][0])
-            threading.Thread(target=self._fetch, args=self._waiting.popleft(), daemon=True).start()
-        deltas = []
+            number, request = self._waiting.popleft()
+            self._open.add(number)
+            threading.Thread(target=self._fetch, args=(number, request), daemon=True).start()
+        arrived = []
         with suppress(Empty):
-            deltas.append(self._arrived.get(timeout=POLL_SECONDS))
-            deltas += [self._arrived.get() for _ in range(self._arrived.qsize())]
-        return [delta for delta in deltas if delta.request in self._open]
+            arrived.append(self._arrived.get(timeout=POLL_SECONDS))
+            arrived += [self._arrived.get() for _ in range(self._arrived.qsize())]
+        deltas = [delta for delta in arrived if delta.request in self._open]  # The others were cancelled.
+        self._open -= {delta.request for delta in deltas}
+        return deltas
 
     def _fetch(self, number: int, request: TokenRequest) -> None:
         try:
