@@ -174,11 +174,8 @@ class Sampler:
         """Give a request to the engine, and return its record under the number by which the engine's deltas name it."""
         shape = None if request.constraint else sampling.shape
         shaped = self.constraints.for_reply(shape, request.prompt) if shape else None
-        return {
-            self.engine.submit(self._token_request(request, sampling, shaped)): Pending(
-                order, request, sampling, shaped
-            )
-        }
+        number = self.engine.submit(self._token_request(request, sampling, shaped))
+        return {number: Pending(order, request, sampling, shaped)}
 
     def _token_request(self, request: Request, sampling: Sampling, shaped: Constraint | None) -> TokenRequest:
         room = max(0, request.longest - len(request.prompt)) if request.longest else sampling.max_tokens

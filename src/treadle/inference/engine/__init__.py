@@ -167,6 +167,7 @@ class Engine:
         return int(min(request.max_tokens, (self.context or math.inf) - len(request.prompt)))
 
     def _step(self) -> None:
+        """Advance the sequences that are in the KV cache, and one of those that need transformers' `generate`."""
         served = self.served
         has_cached_work = served.any_busy(bool(self._waiting or (self._scheduler and not self._scheduler.is_idle)))
         if has_cached_work:
@@ -178,12 +179,8 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         """Make a scheduler for as many sequences as the free memory allows."""
+        self._learn_cache_shapes()
         cache, served = self._cache, self.served
-        # Ranks that share weights take this pass together, although some may know the shapes from an earlier round.
-        if served.any_busy(is_new := not cache.pools and not cache.states):
-            (shapes := self._passes[None].dummy_pass()).free()
-            if is_new:
-                cache.pools, cache.states = shapes.pools, shapes.states
         room = int(CACHE_SHARE * (served.available_memory() + cache.nbytes))
         batch = max(1, min(self.batch, room // 2 // max(1, cache.row_bytes) - KEPT_STATES))
         slot_bytes = max(1, cache.slot_bytes)
@@ -196,7 +193,19 @@ class Engine:
         self._scheduler = Scheduler(batch, slots, PROMPT_TOKENS[served.device.type], bool(cache.states))
         return self._scheduler
 
+    def _learn_cache_shapes(self) -> None:
+        """Give a new cache the shapes of its layers, which a dummy pass reveals."""
+        cache = self._cache
+        is_new = not cache.pools and not cache.states
+        # Ranks that share weights take this pass together, although some may know the shapes from an earlier round.
+        if self.served.any_busy(is_new):
+            shapes = self._passes[None].dummy_pass()
+            shapes.free()
+            if is_new:
+                cache.pools, cache.states = shapes.pools, shapes.states
+
     def _cached_step(self, scheduler: Scheduler) -> None:
+        """Admit the waiting sequences that fit, copy their cached prefixes, and run one pass."""
         scheduler.spare_slots = self.spare_tokens + self.spare_bytes // max(1, self._cache.slot_bytes)
         while self._waiting and scheduler.admit(self._waiting[0]):
             self._waiting.popleft()
@@ -216,10 +225,11 @@ class Engine:
         if rows > cache.rows and self.served.records_graphs:  # Growing spoils the graphs.
             rows = max(rows, min(scheduler.batch, max(rows, 2 * cache.rows)) + KEPT_STATES)
         if slots > cache.slots and self.served.records_graphs:
-            wanted = max(scheduler.foreseen_slots, 2 * cache.slots)
-            slots = max(
-                slots, scheduler.most_slots if self.served.resident_bytes else min(scheduler.most_slots, wanted)
+            # Memory that the run's plan has set aside is all taken at once.
+            wanted = (
+                scheduler.most_slots if self.served.resident_bytes else max(scheduler.foreseen_slots, 2 * cache.slots)
             )
+            slots = max(slots, min(scheduler.most_slots, wanted))
         elif slots > cache.slots and cache.device.type == "cpu":  # Unwritten pages take no memory.
             slots += slots // 2
         if slots > cache.slots or rows > cache.rows:
@@ -239,6 +249,7 @@ class Engine:
         return self._passes[work[0][0].request.adapter].run(work, allowed)
 
     def _uncached_step(self) -> None:
+        """Add one token to the sequence that `generate` is running, or else begin the next one that needs it."""
         if not self._stepwise and self._uncached:
             sequence = self._uncached.popleft()
             self._stepwise = uncached.Stepwise(self._passes[sequence.request.adapter].served, sequence)
@@ -269,6 +280,7 @@ class Engine:
         self._append(sequence, tokens[0])
 
     def _allowed(self, sequence: Sequence) -> np.ndarray | None:
+        """Return the bits of the tokens that a sequence's constraint allows. An error there ends the sequence."""
         try:
             return sequence.request.constraint.allowed() if sequence.request.constraint else None
         except TreadleError as error:
@@ -293,7 +305,16 @@ class Engine:
         sequence.ended = bool(tokens) and token.id in request.stop_ids
         finish: Finish = "stop" if sequence.ended else "length" if sequence.is_done else None
         prompt = tuple(sequence.prompt_scores) if is_first else ()
-        self._deltas.append(Delta(sequence.number, tokens, finish, None, prompt, sequence.cached_tokens, self.version))
+        self._deltas.append(
+            Delta(
+                sequence.number,
+                tokens,
+                finish,
+                prompt=prompt,
+                cached_tokens=sequence.cached_tokens,
+                version=self.version,
+            )
+        )
         if finish:
             del self._sequences[sequence.number]
 

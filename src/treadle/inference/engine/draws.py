@@ -25,7 +25,7 @@ TOO_WIDE = -2  # chosen when top-k or top-p keeps more than LIKELY_NUCLEUS token
 # small model's forward pass.
 LIKELY_NUCLEUS = 512
 SETTINGS = 3  # A row of settings holds temperature, top-p and top-k, and then the uniform random numbers.
-RESULTS = 3
+RESULTS = 3  # A row of results holds a token's id, its `logprob` and its `drawn_logprob`.
 
 
 class Mode(IntEnum):
@@ -56,26 +56,20 @@ def next_tokens(
     mode, settings = settings_of(draws, logits.shape[1], len(logits))
     masks = to_device(_masks(allowed, *logits.shape), logits.device) if allowed else None
     chosen = replay(settings, mode) if replay and masks is None else None
-    results = (choose(logits, to_device(settings, logits.device), mode, masks) if chosen is None else chosen).tolist()
+    if chosen is None:
+        chosen = choose(logits, to_device(settings, logits.device), mode, masks)
+    results = chosen.tolist()
     if wide := [row for row, (token, *_) in enumerate(results) if token == TOO_WIDE]:
-        again = choose(
-            logits[wide], settings[wide].to(logits.device), mode, None if masks is None else masks[wide], True
-        )
+        wide_masks = None if masks is None else masks[wide]
+        again = choose(logits[wide], settings[wide].to(logits.device), mode, wide_masks, sorts_all=True)
         for row, result in zip(wide, again.tolist(), strict=True):
             results[row] = result
-    tokens = {
-        row: Token(int(token), logprob, drawn_logprob=drawn_logprob)
+    alternatives = _alternatives(logits, draws)
+    return {
+        row: Token(int(token), logprob, alternatives.get(row, ()), drawn_logprob)
         for row, (draw, (token, logprob, drawn_logprob)) in enumerate(zip(draws, results, strict=False))
         if draw
     }
-    if counts := {
-        row: draw.request.alternatives for row, draw in enumerate(draws) if draw and draw.request.alternatives
-    }:
-        for row, found in zip(
-            counts, scored(logits[list(counts)], [0] * len(counts), max(counts.values())), strict=True
-        ):
-            tokens[row] = tokens[row]._replace(alternatives=found.alternatives[: counts[row]])
-    return tokens
 
 
 def settings_of(draws: Sequence[Draw | None], vocabulary: int, rows: int) -> tuple[Mode, Tensor]:
@@ -83,7 +77,7 @@ def settings_of(draws: Sequence[Draw | None], vocabulary: int, rows: int) -> tup
     sampled = [(row, *draw) for row, draw in enumerate(draws) if draw and not draw.request.is_greedy]
     numbers = 2 * _group_width(vocabulary) if sampled else 0
     settings = np.zeros((rows, SETTINGS + numbers), np.float32)
-    settings[:, 1] = 1
+    settings[:, 1] = 1  # A top-p of 1 keeps every token.
     if sampled:
         settings[[row for row, _, _ in sampled], :SETTINGS] = [
             (request.temperature, request.top_p, request.top_k * (request.top_k < vocabulary))
@@ -93,7 +87,8 @@ def settings_of(draws: Sequence[Draw | None], vocabulary: int, rows: int) -> tup
     for row, _, generator in sampled:
         uniform[row] = generator.random(out=drawn)
     is_truncated = bool((settings[:, 1] < 1).any() or settings[:, 2].any())
-    return Mode(bool(sampled) + is_truncated), torch.from_numpy(settings)
+    mode = Mode.TRUNCATED if is_truncated else Mode.SAMPLED if sampled else Mode.GREEDY
+    return mode, torch.from_numpy(settings)
 
 
 def choose(
@@ -107,7 +102,7 @@ def choose(
     if allowed is not None:
         bits = allowed[..., None] >> torch.arange(8, dtype=torch.uint8, device=allowed.device) & 1
         logits = logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
-    tokens = likeliest(logits)
+    tokens, is_wide = likeliest(logits), None
     if mode is Mode.GREEDY:
         drawn_logprobs = torch.zeros_like(tokens, dtype=torch.float32)
     else:
@@ -115,7 +110,8 @@ def choose(
         is_sampled = settings[:, :1] > 0
         tokens, drawn_logprobs = drawn.where(is_sampled, tokens), drawn_logprobs.where(is_sampled, 0)
     chosen = logprobs.gather(1, tokens)
-    tokens = tokens.masked_fill(is_wide, TOO_WIDE) if mode is Mode.TRUNCATED else tokens
+    if is_wide is not None:
+        tokens = tokens.masked_fill(is_wide, TOO_WIDE)
     return torch.cat([tokens.where(chosen.isfinite(), NO_TOKEN).float(), chosen, drawn_logprobs], 1)
 
 
@@ -134,6 +130,15 @@ def scored(logits: Tensor, ids: Sequence[int], alternatives: int) -> list[Token]
     return list(map(Token, ids, chosen, others))
 
 
+def _alternatives(logits: Tensor, draws: Sequence[Draw | None]) -> dict[int, tuple[tuple[int, float], ...]]:
+    """Return the likeliest ids with their log-probabilities, for each row whose request asks for some."""
+    counts = {row: draw.request.alternatives for row, draw in enumerate(draws) if draw and draw.request.alternatives}
+    if not counts:
+        return {}
+    tokens = scored(logits[list(counts)], [0] * len(counts), max(counts.values()))  # Any id will do.
+    return {row: token.alternatives[:count] for (row, count), token in zip(counts.items(), tokens, strict=True)}
+
+
 def _masks(allowed: Mapping[int, np.ndarray], rows: int, vocabulary: int) -> Tensor:
     """Return the bits of all rows. A constrained row is not allowed the rows of the head that its bits do not reach."""
     masks = np.full((rows, -(-vocabulary // 8)), 255, np.uint8)
@@ -143,18 +148,24 @@ def _masks(allowed: Mapping[int, np.ndarray], rows: int, vocabulary: int) -> Ten
 
 
 def _group_width(vocabulary: int) -> int:
+    """Return the number of tokens in a group: the square root of the vocabulary's size, rounded up."""
     return math.isqrt(vocabulary - 1) + 1
 
 
-def _drawn(logits: Tensor, best: Tensor, settings: Tensor, mode: Mode, sorts_all: bool) -> tuple[Tensor, ...]:
-    """Return a sampled token for each row, its log-probability, and whether the truncation saw too few tokens."""
+def _drawn(
+    logits: Tensor, best: Tensor, settings: Tensor, mode: Mode, sorts_all: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return a sampled token for each row, its log-probability, and whether any truncation saw too few tokens.
+
+    `best` is each row's largest logit.
+    """
     size, width = logits.shape[1], _group_width(logits.shape[1])
     temperature, top_p, top_k, uniform = settings.tensor_split((1, 2, SETTINGS), 1)
     grouped = logits.new_empty(len(logits), -(-size // width), width, dtype=torch.float32)
     grouped.flatten(1)[:, size:].zero_()
     weights = grouped.flatten(1)[:, :size].copy_(logits).sub_(best).div_(temperature.where(temperature > 0, 1)).exp_()
-    is_wide = _truncate(weights, top_p, top_k.long(), sorts_all) if mode is Mode.TRUNCATED else best
-    noise = -(-(-uniform.clamp(1e-30, 1 - 2**-24)).log1p()).log()
+    is_wide = _truncate(weights, top_p, top_k.long(), sorts_all) if mode is Mode.TRUNCATED else None
+    noise = -(-(-uniform.clamp(1e-30, 1 - 2**-24)).log1p()).log()  # Gumbel noise: -log(-log(1 - u))
     totals = grouped.sum(-1)
     group = (totals.log() + noise[:, : grouped.shape[1]]).argmax(-1, True)
     members = grouped.gather(1, group[..., None].expand(-1, 1, width))[:, 0]

@@ -32,12 +32,15 @@ Work = Callable[[Tensor], Tensor]
 
 
 class Graph(NamedTuple):
+    """A recorded graph, with the tensor that a replay reads and the one that it writes."""
+
     inputs: Tensor
     output: Tensor
     replay: graphs.Work
 
 
 def padded_size(sequences: int) -> int:
+    """Return the size of the graph that runs this many sequences."""
     return next((size for size in SIZES if size >= sequences), -(-sequences // SIZES[-1]) * SIZES[-1])
 
 
@@ -67,6 +70,8 @@ class DecodingGraphs:
         """
         cache, size = self._cache, padded_size(len(spans))
         bound = 1 << (max(SHORTEST_BOUND, longest) - 1).bit_length()
+        # The inputs have a column for each sequence: its token, its span's start, row and past, and its shift. Those
+        # that only pad the batch point at the cache's spare slot and spare row.
         blank = np.array([0, cache.slots, cache.rows, 0, 0]).repeat(size).reshape(-1, size)
         values = blank.copy()
         values[0, : len(ids)], values[1:4, : len(ids)] = ids, np.array(spans).T[:3]
@@ -103,6 +108,7 @@ class DecodingGraphs:
         return self.is_on and key not in self._graphs and self._uses[key] > EAGER_PASSES
 
     def _replayed(self, key: Hashable, values: Tensor) -> Tensor | None:
+        """Replay a shape's graph on these inputs and return its output, or return None if it has no graph."""
         if not (graph := self._graphs.get(key)):
             return None
         graph.inputs.copy_(values.pin_memory() if graph.inputs.is_cuda else values, non_blocking=True)

@@ -30,7 +30,7 @@ class Passes:
 
     def __init__(self, served: Served, cache: KvCache) -> None:
         self.served, self._cache = served, cache
-        self._addresses: list[object] = []
+        self._addresses: list[object] = []  # where the weights lay in the last round; the graphs read from there
 
     def begin_round(self, served: Served) -> None:
         """Take up weights that may have changed. The graphs stay only if they would read the right ones."""
@@ -44,10 +44,12 @@ class Passes:
             self._addresses = addresses
 
     def end_round(self, served: Served) -> None:
+        """Go back to the model as it is between rounds, and drop the native decoder that was made for its weights."""
         self.served = served
         vars(self).pop("_native", None)
 
     def forget_graphs(self) -> None:
+        """Drop any graphs that have been recorded, because the cache that they read is about to move."""
         if graphs := vars(self).get("_graphs"):
             graphs.forget()
 
@@ -62,17 +64,14 @@ class Passes:
 
         `allowed` has the bits of the constrained sequences, by their place in `work`.
         """
-        spans = [span for _, span in work]
         ids = list(chain.from_iterable(each.tokens[span.past : span.past + span.new] for each, span in work))
-        stretches = _stretches(work)
-        is_decoding = len(ids) == len(work) and not any(each.unscored for each, _ in work)
-        is_decoding &= not any(each.within for each in stretches)
-        graphs = self._graphs if is_decoding and self.served.sharded is None else None
-        longest = max(each.place.size for each, _ in work if each.place)
-        if not graphs or (logits := graphs.logits(spans, ids, longest, [each.shift for each in stretches])) is None:
-            graphs, logits = None, self._eager_logits(work, ids)
+        logits, choose = self._replayed_logits(work, ids), None
+        if logits is None:
+            logits = self._eager_logits(work, ids)
+        elif self._graphs:
+            choose = self._graphs.choose
         draws = [Draw(each.request, each.generator) if is_due(each, span) else None for each, span in work]
-        tokens = next_tokens(logits, draws, allowed, graphs.choose if graphs else None)
+        tokens = next_tokens(logits, draws, allowed, choose)
         return [(work[row][0], token) for row, token in tokens.items()]
 
     @cached_property
@@ -82,6 +81,19 @@ class Passes:
     @cached_property
     def _graphs(self) -> DecodingGraphs | None:
         return DecodingGraphs(self._forward, self._cache) if self.served.records_graphs else None
+
+    def _replayed_logits(self, work: Many[tuple[Sequence, Span]], ids: list[int]) -> Tensor | None:
+        """Return the padded logits from a graph, or None if there is none for this pass.
+
+        A graph only adds one token to each sequence. It scores no prompt, and encodes no picture.
+        """
+        if self.served.sharded is not None or len(ids) != len(work) or any(each.unscored for each, _ in work):
+            return None
+        stretches = _stretches(work)
+        if any(each.within for each in stretches) or not self._graphs:
+            return None
+        longest = max(each.place.size for each, _ in work if each.place)
+        return self._graphs.logits([span for _, span in work], ids, longest, [each.shift for each in stretches])
 
     def _eager_logits(self, work: Many[tuple[Sequence, Span]], ids: list[int]) -> Tensor:
         """Return the logits after each span, and score any of the pass's tokens that belong to a scored prompt."""

@@ -73,4 +73,4 @@ class Delta(NamedTuple):
     error: str | None = None
     prompt: tuple[Token, ...] = ()  # in the first delta, if it was asked for: every token of the prompt but the first
     cached_tokens: int = 0  # how many of the prompt's tokens were found in the cache
-    version: int = 0  # of the weights; it rises with each round of sampling from a model that is being trained
+    version: int = 0  # of the weights; it rises with each round of a run's sampling, and when they are overwritten

@@ -140,7 +140,10 @@ class Scheduler:
             for place in self._running.values()
             if place.donor and place.donor.filled >= place.shared
         ]:
-            yield [(Span(a.start, a.row, b.shared, 0), Span(b.start, b.row, b.shared, 0)) for a, b in due]
+            yield [
+                (Span(donor.start, donor.row, place.shared, 0), Span(place.start, place.row, place.shared, 0))
+                for donor, place in due
+            ]
             for donor, place in due:
                 donor.is_superseded = place.shared == donor.size and donor in self._kept and not self._is_recurrent
                 place.filled, place.donor = place.shared, None
@@ -150,23 +153,17 @@ class Scheduler:
 
         A pass has one adapter, and the adapters take turns.
         """
-        adapters = dict.fromkeys(place.adapter for place in self._running.values())
-        adapter = min(adapters, key=lambda name: self._last_turn.get(name, 0), default=None)
-        self._last_turn[adapter] = next(self._turns)
-        pauses: dict[Place, int] = {}
-        for place in self._running.values() if self._is_recurrent else ():
-            if place.donor:
-                pauses[place.donor] = min(place.shared, pauses.get(place.donor, place.shared))
+        adapter, pauses = self._next_adapter(), self._pauses()
         singles, prompts, room = [], [], self._step_tokens
         for sequence, place in self._running.items():
-            waits = place.donor or place.adapter != adapter
-            new = 0 if waits else pauses.get(place, len(sequence.tokens)) - place.filled
+            if place.donor or place.adapter != adapter:
+                continue
+            new = pauses.get(place, len(sequence.tokens)) - place.filled
             if new == 1:
                 singles.append((sequence, Span(place.start, place.row, place.filled, 1)))
             elif new and room > 1:
-                prompts.append(
-                    (sequence, Span(place.start, place.row, place.filled, min(new, sequence.chunk(place.filled, room))))
-                )
+                chunk = min(new, sequence.chunk(place.filled, room))
+                prompts.append((sequence, Span(place.start, place.row, place.filled, chunk)))
                 room -= new
         # Recurrent layers pad each span to a whole chunk, which would be most of the work in a pass that mixed prefill
         # with decoding.
@@ -184,6 +181,21 @@ class Scheduler:
                 del self._running[sequence]
         self._settle()
 
+    def _next_adapter(self) -> str | None:
+        """Give the turn to the running sequences' adapter that has waited longest, and return it."""
+        adapters = dict.fromkeys(place.adapter for place in self._running.values())
+        adapter = min(adapters, key=lambda name: self._last_turn.get(name, 0), default=None)
+        self._last_turn[adapter] = next(self._turns)
+        return adapter
+
+    def _pauses(self) -> dict[Place, int]:
+        """Return the length at which each donor in a recurrent model must wait for its state to be copied."""
+        pauses: dict[Place, int] = {}
+        for place in self._running.values() if self._is_recurrent else ():
+            if place.donor:
+                pauses[place.donor] = min(place.shared, pauses.get(place.donor, place.shared))
+        return pauses
+
     def _keep(self, sequence: Sequence, place: Place) -> None:
         """Shrink the range of a sequence that has ended to what it has computed, and keep that for later prompts."""
         place.tokens, place.size, place.donor = sequence.identities()[: place.filled], place.filled, None
@@ -193,6 +205,7 @@ class Scheduler:
             self._evict(place)
 
     def _evict(self, place: Place) -> None:
+        """Free the range and the row of a finished sequence."""
         self._kept.remove(place)
         self._places = [each for each in self._places if each is not place]
         heapq.heappush(self._free_rows, place.row)
@@ -263,6 +276,7 @@ class Scheduler:
         return start
 
     def _gap(self, size: int, limit: int) -> int | None:
+        """Return the start of the first free range of `size` slots. Only an empty cache lets it end past `limit`."""
         end = 0
         for place in sorted(self._places, key=lambda place: place.start):
             if place.start - end >= size:
@@ -279,8 +293,7 @@ class Scheduler:
                 continue
             differs = tokens[:length] != place.tokens[:length]
             common = int(differs.argmax()) if differs.any() else length
-            if common > most and not (
-                self._is_recurrent and common < max(place.filled, place.shared * bool(place.donor))
-            ):
+            state_length = max(place.filled, place.shared if place.donor else 0)  # A recurrent state can't go back.
+            if common > most and not (self._is_recurrent and common < state_length):
                 donor, most = place, common
         return donor, most if donor else 0
