@@ -196,9 +196,13 @@ class Generator:
     @cached_property
     def engine(self) -> Engine:
         """The engine that takes requests as token ids. The first access loads the weights."""
-        saved, wrapped = self.saved, self.served.wrapped
-        cached = wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
-        return Engine(self.served, cached, self.micro_batch)
+        return self.engine_from(self.served)
+
+    def engine_from(self, served: Served, adapters: Mapping[str, Served] | None = None, spare_bytes: int = 0) -> Engine:
+        """Return an engine for the result of `served_from`, with the KV cache if that passes its self-check."""
+        saved = self.saved
+        cached = served.wrapped.packed and takes_cache(saved.config, saved.trust_remote_code, self.device, self.dtype)
+        return Engine(served, cached, self.micro_batch, adapters, spare_bytes)
 
     @cached_property
     def sampler(self) -> Sampler:

@@ -15,7 +15,6 @@ from treadle.inference.generation import Generator
 from treadle.inference.saved import RUNNING_KEYS, Location, Saved, command_settings
 from treadle.inference.served import Served
 from treadle.inference.serving.spelling import Spelling
-from treadle.model.decoding.cache_check import takes_cache
 from treadle.recipe.parsing import Overrides
 
 SPARE_BYTES = 1 << 30  # of KV cache for finished chats, so that their next turns are cheap
@@ -84,11 +83,8 @@ def load_models(found: Mapping[str, Generator], will_change: bool = False) -> tu
     else:
         loaded = [saved.load(device, first.dtype, first.in_int8, keeps_adapter=will_change)]
     served = {name: found[name].served_from(model) for name, model in zip(found, loaded, strict=True)}
-    cached = served[first_name].wrapped.packed and takes_cache(
-        saved.config, saved.trust_remote_code, device, first.dtype
-    )
     spare = min(SPARE_BYTES, int(SPARE_SHARE * hardware.available_memory(device)))
-    engine = Engine(served[first_name], cached, first.micro_batch, {name: served[name] for name, _ in others}, spare)
+    engine = first.engine_from(served[first_name], {name: served[name] for name, _ in others}, spare)
     models = {
         name: Model(
             name,

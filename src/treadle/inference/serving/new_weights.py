@@ -56,10 +56,11 @@ class NewWeights:
 
     def _load(self, generator: Generator) -> None:
         self._adapter = None
-        vars(self._worker).pop("engine", None)  # The new weights need the memory of the old.
+        self._worker.set_engine(None)  # The new weights need the memory of the old.
         gc.collect()
         torch.cuda.empty_cache()
-        self._worker.engine, models = load_models({next(iter(self._models)): generator}, will_change=True)
+        engine, models = load_models({next(iter(self._models)): generator}, will_change=True)
+        self._worker.set_engine(engine)
         self._models.update(models)
 
 

@@ -34,11 +34,23 @@ class Worker:
     """Steps the engine in the thread that calls `run`. Any thread may call the other methods."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._is_stopping = engine, False
+        self._engine: Engine | None = engine  # None while other weights load, or if none would
+        self._is_stopping = False
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[int, tuple[Job, int]] = {}  # the job and the choice of each request in the engine
 
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("The server has no weights.")
+        return self._engine
+
+    def set_engine(self, engine: Engine | None) -> None:
+        """Use another engine, or with None let go of the present one. Only a `change` of weights may call this."""
+        self._engine = engine
+
     def submit(self, job: Job) -> None:
+        """Queue a job's requests, whose deltas then arrive in its `news`."""
         self._inbox.put(partial(self._submit, job))
         if self._is_stopping:
             raise ApiError(STOPPING, status=503)
@@ -57,7 +69,7 @@ class Worker:
                     future.set_result(change())
                 except Exception as error:
                     future.set_exception(error)
-                    self._is_stopping |= not hasattr(self, "engine")  # Not even the first weights would load.
+                    self._is_stopping |= self._engine is None  # Not even the first weights would load.
 
         future: Future[str] = Future()
         self._inbox.put(run)
@@ -69,6 +81,7 @@ class Worker:
         self._inbox.put(lambda: None)
 
     def run(self) -> None:
+        """Step the engine until `stop` is called. A step that fails takes only the open requests with it."""
         while not self._is_stopping:
             try:
                 self._turn()
@@ -80,6 +93,7 @@ class Worker:
         self._fail_all(STOPPING, 503)
 
     def _turn(self) -> None:
+        """Take in what the handlers have sent, waiting for it if there is no work, and then run one step."""
         if self.engine.is_idle:
             self._inbox.get()()
         self._read_inbox()
@@ -110,8 +124,8 @@ class Worker:
 
     def _fail_all(self, message: str, status: int) -> None:
         jobs, self._owners = {job for job, _ in self._owners.values()}, {}
-        if hasattr(self, "engine"):
-            self.engine.reset()
+        if self._engine:
+            self._engine.reset()
         _deliver([(job, ApiError(message, status=status)) for job in jobs])
 
 
