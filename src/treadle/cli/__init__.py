@@ -368,12 +368,6 @@ def evaluate(
     show_score(score, as_json)
 
 
-def _models_and_overrides(first: str, words: list[str] | None) -> tuple[list[str], list[str]]:
-    """Divide a command's arguments into models and `key=value` overrides. A model's folder may have = in its name."""
-    more = [word for word in words or () if "=" not in word or os.path.exists(word)]  # noqa: PTH110
-    return [first, *more], [word for word in words or () if word not in more]
-
-
 @app.command(epilog=common_keys("predict"))
 def predict(
     model: ModelName,
@@ -462,17 +456,6 @@ def select(
         overwrite=overwrite,
     )
     show_selection(selection, pairs, as_json)
-
-
-def _with_template_args(overrides: list[str] | None, template_args: str | None) -> list[str]:
-    return [*(overrides or ()), *([f"tokenizer.template_args={template_args}"] if template_args else [])]
-
-
-def _source(text: str) -> Any:
-    """Parse the value of `--data` in the same way as a data source in a recipe."""
-    from treadle.recipe.parsing import parse_overrides
-
-    return parse_overrides([f"data.valid={text}"])["data.valid"]
 
 
 @app.command(epilog=common_keys("generate"))
@@ -713,6 +696,23 @@ def recipes(
         print(texts[name], end="")
     else:
         raise InputError(f"There is no bundled recipe {name}. There are: {', '.join(texts)}.")
+
+
+def _models_and_overrides(first: str, words: list[str] | None) -> tuple[list[str], list[str]]:
+    """Divide a command's arguments into models and `key=value` overrides. A model's folder may have = in its name."""
+    more = [word for word in words or () if "=" not in word or os.path.exists(word)]  # noqa: PTH110
+    return [first, *more], [word for word in words or () if word not in more]
+
+
+def _with_template_args(overrides: list[str] | None, template_args: str | None) -> list[str]:
+    return [*(overrides or ()), *([f"tokenizer.template_args={template_args}"] if template_args else [])]
+
+
+def _source(text: str) -> Any:
+    """Parse the value of `--data` in the same way as a data source in a recipe."""
+    from treadle.recipe.parsing import parse_overrides
+
+    return parse_overrides([f"data.valid={text}"])["data.valid"]
 
 
 def _without_local_rank(arguments: list[str]) -> list[str]:

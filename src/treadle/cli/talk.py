@@ -37,17 +37,30 @@ def talk(chat: Chat, images: list[str]) -> None:
             chat.turns.clear()
             images = []
         elif sees and text.lstrip().startswith("/image "):
-            try:
-                chat.message("", file := [text.strip().removeprefix("/image").strip(" '\"")])
-                images = [*images, *file]
-            except InputError as error:
-                print(printable(f"Error: {error}"), file=sys.stderr)
-        elif text.strip():
-            try:
-                chat.say(text, lambda piece: print(printable(piece), end="", flush=True), images)
-                images = []
-            except KeyboardInterrupt:
-                print("\nCut short, and left out of the conversation.", end="", file=sys.stderr)
-            except InputError as error:
-                print(printable(f"Error: {error}"), end="", file=sys.stderr)
-            print(flush=True)
+            images = [*images, *_usable_picture(chat, text.strip().removeprefix("/image").strip(" '\""))]
+        elif text.strip() and _answer(chat, text, images):
+            images = []
+
+
+def _usable_picture(chat: Chat, file: str) -> list[str]:
+    """Return the file in a list if the model can be shown it. Otherwise print why not, and return an empty list."""
+    try:
+        chat.message("", [file])
+    except InputError as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        return []
+    return [file]
+
+
+def _answer(chat: Chat, text: str, images: list[str]) -> bool:
+    """Stream the reply to a message, and return whether the two have joined the conversation."""
+    has_answered = False
+    try:
+        chat.say(text, lambda piece: print(printable(piece), end="", flush=True), images)
+        has_answered = True
+    except KeyboardInterrupt:
+        print("\nCut short, and left out of the conversation.", end="", file=sys.stderr)
+    except InputError as error:
+        print(printable(f"Error: {error}"), end="", file=sys.stderr)
+    print(flush=True)
+    return has_answered
