@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -77,3 +78,15 @@ def test_a_cell_that_looks_like_rows_is_read_if_every_cell_is_quoted(tmp_path):
     with pytest.raises(InputError, match="quote every cell of the row"):
         chats(saved(tmp_path, written(table, "tsv"), "tsv"))
     assert said(chats(saved(tmp_path, written(table, "tsv", quoting=csv.QUOTE_ALL), "tsv"))[0]) == table[1]
+
+
+def test_a_limit_on_rows_changes_no_verdict_on_the_rows_within_it(tmp_path):
+    def first(rows, table):
+        return [said(chat) for chat in chats(replace(saved(tmp_path, table, "csv"), rows=rows))]
+
+    table = 'question,answer\nwarp,red\nweft,"blue\nreed,5"\nloom,old\nwool,new\n'
+    for rows in (2, 4, 5):
+        with pytest.raises(InputError, match=r"line 3: .* runs over 2 lines"):
+            first(rows, table)
+    assert first(1, table) == [["warp", "red"]]
+    assert first(2, table + 'dye,"red, blue"\n') == [["warp", "red"], ["weft", "blue\nreed,5"]]

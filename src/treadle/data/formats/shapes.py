@@ -183,14 +183,15 @@ class Items:
     def _records(self, files: Sequence[Path] = ()) -> Iterator[Record]:
         """Yield the rows of the source, or of some of its files. Blank ones are left out, but count towards `rows`."""
         inherited = SHARED_FIELDS if self.version > 2 else ()
-        stored = (
-            record._replace(file=file)
-            for file in files or self.source.files
-            for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2)
-        )
-        for record in islice(stored, self.source.rows):
-            if not all(value in (None, "") for value in record.fields.values()):
-                yield record
+        limit, count = self.source.rows, 0
+        for file in files or self.source.files:
+            left = limit - count if limit else None
+            if left == 0:
+                return
+            for record in records(file, self._recognises, inherited, checks_quotes=self.version > 2, most_rows=left):
+                count += 1
+                if not all(value in (None, "") for value in record.fields.values()):
+                    yield record._replace(file=file)
 
     @cached_property
     def _picture_columns(self) -> PictureColumns:

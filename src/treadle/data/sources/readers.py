@@ -11,7 +11,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -32,6 +32,7 @@ CONTAINERS = {
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 MAX_ROW_CHARS = 64 << 20
 BLOCK_CHARS = 1 << 20
+SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 100
 HEADER_CHARS = 1 << 20  # a table's header is sought within this many characters
 BATCH_ROWS, BATCH_BYTES = 256, 16 << 20  # the most of a columnar file that is converted at once
@@ -71,23 +72,27 @@ def text_lines(path: Path) -> Iterator[str]:
 
 
 def records(
-    path: Path, recognises: Recognises, inherited: Collection[str] = (), checks_quotes: bool = True
+    path: Path,
+    recognises: Recognises,
+    inherited: Collection[str] = (),
+    checks_quotes: bool = True,
+    most_rows: int | None = None,
 ) -> Iterator[Record]:
-    """Yield the rows of a file.
+    """Yield the rows of a file, or only its first `most_rows`.
 
     `recognises` helps to find a table's header, or the list of rows in a JSON object. `inherited` names the fields that
     rows take from such an object around them.
     """
     container = container_of(path)
     if container in ("parquet", "arrow"):
-        yield from _columnar(path, container)
+        yield from islice(_columnar(path, container), most_rows)
         return
     with _open_text(path) as file:
         if container == "table":
-            yield from _table(path, file, recognises, checks_quotes)
+            yield from _table(path, file, recognises, checks_quotes, most_rows)
             return
         values = _json_lines(path, file) if container == "jsonl" else _json_rows(path, file, recognises, inherited)
-        for place, value in values:
+        for place, value in islice(values, most_rows):
             if not isinstance(value, dict):
                 raise InputError(f'{place}: expected an object such as {{"text": ...}}, but found {value!r:.40}')
             yield Record(place, value)
@@ -189,25 +194,53 @@ def _json_values(path: Path, file: TextIO) -> Iterator[Any]:
             yield value
 
 
-def _table(path: Path, file: TextIO, recognises: Recognises, checks_quotes: bool) -> Iterator[Record]:
-    """Yield the rows of a CSV or TSV file.
+class _Header(NamedTuple):
+    """The line that names a table's columns."""
 
-    The header is the first line that names known fields, and the character that divides it is the separator.
-    """
+    lines_above: int
+    separator: str
+    names: list[str]
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator, as in `question, answer`."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+
+def _table(
+    path: Path, file: TextIO, recognises: Recognises, checks_quotes: bool, most_rows: int | None
+) -> Iterator[Record]:
+    """Yield the rows of a CSV or TSV file."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(path, file)
     top: list[str] = []
     while len(top) < MAX_TITLE_LINES and sum(map(len, top)) < HEADER_CHARS and (line := next(lines, "")):
         top.append(line)
-    separators = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
+    if not (header := _header(path, top, recognises)):
+        return
+    quotes = QuoteCheck(header.separator, len(header.names), header.is_spaced)
+    body = chain(top[header.lines_above + 1 :], lines)
+    rows = _table_rows(path, body, header, quotes if checks_quotes else None)
+    yield from islice(rows, most_rows)
+    while quotes.is_in_doubt and next(rows, None):  # Later rows may show that a doubtful cell was quoted on purpose.
+        pass
+    quotes.finish()
+
+
+def _header(path: Path, top: list[str], recognises: Recognises) -> _Header | None:
+    """Return the header among a table's first lines, or None if they are all blank.
+
+    The header is the first line that names known fields, and the character that divides it is the separator.
+    """
+    separators = "\t,;|" if suffix_of(path) == ".tsv" else SEPARATORS
     readings = [
-        (number, separator, next(csv.reader([line[:HEADER_CHARS]], delimiter=separator), []))
+        _Header(number, separator, next(csv.reader([line[:HEADER_CHARS]], delimiter=separator), []))
         for number, line in enumerate(top)
         for separator in separators
         if line.strip(f" \n{separators}")
     ]
     if not readings:
-        return
+        return None
 
     def is_header(number: int, separator: str, cells: list[str]) -> bool:
         """Return whether this line names known fields and has only titles above it.
@@ -219,7 +252,7 @@ def _table(path: Path, file: TextIO, recognises: Recognises, checks_quotes: bool
 
     # With no known header, the first line serves, so that the first row's error lists the columns.
     headers = [reading for reading in readings if is_header(*reading)] or [
-        reading for reading in readings if reading[0] == readings[0][0]
+        reading for reading in readings if reading.lines_above == readings[0].lines_above
     ]
 
     def header_rank(number: int, separator: str, cells: list[str]) -> tuple:
@@ -231,32 +264,35 @@ def _table(path: Path, file: TextIO, recognises: Recognises, checks_quotes: bool
         fit = recognises(cells)
         return -fit, 0 < fit < 1 and _filled(cells) == 1, number, -len(cells)
 
-    skipped, separator, header = min(headers, key=lambda reading: header_rank(*reading))
-    if skipped:
-        log.info("%s: the header is line %d, and what stands above it is passed over.", path, skipped + 1)
-    is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in `question, answer`
-    names = [name.strip().lower() for name in header if name.strip()]
+    header = min(headers, key=lambda reading: header_rank(*reading))
+    if header.lines_above:
+        log.info("%s: the header is line %d, and what stands above it is passed over.", path, header.lines_above + 1)
+    names = [name.strip().lower() for name in header.names if name.strip()]
     if len(set(names)) < len(names):
-        raise InputError(f"{path}, line {skipped + 1}: two columns have the same name. Rename one.")
-    quotes, body = QuoteCheck(separator, len(header), is_spaced), chain(top[skipped + 1 :], lines)
-    watched = quotes.watching(body) if checks_quotes else body
-    reader = csv.reader(watched, delimiter=separator, strict=True, skipinitialspace=is_spaced)
+        raise InputError(f"{path}, line {header.lines_above + 1}: two columns have the same name. Rename one.")
+    return header
+
+
+def _table_rows(path: Path, body: Iterator[str], header: _Header, quotes: QuoteCheck | None) -> Iterator[Record]:
+    """Yield the rows in the lines below a table's header, without those whose cells are all empty."""
+    names, separator = header.names, header.separator
+    watched = quotes.watching(body) if quotes else body
+    reader = csv.reader(watched, delimiter=separator, strict=True, skipinitialspace=header.is_spaced)
     while True:
-        place = f"{path}, line {skipped + reader.line_num + 2}"
+        place = f"{path}, line {header.lines_above + reader.line_num + 2}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
             raise InputError(f"{place}: {error}. A cell with a quote must be quoted, with its own doubled.") from None
         if cells is None:
-            quotes.finish()
             return
-        if checks_quotes:
+        if quotes:
             quotes.row(cells, place)
-        if "".join(cells[len(header) :]).strip():
-            raise InputError(f"{place}: {len(cells)} cells under {len(header)} names. Quote cells with {separator!r}.")
+        if "".join(cells[len(names) :]).strip():
+            raise InputError(f"{place}: {len(cells)} cells under {len(names)} names. Quote cells with {separator!r}.")
         # A header of one name does not show its separator, so a spreadsheet's empty row may be any of them.
-        if "".join(cells).strip().strip(separators if len(header) == 1 else ""):
-            yield Record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()})
+        if "".join(cells).strip().strip(SEPARATORS if len(names) == 1 else ""):
+            yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()})
 
 
 def _filled(cells: list[str]) -> int:

@@ -24,6 +24,11 @@ class QuoteCheck:
         self._doubt: InputError | None = None
         self._plain_rows, self._has_real_quoting = 0, False
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a cell so far may have swallowed rows, and nothing has yet shown that the writer quotes cells."""
+        return self._doubt is not None and not self._has_real_quoting
+
     def watching(self, lines: Iterable[str]) -> Iterator[str]:
         """Yield the lines unchanged, recording them for the next call of `row`."""
         for line in lines:
@@ -48,7 +53,7 @@ class QuoteCheck:
 
     def finish(self) -> None:
         """Raise InputError for a doubtful row, unless the rest of the table shows that its writer quotes cells."""
-        if self._doubt and not self._has_real_quoting and (self._columns > 1 or self._plain_rows >= MANY_ROWS):
+        if self._doubt and self.is_in_doubt and (self._columns > 1 or self._plain_rows >= MANY_ROWS):
             raise self._doubt
 
     def _look_like_rows(self, lines: list[str]) -> bool:
