@@ -28,6 +28,11 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "treadle"
 
 
+def cache_folder(stated: str | None) -> Path:
+    """Return the folder that a recipe states in `data.cache`, or else the default one."""
+    return Path(stated) if stated else default_cache()
+
+
 def digest(*values: object) -> str:
     """Return a stable hash of the values, as 32 hexadecimal digits, for use in cache keys."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]

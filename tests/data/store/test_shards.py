@@ -10,7 +10,8 @@ import pytest
 
 import treadle
 from tests.support import helpers
-from treadle.data.store import shards
+from treadle.data.sources.readers import text_lines
+from treadle.data.store import encoding, shards
 
 SHARD_CHARS = 6000
 
@@ -124,3 +125,34 @@ def test_a_file_of_chats_among_files_of_text_is_refused(recipe_for, tmp_path, mo
     monkeypatch.setattr(shards, "SHARD_CHARS", SHARD_CHARS)
     with pytest.raises(treadle.InputError, match=r"3.jsonl, line 1: a prompt/completion row among text rows"):
         treadle.inspect(recipe_for(source, tmp_path / "sharded"))
+
+
+def test_a_built_store_is_opened_without_reading_its_source(recipe_for, tmp_path, monkeypatch):
+    recipe = recipe_for(write_source(tmp_path / "source", "documents"), tmp_path / "sharded")
+    monkeypatch.setattr(shards, "SHARD_CHARS", SHARD_CHARS)
+    first = treadle.inspect(recipe)
+    monkeypatch.setattr(encoding, "sections_of", lambda *_: pytest.fail("The source was read."))
+    assert treadle.inspect(recipe) == first
+
+
+@pytest.mark.parametrize(("last_line", "message"), [("{broken", "broken JSON"), ("", "Every row of .* is empty")])
+def test_a_refused_source_leaves_no_shards(recipe_for, tmp_path, monkeypatch, last_line, message):
+    source = helpers.write_jsonl(tmp_path / "rows.jsonl", [{"text": "the loom" if last_line else "", "id": 1}] * 400)
+    source.write_text(source.read_text() + last_line)
+    monkeypatch.setattr(shards, "SHARD_CHARS", SHARD_CHARS)
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.inspect(recipe_for(source, tmp_path / "sharded"))
+    assert [left.suffix for left in (tmp_path / "sharded/shards").iterdir()] in ([".lock"], [])
+
+
+def test_shards_outlast_a_refusal_while_another_process_uses_them_and_a_failure_to_read(tmp_path):
+    ours, theirs = (shards.Shards(tmp_path / "shards/key", [], list, len, dict, 3) for _ in range(2))
+    with theirs.in_use(), pytest.raises(treadle.InputError), ours.in_use():
+        raise treadle.InputError("refused")
+    assert ours.folder.exists()
+    with pytest.raises(treadle.InputError, match="Can't read"), ours.in_use():
+        list(text_lines(tmp_path / "gone.txt"))
+    assert ours.folder.exists()
+    with pytest.raises(treadle.InputError), ours.in_use():
+        raise treadle.InputError("refused")
+    assert not ours.folder.exists()

@@ -42,9 +42,8 @@ from treadle.data.store.sections import (
 from treadle.data.store.shards import Shards
 from treadle.data.store.token_store import StoreWriter, TokenStore, built_store, is_intact
 from treadle.errors import InputError
-from treadle.files import content_hash, default_cache, digest
+from treadle.files import cache_folder, content_hash, digest
 from treadle.pictures.decoding import Picture
-from treadle.privacy import Readers
 from treadle.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ GROUP_CHARS = 2 << 20  # how many characters are tokenised at once, on all cores
 
 
 def cache_of(data: Data) -> Path:
-    return Path(data.cache) if data.cache else default_cache()
+    return cache_folder(data.cache)
 
 
 def content_key(source: Located, cache: Path) -> list:
@@ -128,22 +127,11 @@ class Encoder:
             raise InputError(f"{source} holds no preferences. Give rows with chosen and rejected, or with a label.")
         if source.container == "megatron":
             return read_megatron(source.files[0], source.files[1], self.cache)
-        options: Any = shares if source.container == "text" else self._chat_key
-        options = [options, "preferences"] if of_preferences else options
-        options = [options, sorted(self._ignored)] if self._ignored and self._version > 2 else options
-        folder = self.cache / "stores" / digest(self._version, self._key, self.content_key(source), options)
-        shards = None if of_preferences else self._shards(source, shares, folder.name)
-        if shards and not folder.exists():
-            log.info("Tokenising %s, in shards", source)
-            shards.fill(is_built=folder.exists)
-        build = (
-            partial(self._join, source, shards) if shards else partial(self._compile, source, shares, of_preferences)
-        )
-        is_sound = partial(is_intact, checksum=partial(content_hash, cache=self.cache))
-        store = TokenStore.open(built_store(folder, build, source.files, is_sound))
-        if shards:
-            shards.remove()
-        return store
+        folder = self._folder_of(source, shares, of_preferences)
+        may_have_pictures = self.pictures.processor and source.container != "text"
+        if of_preferences or may_have_pictures or not is_large(source):
+            return self._built(folder, source, partial(self._compile, source, shares, of_preferences))
+        return self._built_in_shards(folder, source, shares)
 
     def ids_of(self, items: Sequence[Chat | Document]) -> list[Tokenised]:
         """Return the token ids and pictures that a score head reads: a chat's as in a store, and a text's as the
@@ -162,6 +150,18 @@ class Encoder:
         if objection.level in self._fatal_checks and objection.field not in self._ignored:
             raise objection.refusal()
 
+    def _folder_of(self, source: Located, shares: Shares, of_preferences: bool) -> Path:
+        """Return the folder of a source's store, whose name is a digest of all that decides its contents."""
+        options: Any = shares if source.container == "text" else self._chat_key
+        options = [options, "preferences"] if of_preferences else options
+        options = [options, sorted(self._ignored)] if self._ignored and self._version > 2 else options
+        return self.cache / "stores" / digest(self._version, self._key, self.content_key(source), options)
+
+    def _built(self, folder: Path, source: Located, build: Callable[[Path], None]) -> TokenStore:
+        """Open the store in `folder`, after calling `build` if it is missing or damaged."""
+        is_sound = partial(is_intact, checksum=partial(content_hash, cache=self.cache))
+        return TokenStore.open(built_store(folder, build, source.files, is_sound))
+
     def _compile(self, source: Located, shares: Shares, of_preferences: bool, folder: Path) -> None:
         """Tokenise a whole source at once."""
         log.info("Tokenising %s", source)
@@ -173,22 +173,26 @@ class Encoder:
                 writer.write_labels(items.labels)
             _finish(writer, source, reading.facts() | counts)
 
-    def _shards(self, source: Located, shares: Shares, key: str) -> Shards | None:
-        """Return the shards in which a source is tokenised, or None if it is small or may have pictures."""
-        if not is_large(source) or (self.pictures.processor and source.container != "text"):
-            return None
-        sections = sections_of(source, shares, partial(self._items, source, False))
-        return Shards(
-            self.cache / "shards" / digest(key, shard_bounds()),
-            sections,
-            size_of,
-            self._write,
-            self._version,
-            Readers.of(source.files),
+    def _built_in_shards(self, folder: Path, source: Located, shares: Shares) -> TokenStore:
+        """Open the store in `folder`. If it is missing, all processes write its shards, and then one joins them."""
+        shards = Shards(
+            folder=self.cache / "shards" / digest(folder.name, shard_bounds()),
+            files=source.files,
+            find_sections=partial(sections_of, source, shares, partial(self._items, source, of_preferences=False)),
+            size_of=size_of,
+            write=self._write,
+            version=self._version,
         )
+        if not folder.exists():
+            log.info("Tokenising %s, in shards", source)
+            with shards.in_use():
+                shards.fill(is_built=folder.exists)
+        store = self._built(folder, source, partial(self._join, source, shards))
+        shards.remove()  # also any that a kill left behind once the store was built
+        return store
 
     def _join(self, source: Located, shards: Shards, folder: Path) -> None:
-        with StoreWriter(folder, self._version) as writer:
+        with shards.in_use(), StoreWriter(folder, self._version) as writer:
             _finish(writer, source, joined_facts(*shards.join(writer)))
 
     def _items(self, source: Located, of_preferences: bool) -> Items:

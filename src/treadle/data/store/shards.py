@@ -7,10 +7,11 @@ store is the same whoever wrote them. Processes agree through file locks, which 
 import json
 import logging
 import shutil
-import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -18,14 +19,15 @@ from typing import Any, NamedTuple, TypeVar
 from filelock import FileLock, Timeout
 
 from treadle.data.store.token_store import StoreWriter, is_intact
+from treadle.errors import InputError
 from treadle.files import discard, draft_of, new_draft, publish, write_text, writing
 from treadle.privacy import Readers
+from treadle.wording import ProgressTimer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SHARD_CHARS = 16 << 20  # a few seconds of work on one core
-SECONDS_BETWEEN_LINES = 30
 
 
 class Reading(NamedTuple):
@@ -53,24 +55,47 @@ def in_shards(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[Itera
 
 @dataclass
 class Shards:
-    """The shards of one token store, in a folder of the cache that lasts until that store is built."""
+    """The shards of one token store, in a folder of the cache that lasts until that store is built.
+
+    Making this object reads nothing. `fill` and `join` must be called within `in_use`.
+    """
 
     folder: Path
-    sections: Sequence[Section]
+    files: Sequence[Path]  # Nobody can read the shards who can't read these.
+    find_sections: Callable[[], Sequence[Section]]
     size_of: Callable[[Any], int]  # an item's length in characters
     write: Callable[[Iterator[Any], StoreWriter], dict[str, Any]]  # tokenises items, and returns counts of them
     version: int
-    readers: Readers
-    _logged_at: float = field(default_factory=time.monotonic)
+    _progress: ProgressTimer = field(default_factory=ProgressTimer)
+
+    @cached_property
+    def sections(self) -> Sequence[Section]:
+        return self.find_sections()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make the folder, and hold a lock in it which shows that this process is at work there.
+
+        If the source is refused, the last process to leave deletes the shards, since a corrected source has others.
+        """
+        presence = FileLock(self.folder / f"process-{uuid.uuid4().hex}.lock")
+        with writing(self.folder), self._whole_folder():
+            self.folder.mkdir(exist_ok=True)
+            Readers.of(self.files).restrict(self.folder)
+            presence.acquire()
+        try:
+            yield
+        except InputError as error:
+            presence.release()
+            if not isinstance(error.__context__, OSError):  # A file that could not be read may be read next time.
+                self._remove_unless_in_use()
+            raise
+        finally:
+            presence.release()
 
     def fill(self, is_built: Callable[[], bool] = lambda: False) -> None:
         """Write the missing shards, along with any other processes. Return when all exist, or the store `is_built`."""
         with writing(self.folder):
-            with self._whole_folder():
-                if is_built():
-                    return
-                self.folder.mkdir(exist_ok=True)
-                self.readers.restrict(self.folder)
             if done := len(self._written()):
                 log.info("%s shards are tokenised already.", f"{done:,}")
             # A process first takes the sections that no other is reading, and then helps with what is left.
@@ -101,6 +126,14 @@ class Shards:
             with writing(self.folder), self._whole_folder():
                 shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _remove_unless_in_use(self) -> None:
+        with writing(self.folder), self._whole_folder():
+            for presence in self.folder.glob("process-*.lock"):
+                with self._claim(presence.stem) as has_left:
+                    if not has_left:
+                        return
+            shutil.rmtree(self.folder, ignore_errors=True)
+
     def _fill_section(self, number: int, is_built: Callable[[], bool]) -> list[str]:
         """Write those of a section's shards that are free, and return the names of those that others are writing."""
         with self._whole_folder():
@@ -129,8 +162,7 @@ class Shards:
         with StoreWriter(draft_of(shard), self.version) as writer:
             writer.finish("shard", counts=self.write(items, writer))
         publish(shard)
-        if time.monotonic() - self._logged_at > SECONDS_BETWEEN_LINES:
-            self._logged_at = time.monotonic()
+        if self._progress.is_due():
             log.info("%s shards of about %d MB are tokenised.", f"{len(self._written()):,}", SHARD_CHARS >> 20)
 
     def _written(self) -> list[Path]:
