@@ -42,7 +42,7 @@ def is_picture(contents: bytes) -> bool:
     """Return whether some bytes begin as a picture's file does."""
     try:
         Image.open(io.BytesIO(contents), formats=FORMATS).close()
-    except (OSError, Image.DecompressionBombError):
+    except (OSError, ValueError, Image.DecompressionBombError):  # A text such as "P5 is" gives the ValueError.
         return False
     return True
 

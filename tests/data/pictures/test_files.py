@@ -22,6 +22,7 @@ from PIL import Image
 import treadle
 from tests.support import helpers, seeing
 from tests.support.seeing import asking, saying
+from treadle.data.sources.fields import as_json_text
 from treadle.model.vision.layout import Placed, Stretch, layout_of
 from treadle.pictures.decoding import Picture, decoded
 
@@ -405,3 +406,9 @@ def test_a_column_is_known_by_its_pictures(shown, clean, tmp_path):
         with pytest.raises(treadle.InputError, match=message):
             shown(rows)
     assert shown([{"scan": "none.png"} | ASKED], **{"data.ignore_fields": "scan"}) == shown([ASKED])
+
+
+def test_only_the_bytes_of_a_picture_are_kept_as_a_data_url():
+    assert decoded(as_json_text(PNG)).tobytes() == decoded(URL).tobytes()
+    for other in (b"", b"\x00\xff", b"P5 is a loom"):
+        assert as_json_text(other) == str(other)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.pictures.decoding import as_data_url
+from treadle.pictures.decoding import as_data_url, is_picture
 
 MAX_LITERAL_CHARS = 8 << 20  # Python's parser may need hundreds of bytes for each character
 _TURNS = re.compile(r"""\s*\[\s*{\s*(['"])(role|content|from)\1\s*:""", re.IGNORECASE)
@@ -40,8 +40,8 @@ def as_text(value: Any, place: str) -> str:
 
 
 def as_json_text(value: Any) -> str:
-    """Return the text under which JSON holds a value that it has no type for. A picture's bytes stay whole."""
-    return as_data_url(value) if isinstance(value, bytes) else str(value)
+    """Return the text under which JSON holds a value that it has no type for. For a picture, that is a data URL."""
+    return as_data_url(value) if isinstance(value, bytes) and is_picture(value) else str(value)
 
 
 def is_empty(value: Any) -> bool:
