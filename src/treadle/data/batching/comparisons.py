@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from treadle.data.batching.groups import GroupRows
 from treadle.data.batching.order import mix
 from treadle.data.store.token_store import TokenStore
 from treadle.types import IGNORE, Row
@@ -22,7 +23,7 @@ def usable_pairs(store: TokenStore, seq_len: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Comparisons:
+class Comparisons(GroupRows):
     """Rows that each hold two replies to compare.
 
     In a pair, they are the chosen and the rejected reply. For KTO, they are a labelled reply and a mismatched one,
@@ -30,23 +31,9 @@ class Comparisons:
     `number` that is unique within the run.
     """
 
-    source: str
-    store: TokenStore
-    firsts: np.ndarray  # the index in the store of each row's first example
     seq_len: int
     are_pairs: bool
     first_number: int
-
-    def __len__(self) -> int:
-        return len(self.firsts)
-
-    @property
-    def longest(self) -> int:
-        return int(self._row_lengths.max())
-
-    @property
-    def epoch_tokens(self) -> int:
-        return int(self._row_lengths.sum())
 
     @cached_property
     def _row_lengths(self) -> np.ndarray:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.batching.groups import GroupRows
 from treadle.data.store.extras import Extras
-from treadle.data.store.token_store import TokenStore
 from treadle.pictures.decoding import Picture
 from treadle.types import IGNORE, Row
 
@@ -38,27 +38,13 @@ def scored_row(
 
 
 @dataclass(frozen=True)
-class ScoredExamples:
+class ScoredExamples(GroupRows):
     """Rows that each hold a labelled example, or a chosen and a rejected one. Extras give each example's `number`."""
 
-    source: str
-    store: TokenStore
-    firsts: np.ndarray  # the index in the store of each row's first example
     group_size: int
     most_tokens: int  # the length at which an example is cut
     pad_id: int | None
     extras: Extras | None
-
-    def __len__(self) -> int:
-        return len(self.firsts)
-
-    @property
-    def longest(self) -> int:
-        return int(self._row_lengths.max())
-
-    @property
-    def epoch_tokens(self) -> int:
-        return int(self._row_lengths.sum())
 
     @cached_property
     def _row_lengths(self) -> np.ndarray:

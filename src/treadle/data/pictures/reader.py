@@ -21,7 +21,7 @@ from treadle.data.formats.shapes import Chat
 from treadle.data.formats.turns import PICTURE_TAG
 from treadle.data.pictures.placing import with_listed_pictures
 from treadle.errors import InputError, first_line
-from treadle.files import default_cache, digest, identity, replacing, writing
+from treadle.files import cache_folder, digest, identity, replacing, writing
 from treadle.pictures.decoding import (
     DATA_URL,
     MOST_BYTES,
@@ -47,7 +47,7 @@ NO_TOWER = "this model takes no pictures, or its folder lacks preprocessor_confi
 
 @dataclass
 class PictureReader:
-    """Checks each picture of a chat by decoding it, and replaces what the row stores by a `Picture`."""
+    """A reader that checks each picture of a chat by decoding it, and replaces what the row stores by a `Picture`."""
 
     processor: PictureProcessor | None  # None if the model takes no pictures
     data: Data = field(default_factory=Data)
@@ -72,7 +72,7 @@ class PictureReader:
         chat = with_listed_pictures(chat)
         pixels = 0
 
-        def counted(stored: Any) -> Picture:
+        def within_limit(stored: Any) -> Picture:
             nonlocal pixels
             picture = self._picture(stored, chat.folder)
             if self.only_embedded and (pixels := pixels + picture.width * picture.height) > MOST_PIXELS:
@@ -80,7 +80,7 @@ class PictureReader:
             return picture
 
         try:
-            turns = [replace(turn, pictures=tuple(map(counted, turn.pictures))) for turn in chat.turns]
+            turns = [replace(turn, pictures=tuple(map(within_limit, turn.pictures))) for turn in chat.turns]
         except InputError as error:
             raise InputError(f"{chat.place}: {error}") from None
         return replace(chat, turns=turns)
@@ -104,6 +104,7 @@ class PictureReader:
                 yield from some
 
     def _picture(self, stored: Any, folder: Path) -> Picture:
+        """Return the `Picture` for what a row stores. One that was decoded lately is not decoded again."""
         assert self.processor
         if isinstance(stored, Picture):
             return stored
@@ -122,7 +123,7 @@ class PictureReader:
                 if len(self._known) > REMEMBERED:
                     self._known.popitem(last=False)
         if self.keeps_embedded and is_data_url(source):
-            source = self._kept(known[0], lambda: bytes_of(source))
+            source = self._cached_copy(known[0], lambda: bytes_of(source))
         return Picture(*known, self.processor.expansion(*known[1:]).tokens, source)
 
     def _source(self, stored: Any, folder: Path) -> str:
@@ -144,16 +145,16 @@ class PictureReader:
         if name.lower().startswith(("http://", "https://")):
             if not self.data.fetch_images:
                 raise InputError(f"the picture {name:.300} is remote. To download it, add data.fetch_images=true.")
-            return self._kept(digest(name), lambda: _fetched(name))
+            return self._cached_copy(digest(name), lambda: _fetched(name))
         if name.startswith("file://"):
             name = urllib.request.url2pathname(urlsplit(name).path)
         root = Path(self.data.image_root or folder).absolute()
         as_written, from_windows = (root / os.path.expanduser(each) for each in (name, name.replace("\\", "/")))  # noqa: PTH111
         return str(as_written if os.path.exists(as_written) or "\\" not in name else from_windows)  # noqa: PTH110
 
-    def _kept(self, name: str, contents: Callable[[], bytes]) -> str:
+    def _cached_copy(self, name: str, contents: Callable[[], bytes]) -> str:
         """Return the path of a picture's copy in the cache, which only its owner can read, writing it if need be."""
-        folder = (Path(self.data.cache) if self.data.cache else default_cache()).absolute() / "pictures"
+        folder = cache_folder(self.data.cache).absolute() / "pictures"
         if not (file := folder / name[:2] / name).exists():
             encoded = contents()
             with writing(file):

@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.data.store.token_store import TokenStore
 from treadle.errors import InputError
-from treadle.files import build_once, digest, identity, sync, writing
+from treadle.files import build_once, digest, identity, replacing, writing
 
 log = logging.getLogger(__name__)
 
@@ -101,15 +101,9 @@ def write_megatron(prefix: str, stores: Sequence[TokenStore], vocab_size: int) -
     )
     # The index is written last, so that a prefix which has an index is complete.
     for suffix, parts in ((".bin", blocks), (".idx", [header, *index])):
-        path, draft = Path(prefix + suffix), Path(f"{prefix}{suffix}.draft")
-        with writing(path):
-            try:
-                with draft.open("wb") as file:
-                    file.writelines(parts)  # type: ignore[arg-type]
-                sync(draft)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        path = Path(prefix + suffix)
+        with writing(path), replacing(path) as draft, draft.open("wb") as file:
+            file.writelines(parts)  # type: ignore[arg-type]
 
 
 def _sequence_at(pointers: Any, byte: int) -> int:
