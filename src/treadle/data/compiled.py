@@ -58,7 +58,7 @@ class CompiledSource:
     """A tokenised source of texts, chats or token ids for supervised training.
 
     The class also stands for a kind of example: its methods say how a source is read into a token store, and how the
-    store is laid out in rows. The other kinds, such as preference pairs and prompts, are its subclasses in `kinds.py`.
+    store is laid out in rows. The other kinds are its subclasses in `kinds.py` and `scored_kinds.py`.
     """
 
     packs: ClassVar[bool] = True  # whether several examples may share a row

@@ -111,4 +111,5 @@ class EpisodePrompts(Prompts):
 
 @cache
 def episode_prompts(columns: tuple[str, ...] | None) -> type[EpisodePrompts]:
+    """Return the kind of prompts for an environment or agent that reads these columns, or with None for tools alone."""
     return type(EpisodePrompts.__name__, (EpisodePrompts,), {"environment_reads": columns})

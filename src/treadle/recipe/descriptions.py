@@ -30,12 +30,18 @@ def method_phrase(recipe: dict[str, Any], quote: Callable[[str], str]) -> str:
     if classify := recipe.get("classify"):
         return f", as a classifier that gives {CLASSIFIER_OUTPUTS[classify['kind']]}"
     if rl := recipe.get("rl"):
-        rewards = (quote(name) + " (model-labelled)" * bool(judge_file(name)) for name in rl["rewards"])
-        named = ", ".join(rewards)
-        code = [*(rl.get("tools") or ()), *filter(None, [rl.get("environment"), rl.get("agent")])]
-        episodes = f", in episodes with {', '.join(quote(score_name(each)) for each in code)}" if code else ""
-        return f", by RL ({rl['advantage']}){f' on the rewards {named}' if named else ''}{episodes}"
+        return _rl_phrase(rl, quote)
     return f", by the method {quote(recipe['method'].rpartition(':')[2])}" if recipe.get("method") else ""
+
+
+def _rl_phrase(rl: dict[str, Any], quote: Callable[[str], str]) -> str:
+    """Return the phrase for RL, which names its rewards and the code of any episodes."""
+    phrase = f", by RL ({rl['advantage']})"
+    if rewards := [quote(name) + " (model-labelled)" * bool(judge_file(name)) for name in rl["rewards"]]:
+        phrase += f" on the rewards {', '.join(rewards)}"
+    if code := [*(rl.get("tools") or ()), *filter(None, [rl.get("environment"), rl.get("agent")])]:
+        phrase += f", in episodes with {', '.join(quote(score_name(each)) for each in code)}"
+    return phrase
 
 
 def loss_label(keys: dict[str, Any]) -> str | None:

@@ -51,9 +51,8 @@ def measure_for(recipe: Recipe, axes: Collection[str]) -> Measure:
     key = recipe.best_measure
     if conflict := _swept(axes, CHANGE_EVERY_MEASURE):
         return Measure(key, conflict)
-    if key.removeprefix("greedy_") in map(score_name, filter(judge_file, recipe.eval.metrics)) and (
-        conflict := _swept(axes, ("eval.metrics",))
-    ):
+    is_judged = key.removeprefix("greedy_") in map(score_name, filter(judge_file, recipe.eval.metrics))
+    if is_judged and (conflict := _swept(axes, ("eval.metrics",))):
         return Measure(key, conflict)
     if recipe.rl and not key.startswith("greedy_") and (conflict := _swept(axes, CHANGE_THE_REWARD)):
         return Measure(key, conflict)

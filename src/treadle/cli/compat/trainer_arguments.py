@@ -26,7 +26,7 @@ OTHER_LOSS = refused("treadle has no such loss built in; remove the key, and giv
 OTHER_METHOD = refused("treadle has no such method; it trains in full, or with LoRA or QLoRA")
 OWN_TEMPLATE = "chats are written with the tokenizer's own template; for another, set tokenizer.chat_template=FILE"
 ALL_ROWS = "give each source in data.train its own `rows`, or set train.steps"
-NO_STREAMING = "treadle downloads and tokenises all of the data before it starts"
+NO_STREAMING = "treadle downloads and tokenises all of the data before it starts; a source's `rows` limits that"
 
 
 def strategy(value: Any) -> str:

@@ -120,7 +120,7 @@ def _is_indicators(cell: Cell) -> bool:
 
 
 class Labels:
-    """Matches the labels that rows have to the outputs of a head."""
+    """A map from the labels that rows have to the outputs of a head."""
 
     def __init__(self, head: ScoreHead) -> None:
         self.head, self._numbers = head, {name: number for number, name in enumerate(head.labels)}
@@ -185,6 +185,5 @@ class Labels:
 
 def listed(labels: Sequence[str], most: int = 12) -> str:
     """Return the first labels for a message."""
-    return ", ".join(f"{name:.40}" for name in labels[:most]) + f" and {len(labels) - most:,} more" * (
-        len(labels) > most
-    )
+    first = ", ".join(f"{name:.40}" for name in labels[:most])
+    return f"{first} and {len(labels) - most:,} more" if len(labels) > most else first

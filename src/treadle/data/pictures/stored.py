@@ -52,7 +52,7 @@ class StoredPictures:
 
 
 class PicturesWriter(ExitStack):
-    """Appends to the record of a store's pictures, so that memory use does not grow with their number."""
+    """A writer that appends to the record of a store's pictures, so that memory use does not grow with their number."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class PicturesWriter(ExitStack):
         self._by_readers: dict[Readers, str] = {}
 
     def append(self, example: int, pictures: Sequence[Picture], token_end: int) -> None:
-        if not self._largest:
+        if not self._count:  # A store without pictures has none of these files.
             self._lines, self._index = (self.enter_context((self._folder / name).open("wb")) for name in (LINES, INDEX))
         self._lines.write(json.dumps(pictures).encode() + b"\n")
         self._index.write(np.array([example, self._lines.tell(), token_end], "<i8").tobytes())

@@ -28,7 +28,7 @@ NO_PICTURES = RowPictures()
 
 
 class PictureColumns:
-    """Finds the pictures of one source's rows: in the column that the user names, or else by name, or else by value."""
+    """A finder of a source's pictures: in the column that the user names, or else by name, or else by value."""
 
     def __init__(self, stated: str, ignored: Collection[str], taken: Collection[str]) -> None:
         """`stated` is the column that the source gives for `image`, if any. Those in `taken` have other meanings."""

@@ -276,24 +276,25 @@ class Prompter:
                 ids, place = store.tokens[start:stop].astype(np.int64), f"{source.files[0]}, document {number}"
                 yield Tokens(place, ids, None, False), {"input_ids": ids.tolist()}, False
         else:
-            version = self.chat_format.version
-            sees = bool(self.pictures.processor)
-            reader = (
-                partial(Items, takes_pictures=sees)
-                if self.environment_reads is None
-                else partial(EnvironmentItems, reads=self.environment_reads)
-            )
-            items = (
-                Preferences(source, unread, version, ignored=self.ignored, takes_pictures=sees)
-                if self.of_preferences
-                else reader(
-                    source, unread, version, needs_answers=False, prefers_prompt=self.of_rollouts, ignored=self.ignored
-                )
-            )
+            items = self._items(source, unread)
             for item in items:
                 values = map(unpacked, items.fields.values())
                 has_turns = any(isinstance(value, list) and value and is_turn(value[0]) for value in values)
                 yield item, items.fields, items.has_listed_prompt if self.of_rollouts else has_turns
+
+    def _items(self, source: Located, unread: Unread) -> Items:
+        """Return the reader of a source of rows: as preferences, as an environment's tasks, or as plain prompts."""
+        version, takes_pictures = self.chat_format.version, bool(self.pictures.processor)
+        if self.of_preferences:
+            return Preferences(source, unread, version, ignored=self.ignored, takes_pictures=takes_pictures)
+        reader = (
+            partial(Items, takes_pictures=takes_pictures)
+            if self.environment_reads is None
+            else partial(EnvironmentItems, reads=self.environment_reads)
+        )
+        return reader(
+            source, unread, version, needs_answers=False, prefers_prompt=self.of_rollouts, ignored=self.ignored
+        )
 
 
 def surveyed(prompts: Iterable[Prompt], context: int | None, consequence: str) -> Iterator[Prompt]:
@@ -303,14 +304,10 @@ def surveyed(prompts: Iterable[Prompt], context: int | None, consequence: str) -
     """
     counts, firsts = Counter[str](), dict[str, str]()
     for prompt in prompts:
-        is_long = context and len(prompt.ids) >= context
-        if (
-            fault := f"fill the model's context, and {consequence}"
-            if is_long
-            else ""
-            if prompt.text.strip()
-            else "are empty"
-        ):
+        fault = "" if prompt.text.strip() else "are empty"
+        if context and len(prompt.ids) >= context:
+            fault = f"fill the model's context, and {consequence}"
+        if fault:
             counts[fault] += 1
             firsts.setdefault(fault, prompt.place)
         yield prompt
