@@ -29,7 +29,7 @@ class RunFolder:
         self.metrics, self.report, self.samples = path / "metrics.jsonl", path / "report.html", path / "samples.json"
         self.comparison, self.replies = path / "comparison.html", path / "replies"
         self.reference, self.rollouts_folder = path / "reference.safetensors", path / "rollouts"
-        self.trained_prompts = path / "trained-prompts"
+        self.trained_prompts, self.own_text = path / "trained-prompts", path / "own-text.safetensors"
         self.sent_weights = path / ".sent-weights"  # for a server to load; they are deleted once it has newer ones
         self.trackers = {name: path / name for name in ("tensorboard", "wandb", "mlflow")}
         # These stay in place when a run restarts. Rows are stored by checksum, so the old run still finds its own.

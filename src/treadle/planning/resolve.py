@@ -13,7 +13,7 @@ from treadle.planning import resume
 from treadle.planning.auto import Machine, Plan, Workload, choose_auto
 from treadle.planning.inputs.base_model import as_stored, with_router_loss, with_trained_tokens
 from treadle.planning.inputs.lora_rate import with_lora_rate
-from treadle.planning.inputs.opening import models_of, no_training_data, open_inputs, with_absolute_paths
+from treadle.planning.inputs.opening import models_of, open_inputs, require_training_text, with_absolute_paths
 from treadle.planning.inputs.ternary import with_ternary_defaults
 from treadle.planning.sizing.keys import with_sizes
 from treadle.recipe import Recipe
@@ -53,8 +53,7 @@ def resolve_job(
     job = open_inputs(recipe, sources, checkpoint)
     job = replace(job, models=as_stored(recipe, job.models, checkpoint, with_weights))
     job = replace(job, recipe=with_ternary_defaults(job.recipe, job.models.config, bool(checkpoint)))
-    if not job.recipe.data.train and not job.own_share:
-        raise no_training_data()
+    require_training_text(job.recipe)  # Check again, now that `ternary.own_text=auto` may have become 0.
     job = with_trained_tokens(job, not checkpoint, with_weights)
     if checkpoint:
         resume.check_inputs(job.fingerprints, checkpoint)

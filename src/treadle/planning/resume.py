@@ -97,6 +97,8 @@ def checkpoint_state(job: Job, stored: Recipe, resumed: Checkpoint | None) -> di
     """Return the state that a checkpoint must hold for a later launch to check that it continues the same run."""
     requested = {"data.seq_len": job.recipe.data.seq_len, "optim.warmup_ratio": job.recipe.optim.warmup_ratio}
     state = {"steps": job.steps, "rows": job.total_rows, "fingerprints": job.fingerprints, "recipe": stored.to_dict()}
+    if job.own_text:
+        state["own_text"] = job.own_text.fingerprint(job.own_tokens)
     first = {"requested": requested, "token_store": FORMAT_VERSION, "learnt_before": name_of(job.corpus.learnt_before)}
     return (resumed.state if resumed else first) | state
 

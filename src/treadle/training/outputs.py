@@ -45,7 +45,7 @@ def stored_recipe(plan: Plan, folder: RunFolder, rows: dict[str, Path]) -> Recip
 
 
 def open_folder(run: RunContext, recipe: Recipe, request: Request) -> None:
-    """Prepare the run's folder for training: set any old run aside, and write the recipe and the passed rows."""
+    """Prepare the run's folder for training: set any old run aside, and write the recipe and what resuming needs."""
     folder, job = run.folder, run.job
     sources = [*job.corpus.files, *permission_files(starting_metadata(job.recipe)[0])]
     with writing(folder.path):
@@ -62,6 +62,8 @@ def open_folder(run: RunContext, recipe: Recipe, request: Request) -> None:
             with replacing(_stored_path(file, folder)) as draft:
                 shutil.copyfile(file, draft)
         write_text(folder.recipe, recipe.to_yaml())
+        if job.own_text:
+            job.own_text.write(folder)
         for digests in (job.corpus.learnt_before, job.corpus.division.learnt):
             trained_prompts.keep(digests, folder, cache_of(recipe.data), sources)
 

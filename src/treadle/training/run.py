@@ -32,7 +32,7 @@ from treadle.planning import resume
 from treadle.planning.advice import advice_text
 from treadle.planning.auto import Plan
 from treadle.planning.inputs.opening import locate_data
-from treadle.planning.inputs.ternary import without_data
+from treadle.planning.inputs.ternary import with_default_validation
 from treadle.planning.resolve import resolve
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import read_mapping
@@ -76,7 +76,7 @@ def run_rank(request: Request) -> Outcome:
         if checkpoint := resume.starting_point(asked, folder, restart, ranks):
             asked = resume.inherit(asked, checkpoint)
         asked = asked.replace(ranks.together(partial(method_of(asked).resolve_from_code, find)))
-        asked = without_data(asked)
+        asked = with_default_validation(asked)
         sources = ranks.together(partial(locate_data, asked))
         folder.protect_inputs(_inputs(asked, sources), restart)
         hooks, metrics = ranks.together(partial(_hooks_and_metrics, request, asked, find))
@@ -100,7 +100,7 @@ def run_rank(request: Request) -> Outcome:
         plan = ranks.together(partial(out_of_memory.after_retries, self_checked(plan, ranks, device), folder))
 
         # Build the model as it was before step 1, start the method, and then restore any checkpoint.
-        plan = with_own_text(plan, ranks)
+        plan = with_own_text(plan, checkpoint, ranks)
         assert plan.job
         enter(explaining_out_of_memory(partial(advice_text, plan)))
         restored = checkpoint if checkpoint and checkpoint.tensors else None

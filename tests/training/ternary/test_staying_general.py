@@ -1,5 +1,6 @@
 """What keeps a ternary model general: the float model's own text, and the layers that stay in float."""
 
+import json
 import shutil
 
 import gguf
@@ -12,6 +13,7 @@ import treadle
 from benchmarks.harness.architectures import ARCHITECTURES
 from tests.support import helpers
 from tests.support.helpers import column
+from treadle.files import digest
 from treadle.methods import Running
 from treadle.methods.context.job import OWN_TEXT
 from treadle.model.quantization.ternary.choice import choose_layout, sensitive_layers
@@ -83,6 +85,57 @@ def test_a_chat_model_writes_chats_too_and_a_base_model_does_not(ternarize, tern
         ternarize({"model.path": base, "output": tmp_path / name, "ternary.own_text": 1, "train.steps": 20})
         text = tokenizer.decode(own_tokens(trained_rows))
         assert (text.count("<|im_end|>\n<|im_start|>assistant\n") > 2) == bool(template)
+
+
+@pytest.fixture
+def elsewhere(monkeypatch, tmp_path):
+    """A function that makes the float model write other text from now on, and returns the keys for an empty cache."""
+
+    def move():
+        group = own_text.OwnTextWriter.group
+        monkeypatch.setattr(own_text.OwnTextWriter, "group", lambda *all: group(*all)[::-1])
+        return {"data.cache": tmp_path / "elsewhere"}
+
+    return move
+
+
+def test_a_run_keeps_its_text_when_it_is_resumed_extended_or_branched_elsewhere(
+    ternarize, elsewhere, trained_rows, tmp_path
+):
+    whole = ternarize({"output": tmp_path / "whole"}).output
+    text = own_tokens(trained_rows)
+    paused = ternarize({"train.stop_at": 3}).output
+    moved = elsewhere()
+    branch = moved | {"output": tmp_path / "branch"}
+    ternarize(branch | {"train.resume": paused, "train.stop_at": 4})
+    helpers.assert_identical_runs(ternarize(moved).output, whole)
+    shutil.rmtree(paused)
+    ternarize(branch | {"train.steps": 100, "train.stop_at": 5})
+    longer = own_tokens(trained_rows)
+    assert len(longer) > 4 * len(text) and np.array_equal(longer[: len(text)], text)
+    assert not np.array_equal(longer[-len(text) :], text)
+
+
+def test_text_that_a_run_has_lost_is_written_again_and_must_be_the_same(ternarize, elsewhere, tmp_path):
+    output = ternarize({"train.stop_at": 2}).output
+    kept = (file := output / "own-text.safetensors").read_bytes()
+    file.write_bytes(kept[:-100])
+    ternarize({"train.stop_at": 3, "data.cache": tmp_path / "empty"})
+    assert file.read_bytes() == kept
+    file.unlink()
+    with pytest.raises(treadle.InputError, match=r"writes other text\. Copy the run's own-text\.safetensors"):
+        ternarize(elsewhere())
+
+
+def test_a_run_from_before_the_text_was_kept_resumes(ternarize):
+    output = ternarize({"train.stop_at": 2}).output
+    kept = (file := output / "own-text.safetensors").read_bytes()
+    file.unlink()
+    (manifest,) = output.glob("checkpoints/*/manifest.json")
+    stored = json.loads(manifest.read_text())
+    del stored["state"]["own_text"], stored["checksum"]
+    manifest.write_text(json.dumps(stored | {"checksum": digest(stored)}))
+    assert ternarize({"train.stop_at": 3}).step == 3 and file.read_bytes() == kept
 
 
 @pytest.mark.exhaustive
@@ -159,6 +212,11 @@ def test_the_writer_takes_the_runs_tokenizer_and_system_prompt(ternarize, ternar
     assert "system\nseven shuttles" in AutoTokenizer.from_pretrained(tokenizer).decode(own_tokens(trained_rows))
 
 
+def test_a_plan_with_nothing_to_train_or_validate_on_is_made_without_data(ternarizing):
+    plan = treadle.plan(helpers.recipe("ternarize", ternarizing, {"data.train": [], "data.valid": []}))
+    assert plan["epochs_by_source"] is None
+
+
 def test_the_plan_says_if_the_float_model_is_too_large_to_write(ternarizing):
     large = {"model.config": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 40}}
     for share in (0, 0.5):
@@ -175,6 +233,7 @@ def test_the_plan_says_if_the_float_model_is_too_large_to_write(ternarizing):
         ({"ternary.keep_float": "query"}, "is named query. They are q_proj, k_proj"),
         ({"ternary.own_text": 0.5, "data.train": []}, "needs other text"),
         ({"ternary.own_text": 0, "data.train": []}, "No training data"),
+        ({"ternary.own_text": 1, "data.train": [], "data.valid": []}, "No training data"),
         ({"ternary.own_text": 0.5, "distill.on_policy": True}, "does not train on plain text"),
     ],
 )

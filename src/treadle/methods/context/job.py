@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.checkpoint.own_text import OwnText
 from treadle.data.batching.order import Blend, Epochs
 from treadle.data.batching.rows import Windows
 from treadle.data.compiled import Rows
@@ -58,7 +59,13 @@ class Job:
     corpus: Corpus
     traits: Traits
     frozen_models: Sequence[FrozenModel]
-    own_text: np.ndarray | None = None  # the token ids that the float model has written for `ternary.own_text`
+    own_text: OwnText | None = None  # what the float model has written for `ternary.own_text`
+
+    def with_own_text(self, text: OwnText) -> "Job":
+        """Return the job with the float model's text. The data is not packed again, nor the inputs fingerprinted."""
+        job, unaffected = replace(self, own_text=text), ("_packed_sources", "_data_sources", "fingerprints")
+        vars(job).update({name: cached for name, cached in vars(self).items() if name in unaffected})
+        return job
 
     @cached_property
     def packs(self) -> bool:
@@ -188,7 +195,8 @@ class Job:
     @cached_property
     def _own_rows(self) -> Windows:
         """The rows of the float model's own text. Until it is written they hold zeros, which serve for planning."""
-        tokens = np.broadcast_to(np.int32(0), self.own_tokens) if self.own_text is None else self.own_text
+        length = self.own_tokens
+        tokens = self.own_text.tokens[:length] if self.own_text else np.broadcast_to(np.int32(0), length)
         return Windows(OWN_TEXT, tokens, self._own_row_length, ring=True)
 
     @cached_property

@@ -17,15 +17,16 @@ from treadle.data.store.encoding import Encoder
 from treadle.data.store.megatron import write_megatron
 from treadle.errors import InputError
 from treadle.files import writing
-from treadle.methods.context.job import OWN_TEXT
+from treadle.methods.context.job import OWN_TEXT, Job
 from treadle.metrics import logs
 from treadle.model.loading.locating import model_folder
 from treadle.planning.inputs.opening import inherited_chat_format, locate_data, open_tokenizer
-from treadle.planning.inputs.ternary import without_data
+from treadle.planning.inputs.ternary import with_default_validation
 from treadle.planning.resolve import resolve_job
 from treadle.planning.sizing.keys import budget_of, with_vocabulary
 from treadle.privacy import Readers
 from treadle.recipe import Recipe
+from treadle.types import Row
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def inspect_with_format(recipe: Recipe, examples: int, step: int | None) -> tupl
     if examples < 0:
         raise InputError("--examples can't be negative.")
     with logs.console():
-        recipe = without_data(recipe)
+        recipe = with_default_validation(recipe)
         job = resolve_job(recipe, locate_data(recipe))
         job.report_data(counts=False)
         sources = job.corpus.sources
@@ -53,24 +54,7 @@ def inspect_with_format(recipe: Recipe, examples: int, step: int | None) -> tupl
             "examples": list(islice(chain.from_iterable(map(_examples, sources)), examples)),
         }
         if step is not None:
-            if not 1 <= step <= job.steps:
-                raise InputError(f"--step is {step}, but the run has steps 1 to {job.steps}.")
-            indices = step_indices(step, job.global_batch, job.total_rows)
-            rows = (row for row in map(job.dataset.row, indices) if row.source != OWN_TEXT)
-            if job.own_share:
-                log.info("The rows that the float model will write, %.0f%% of all, are left out.", 100 * job.own_share)
-            arrays = ("input_ids", "labels", "position_ids")
-            found["rows"] = [
-                {
-                    "source": row.source,
-                    **{name: getattr(row, name).tolist() for name in arrays},
-                    "lengths": list(row.lengths),
-                    **(
-                        {"pictures": [[each._asdict() for each in own] for own in row.pictures]} if row.pictures else {}
-                    ),
-                }
-                for row in rows
-            ]
+            found["rows"] = _rows_of_step(job, step)
         return found, job.corpus.chat_format
 
 
@@ -104,6 +88,22 @@ def tokenize(recipe: Recipe, prefix: str | Path) -> None:
         log.info("Wrote %s documents, %s tokens, to %s.bin and .idx", f"{documents:,}", f"{tokens:,}", prefix)
 
 
+def _rows_of_step(job: Job, step: int) -> list[dict[str, Any]]:
+    """Return the rows that a step trains on, without those of a float model's own text, which is not written yet."""
+    if not 1 <= step <= job.steps:
+        raise InputError(f"--step is {step}, but the run has steps 1 to {job.steps}.")
+    if job.own_share:
+        log.info("The rows that the float model will write, %.0f%% of all, are left out.", 100 * job.own_share)
+    rows = map(job.dataset.row, step_indices(step, job.global_batch, job.total_rows))
+    return [_as_shown(row) for row in rows if row.source != OWN_TEXT]
+
+
+def _as_shown(row: Row) -> dict[str, Any]:
+    arrays = {name: getattr(row, name).tolist() for name in ("input_ids", "labels", "position_ids")}
+    pictures = {"pictures": [[each._asdict() for each in own] for own in row.pictures]} if row.pictures else {}
+    return {"source": row.source, **arrays, "lengths": list(row.lengths), **pictures}
+
+
 def _held_out(corpus: Corpus) -> dict[str, dict[str, Any]]:
     """Return, for each held-out split of examples, how many it has and how many of its rows also occur in training."""
     try:
@@ -130,14 +130,13 @@ def _summary(source: CompiledSource, reply_tokens: int, with_pictures: bool) -> 
         examples = np.add.outer(source.usable, range(source.examples_in_a_row)).ravel()
         count, starts = len(source.usable), store.offsets[examples]
         stops = np.minimum(store.offsets[examples + 1], starts + source.lengths.example)
-        tokens, mask = int((stops - starts).sum()), store.is_target
-        targets = (
-            len(examples)
-            if source.is_scored
-            else tokens - count
-            if mask is None
-            else sum(int(np.count_nonzero(mask[a:b])) for a, b in zip(starts, stops, strict=True))
-        )
+        tokens = int((stops - starts).sum())
+        if source.is_scored:
+            targets = len(examples)
+        elif (mask := store.is_target) is None:
+            targets = tokens - count
+        else:
+            targets = sum(int(np.count_nonzero(mask[a:b])) for a, b in zip(starts, stops, strict=True))
     return {
         "name": source.source.name,
         "format": store.shape,

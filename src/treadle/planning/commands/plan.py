@@ -21,7 +21,7 @@ from treadle.model.loading.locating import model_folder
 from treadle.planning import cluster
 from treadle.planning.advice import OWN_TEXT_ADVICE, RANKS_ON_A_NODE, advice, calibration_advice
 from treadle.planning.auto import Machine, Plan
-from treadle.planning.inputs.ternary import without_data
+from treadle.planning.inputs.ternary import has_training_text, with_default_validation
 from treadle.planning.layout import check_layout, warn_of_idle_ranks
 from treadle.planning.memory.calibration import calibration_flops
 from treadle.planning.resolve import resolve
@@ -54,17 +54,10 @@ def plan(
     bare number is in GiB. The time is estimated from `peak_tflops`, `share_of_peak` and `link_gb_per_s`, whose defaults
     are in docs/running.md.
     """
-    if nproc < 1:
-        raise InputError(f"--nproc must be at least 1, not {nproc}.")
-    if nodes is not None and (nodes < 1 or nproc % nodes):
-        raise InputError(f"--nodes {nodes} must divide --nproc {nproc}, which counts the ranks of all nodes.")
-    if not 0 < share_of_peak <= 1 or not all(
-        each is None or 0 < each < math.inf for each in (peak_tflops, link_gb_per_s)
-    ):
-        raise InputError(
-            "--share-of-peak must be above 0 and at most 1, and --peak-tflops and --link-gb-per-s above 0."
-        )
-    check_layout(recipe := without_data(recipe), nproc)
+    _check_counts(nproc, nodes)
+    _check_speeds(peak_tflops, share_of_peak, link_gb_per_s)
+    recipe = with_default_validation(recipe)
+    check_layout(recipe, nproc)
     with restoring_process(), logs.console():
         machine = _with_hosts(_machine(recipe.train.device, nproc, memory), memory is None, nodes, host_memory)
         plan = replace(resolve(recipe, _sources_at_hand(recipe), machine, with_weights=False), is_shown=True)
@@ -100,6 +93,20 @@ def plan(
             + ([] if plan.calibration_fits else [calibration_advice(plan)])
             + ([] if plan.own_text_fits else [OWN_TEXT_ADVICE]),
         }
+
+
+def _check_counts(nproc: int, nodes: int | None) -> None:
+    if nproc < 1:
+        raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    if nodes is not None and (nodes < 1 or nproc % nodes):
+        raise InputError(f"--nodes {nodes} must divide --nproc {nproc}, which counts the ranks of all nodes.")
+
+
+def _check_speeds(tflops: float | None, share: float, link: float | None) -> None:
+    if not 0 < share <= 1 or not all(each is None or 0 < each < math.inf for each in (tflops, link)):
+        raise InputError(
+            "--share-of-peak must be above 0 and at most 1, and --peak-tflops and --link-gb-per-s above 0."
+        )
 
 
 def _sizing(plan: Plan) -> dict[str, Any]:
@@ -185,7 +192,7 @@ def _sources_at_hand(recipe: Recipe) -> Sources | None:
     """Return the data's sources, or None with a warning if the data or the tokenizer is not available locally."""
     data = recipe.data
     try:
-        if not data.train and not (recipe.ternary and recipe.ternary.own_text):
+        if not has_training_text(recipe):
             raise InputError("data.train is not set.")
         if remote := [source.path for source in (*data.train, *data.valid, *data.test) if is_hub_id(source.path)]:
             raise InputError(f"{remote[0]} would have to be downloaded.")

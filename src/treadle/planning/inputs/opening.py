@@ -42,6 +42,7 @@ from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import variant_of
 from treadle.pictures.processor import PictureProcessor
 from treadle.planning.inputs.pictures import with_pictures
+from treadle.planning.inputs.ternary import has_training_text
 from treadle.recipe import Recipe
 from treadle.recipe.parsing import leaves
 from treadle.recipe.schema import OWN_CODE_KEYS
@@ -54,13 +55,13 @@ MODEL_KEYS = ("model.path", "tokenizer.path", "lora.start_from")
 
 
 def locate_data(recipe: Recipe) -> Sources:
-    if not recipe.data.train and not (recipe.ternary and recipe.ternary.own_text and recipe.data.valid):
-        raise no_training_data()
+    require_training_text(recipe)
     return locate_all(recipe.data)
 
 
-def no_training_data() -> InputError:
-    return InputError("No training data. Add data.train=FILE.")
+def require_training_text(recipe: Recipe) -> None:
+    if not has_training_text(recipe):
+        raise InputError("No training data. Add data.train=FILE.")
 
 
 def with_absolute_paths(recipe: Recipe, is_resumed: bool) -> Recipe:

@@ -22,10 +22,15 @@ RATE_TIMES_BLOCKS, HIGHEST_RATE, EMBEDDING_LR_SCALE = 2e-3, 6.7e-5, 0.1
 USUAL_OWN_SHARE = 0.5
 
 
-def without_data(recipe: Recipe) -> Recipe:
-    """Prepare a ternary run that has no training data to train on the float model's own text.
+def has_training_text(recipe: Recipe) -> bool:
+    """Return whether the run has `data.train`, or else a float model that writes its text and data to validate on."""
+    return bool(recipe.data.train or (recipe.ternary and recipe.ternary.own_text and recipe.data.valid))
 
-    Unless it has validation data, it is validated on Python's manual, which comes with Python.
+
+def with_default_validation(recipe: Recipe) -> Recipe:
+    """Return the recipe with Python's manual to validate on, if it has only the float model's own text.
+
+    A command calls this before it locates the data. Raise `InputError` if the recipe's share of own text needs data.
     """
     if recipe.data.train or not recipe.ternary or not recipe.ternary.own_text:
         return recipe
@@ -50,11 +55,12 @@ def _own_share(recipe: Recipe, config: Any, asked: float | str) -> float:
     reason = _why_no_float_model(recipe, config)
     if method_of(recipe).examples() is not CompiledSource:
         reason = reason or "this method does not train on plain text"
-    if not asked or not reason:
-        return float(asked) if asked != "auto" else USUAL_OWN_SHARE if recipe.data.train else 1
-    if asked != "auto":
+    if asked == "auto":
+        usual = USUAL_OWN_SHARE if recipe.data.train else 1
+        return 0 if reason else usual
+    if asked and reason:
         raise InputError(f"No float model can write text for this run, as {reason}. Set ternary.own_text=0.")
-    return 0
+    return float(asked)
 
 
 def _why_no_float_model(recipe: Recipe, config: Any) -> str | None:

@@ -78,7 +78,7 @@ def sample(job: Job, tokens: int, packed: bool) -> list[Batch]:
     Examples are cut into pieces that each start at position 0, and no piece is taken twice.
     """
     draws, pieces, count = np.random.default_rng(seed_for(job.recipe.seed, "calibration")), list[np.ndarray](), 0
-    own = job.own_text[: round(job.own_share * tokens)] if job.own_text is not None else np.zeros(0, int)
+    own = job.own_text.tokens[: round(job.own_share * tokens)] if job.own_text else np.zeros(0, int)
     rows, tokens = job.data_rows, tokens - len(own)
     for index in draws.choice(len(rows), min(len(rows), SPARE_PIECES * tokens), replace=False):
         row = rows.row(int(index))

@@ -1,7 +1,8 @@
 """The text that a float model writes for its own ternary run, so that the result keeps what the data does not cover.
 
 The text is a series of numbered samples. Each has its own seed, and they are generated in groups that do not depend on
-the number of ranks. Groups are cached, so neither a killed run nor another run from the same model repeats one.
+the number of ranks. Groups are cached, so neither a killed run nor another run from the same model repeats one. The
+run also keeps the text in its folder, so it resumes on the same text on any machine.
 """
 
 import gc
@@ -18,10 +19,14 @@ import numpy as np
 import torch
 
 from treadle import hardware
+from treadle.checkpoint.own_text import OwnText
+from treadle.checkpoint.run_folder import RunFolder
+from treadle.checkpoint.shards import Checkpoint
 from treadle.data.formats.shapes import Chat
 from treadle.data.formats.turns import Turn
 from treadle.data.store.encoding import cache_of
 from treadle.distributed.ranks import Ranks
+from treadle.errors import InputError
 from treadle.files import build_once, digest, seed_for
 from treadle.inference.generation import Generator
 from treadle.inference.sampler import Reply, Request, Sampling
@@ -42,14 +47,42 @@ MARKER = "⟪question⟫"
 SECONDS_BETWEEN_LINES = 30
 
 
-def with_own_text(plan: Plan, ranks: Ranks) -> Plan:
-    """Return the plan with the text that `ternary.own_text` asks for. The ranks share the writing."""
-    if not (job := plan.job) or not (wanted := job.own_tokens):
+def with_own_text(plan: Plan, checkpoint: Checkpoint | None, ranks: Ranks) -> Plan:
+    """Return the plan with the text that `ternary.own_text` asks for. A resumed run adds to the text that it had."""
+    if not (job := plan.job) or not job.own_tokens:
         return plan
-    writer, groups, samples = ranks.together(partial(OwnTextWriter, job, plan.recipe, ranks)), list[np.ndarray](), 0
+    text = _text_before(checkpoint, plan, ranks) if checkpoint else OwnText.empty()
+    return replace(plan, job=job.with_own_text(_extended(text, job.own_tokens, plan, ranks)))
+
+
+def _text_before(checkpoint: Checkpoint, plan: Plan, ranks: Ranks) -> OwnText:
+    """Return the text that a checkpoint was trained on.
+
+    If its run's folder lacks that text, it is written again. Raise `InputError` if it then comes out differently.
+    """
+    if not (fingerprint := checkpoint.state.get("own_text")):  # An earlier treadle kept the text only in the cache.
+        return OwnText.empty()
+    folder = RunFolder(checkpoint.path.parent.parent)
+    if (kept := OwnText.read(folder, ranks)).begins_with(fingerprint):
+        return kept
+    if (rewritten := _extended(OwnText.empty(), fingerprint["tokens"], plan, ranks)).begins_with(fingerprint):
+        return rewritten
+    raise InputError(
+        f"Can't resume from {checkpoint.path}: the float model's own text is missing or damaged, and here that model "
+        f"writes other text. Copy the run's {folder.own_text.name} to {folder.path}, or add --restart to begin again."
+    )
+
+
+def _extended(text: OwnText, wanted: int, plan: Plan, ranks: Ranks) -> OwnText:
+    """Return the text with enough further samples to have `wanted` tokens. The ranks share the writing."""
+    if (lacking := wanted - len(text.tokens)) <= 0:
+        return text
+    assert plan.job
+    writer = ranks.together(partial(OwnTextWriter, plan.job, plan.recipe, ranks))
     kinds = "text and chats" if writer.chat_opening else "text"
-    log.info("The float model writes %s tokens of %s, unless the cache has them.", f"{wanted - 1:,}", kinds)
-    logged_at = time.monotonic()
+    shown = lacking if text.samples else lacking - 1  # A text's first token is no row's target.
+    log.info("The float model writes %s tokens of %s, unless the cache has them.", f"{shown:,}", kinds)
+    groups, samples, logged_at = [text.tokens], text.samples, time.monotonic()
     while (written := sum(map(len, groups))) < wanted:
         # Samples that end early leave the text short, so this may take a few rounds.
         numbers = range(samples, samples + max(FEWEST_SAMPLES, math.ceil((wanted - written) / writer.sample_tokens)))
@@ -57,12 +90,12 @@ def with_own_text(plan: Plan, ranks: Ranks) -> Plan:
             groups += ranks.each(partial(writer.group, numbers[start + GROUP_SAMPLES * ranks.rank :][:GROUP_SAMPLES]))
             if time.monotonic() - logged_at > SECONDS_BETWEEN_LINES:
                 logged_at = time.monotonic()
-                log.info("It has written %s.", f"{min(wanted - 1, sum(map(len, groups))):,}")
+                log.info("It has written %s.", f"{min(shown, sum(map(len, groups[1:]))):,}")
         samples = numbers.stop
     del writer
     gc.collect()
     torch.cuda.empty_cache()
-    return replace(plan, job=replace(job, own_text=np.concatenate(groups)[:wanted]))
+    return OwnText(np.concatenate(groups), samples)
 
 
 class OwnTextWriter:
