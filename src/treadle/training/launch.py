@@ -51,18 +51,10 @@ def train(
     for key, functions in {"eval.metrics": metrics, "rl.rewards": rewards, "rl.tools": tools}.items():
         recipe, by_reference = _with_functions(recipe, key, functions)
         code |= by_reference
-    for key, own in {
-        "objective": objective,
-        "method": method,
-        "rl.environment": environment,
-        "rl.agent": agent,
-    }.items():
-        if own is not None:
-            if (named := _value_of(recipe, key)) and not named.startswith(FROM_PYTHON):
-                raise InputError(f"{key} is passed, and the recipe has {key}={named}. Keep one.")
-            reference = own if isinstance(own, str) else placeholder_for(own)
-            recipe = recipe.replace({key: reference})
-            code |= {} if reference is own else {(key, reference): own}
+    single = {"objective": objective, "method": method, "rl.environment": environment, "rl.agent": agent}
+    for key, own in single.items():
+        recipe, by_reference = _with_code(recipe, key, own)
+        code |= by_reference
     with tempfile.TemporaryDirectory() as scratch:
         rows = {}
         for split, passed in (("train", train_data), ("valid", valid_data)):
@@ -105,6 +97,21 @@ def _with_functions(recipe: Recipe, key: str, passed: Any) -> tuple[Recipe, dict
         return recipe, {}
     references = [placeholder_for(each) if callable(each) else each for each in entries]
     return recipe.replace({key: list(dict.fromkeys([*_value_of(recipe, key), *references]))}), by_reference
+
+
+def _with_code(recipe: Recipe, key: str, passed: Any) -> tuple[Recipe, dict[tuple[str, str], Any]]:
+    """Set a key that names one piece of code, such as `objective`, to what was passed from Python.
+
+    Return the new recipe, in which a placeholder stands for the code, and the code by (key, placeholder).
+    """
+    if passed is None:
+        return recipe, {}
+    if (named := _value_of(recipe, key)) and not named.startswith(FROM_PYTHON):
+        raise InputError(f"{key} is passed, and the recipe has {key}={named}. Keep one.")
+    if isinstance(passed, str):
+        return recipe.replace({key: passed}), {}
+    placeholder = placeholder_for(passed)
+    return recipe.replace({key: placeholder}), {(key, placeholder): passed}
 
 
 def _value_of(recipe: Recipe, key: str) -> Any:

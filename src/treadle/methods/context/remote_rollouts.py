@@ -32,7 +32,7 @@ ROUNDED_TOLERANCE = 0.25
 
 
 class _Check(NamedTuple):
-    """The reply to the check's prompt."""
+    """The server's reply to the check's prompt, with the server's log-probabilities and the trainer's."""
 
     ids: list[int]
     theirs: list[float]
@@ -82,7 +82,8 @@ class RemoteRollouts:
         ids, theirs = [token.id for token in tokens], [token.drawn_logprob for token in tokens]
         last, check = self._last, _Check(ids, theirs, self._own_logprobs(prompt, ids, request.temperature))
         error = _difference(check.theirs, check.ours)
-        has_stood_still = last and last[:2] == check[:2] and _difference(last.ours, check.ours) > self._least_change
+        is_repeated = last and (last.ids, last.theirs) == (check.ids, check.theirs)
+        has_stood_still = last and is_repeated and _difference(last.ours, check.ours) > self._least_change
         if not error <= self._tolerance or has_stood_still:
             raise MetricError(self._diagnosis(error))
         if not last and self._run.recipe.train.precision == "fp32":
@@ -92,7 +93,7 @@ class RemoteRollouts:
                 log.warning(
                     "The server's log-probabilities are %.2g off. It computes in 16 bits, or has another base.", error
                 )
-        self._last = last if last and last[:2] == check[:2] else check
+        self._last = last if is_repeated else check  # Small changes in the trainer add up while the server repeats.
 
     @property
     def _least_change(self) -> float:

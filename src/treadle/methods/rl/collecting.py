@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from treadle.errors import MetricError
 from treadle.evaluation.rewards import Rewards, Scored
 from treadle.inference.episodes.player import Player
-from treadle.methods.context.rollouts import Asked, Reply, Rollouts, reply_figures, share_of
+from treadle.methods.context.rollouts import Asked, Group, Reply, Rollouts, reply_figures, share_of
 from treadle.methods.context.run_context import RunContext
 from treadle.methods.rl.policy_gradient import advantages
 from treadle.methods.rl.samples import Groups, Sample, StepSamples, has_signal, mean_score
@@ -50,7 +50,7 @@ class Collector:
         """
         asked = rollouts.prompts_of(step)
         own = self._for_training(rollouts, asked)
-        own = self._started(own) if in_background else own
+        own = self._in_background(own) if in_background else own
         return lambda: self._of_step(step, rollouts, self._round(asked, own, step - 1))
 
     def held_out(self, split: str, step: int) -> tuple[dict[str, Groups], dict[str, float | None]]:
@@ -70,7 +70,7 @@ class Collector:
         rest = iter(whole.groups)
         return {name: list(islice(rest, len(own))) for name, own in by_source.items()}, self._metrics(whole)
 
-    def _started(self, own: OwnReplies) -> OwnReplies:
+    def _in_background(self, own: OwnReplies) -> OwnReplies:
         """Start to sample on another thread. Tools that need the main thread wait for it, and so overlap nothing."""
         host = self._player.host if self._player else None
         if host and host.needs_main_thread:
@@ -121,17 +121,17 @@ class Collector:
 
     def _round(self, asked: Sequence[Asked], own: OwnReplies, updates: int) -> Round:
         """Gather and reward a round's samples. Reward functions see `updates`, the steps so far, as they do in TRL."""
-        ranks, rollouts, state, waited = self._run.ranks, self._run.rollouts, self._trainer_state(updates), 0.0
-        if self._player:
+        ranks, rollouts, state = self._run.ranks, self._run.rollouts, self._trainer_state(updates)
+        if self._player:  # Each rank rewards its own episodes, as only it has their environments.
             replies, parts, waits = zip(*ranks.each(partial(self._own_episodes, asked, own, state)), strict=True)
-            groups, scored, waited = (
-                rollouts.grouped(asked, chain(*replies)),
-                Scored.joined([*chain(*parts)]),
-                max(waits),
-            )
-        else:
-            groups = rollouts.grouped(asked, chain(*ranks.each(own)))
-            scored = self._rewards(groups, state)
+            groups, scored = rollouts.grouped(asked, chain(*replies)), Scored.joined([*chain(*parts)])
+            return Round(self._with_advantages(groups, scored), scored, max(waits))
+        groups = rollouts.grouped(asked, chain(*ranks.each(own)))
+        scored = self._rewards(groups, state)
+        return Round(self._with_advantages(groups, scored), scored)
+
+    def _with_advantages(self, groups: Sequence[Group], scored: Scored) -> Groups:
+        """Return each group's replies as samples, with their total rewards and their advantages within the group."""
         scores, logged, samples = iter(scored.scores), iter(scored.columns), []
         for group in groups:
             totals = [{"reward": self._rewards.total(each := next(scores))} | each for _ in group]
@@ -141,7 +141,7 @@ class Collector:
             samples.append(
                 [Sample(*group[at], totals[at], value, next(logged)) for at, value in enumerate(advantage_of)]
             )
-        return Round(samples, scored, waited)
+        return samples
 
     def _own_episodes(
         self, asked: Sequence[Asked], own: OwnReplies, state: Any

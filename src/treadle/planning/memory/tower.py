@@ -40,6 +40,7 @@ class Tower:
 
 
 def tower_sizes(recipe: Recipe, models: Models, corpus: Corpus) -> Tower:
+    """Return the tower's sizes. They come from a new empty model, as a built one hides its frozen parts."""
     assert models.processor
     config, trust, train_vision = models.config.vision_config, recipe.model.trust_remote_code, recipe.model.train_vision
     members = [(models.config, train_vision), *((each.config, "none") for each in models.companions.values())]
