@@ -4,14 +4,13 @@ docs/benchmarks.md describes the method.
 """
 
 import argparse
-import sys
 from pathlib import Path
 from statistics import mean
 
 from benchmarks.harness.measure import machine, print_row, print_table
 from benchmarks.harness.race import fastest, race
 from benchmarks.quality.agents import follow
-from benchmarks.speed.preferences import TRL
+from benchmarks.speed.preferences import PEERS_PYTHON
 from benchmarks.speed.rl import sides, verdict
 
 PEERS = {f"TRL, batch {size}": {"batch": size} for size in (2, 4, 8)}
@@ -49,7 +48,7 @@ def main():
     settings |= {"reward": "rewards:any_of_eight", "prompts_per_step": 2, "max_tokens": 40, "max_turns": 4}
     settings |= {"lr": 1e-7, "device": "cpu", "bf16": has_bf16(cpu)}
     peers = {name: PEERS[name] for name in args.peers}
-    ours, *others = everyone = sides(settings, peers, str(TRL) if TRL.exists() else sys.executable)
+    ours, *others = everyone = sides(settings, peers, PEERS_PYTHON)
     race(everyone, args.steps, cpu, torch.float32)
     print_table(["Trainer", "Seconds a step", "Peak GiB", "Sampled tokens", "Calls"], [])
     for side in everyone:

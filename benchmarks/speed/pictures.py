@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.harness.measure import machine, print_table
 from benchmarks.harness.race import Side, fastest, race
 from benchmarks.quality.pictures import MODEL, draw_pictures
-from benchmarks.speed.preferences import TRL
+from benchmarks.speed.preferences import PEERS_PYTHON
 
 ROWS_PER_STEP = 4
 COLUMNS = ["Trainer", "Examples/s", "First epoch", "Later epochs", "Tower, s", "The rest, s", "Peak GiB", "Last loss"]
@@ -52,10 +52,9 @@ def compare(data, args):
     cpu, steps_per_epoch = torch.device("cpu"), args.pictures // ROWS_PER_STEP
     settings = {"model": MODEL, "data": data, "edge": args.edge, "rows_per_step": ROWS_PER_STEP, "bf16": has_bf16(cpu)}
     settings["device"] = "cpu"
-    python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "pictures_with_treadle.py", settings)
     peers = [
-        Side(f"TRL, batch {batch}", "pictures_with_trl.py", settings | {"batch": batch}, python, family="TRL")
+        Side(f"TRL, batch {batch}", "pictures_with_trl.py", settings | {"batch": batch}, PEERS_PYTHON, family="TRL")
         for batch in args.batches
     ]
     race([ours, *peers], steps_per_epoch * args.epochs, cpu, torch.bfloat16 if settings["bf16"] else torch.float32)

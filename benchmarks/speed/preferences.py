@@ -16,6 +16,7 @@ from benchmarks.harness.race import Side
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRL = ROOT / ".peers/trl/bin/python"
+PEERS_PYTHON = str(TRL) if TRL.exists() else sys.executable
 PAIRS_IN_A_STEP = 8
 STEP = re.compile(r"<<([^<>=]+)=(\d+)>>\2\b")
 PEERS = {
@@ -57,9 +58,8 @@ def race(count, peers, scratch):
 
     settings = {"model": MODEL, "data": write_pairs(scratch / "race.jsonl", count), "pairs_per_step": PAIRS_IN_A_STEP}
     settings |= {"bf16": has_bf16(torch.device("cpu")), "device": "cpu"}
-    python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "dpo_with_treadle.py", settings)
-    others = [Side(name, "dpo_with_trl.py", settings | more, python) for name, more in peers.items()]
+    others = [Side(name, "dpo_with_trl.py", settings | more, PEERS_PYTHON) for name, more in peers.items()]
     print_table(["Trainer", "Pairs/s", "Peak GiB", "Last loss"], [])
     for side in (ours, *others):
         side.run_alone(1)

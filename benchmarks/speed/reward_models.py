@@ -4,13 +4,12 @@ docs/benchmarks.md describes the method.
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.harness.measure import machine, print_row, print_table
 from benchmarks.harness.race import Side
-from benchmarks.speed.preferences import MODEL, TRL, write_pairs
+from benchmarks.speed.preferences import MODEL, PEERS_PYTHON, write_pairs
 
 PEERS = {"TRL, batch 1": {"batch": 1}, "TRL, batch 2": {"batch": 2}}
 SLOWER_PEERS = {
@@ -26,9 +25,8 @@ def race(model, steps, pairs_per_step, peers, scratch):
 
     settings = {"model": model, "data": write_pairs(scratch / "race.jsonl", (1 + steps) * pairs_per_step)}
     settings |= {"pairs_per_step": pairs_per_step, "bf16": has_bf16(torch.device("cpu")), "device": "cpu"}
-    python = str(TRL) if TRL.exists() else sys.executable
     ours = Side("treadle", "reward_with_treadle.py", settings)
-    others = [Side(name, "reward_with_trl.py", settings | more, python) for name, more in peers.items()]
+    others = [Side(name, "reward_with_trl.py", settings | more, PEERS_PYTHON) for name, more in peers.items()]
     print_table(["Trainer", "Pairs/s", "Peak GiB", "Last loss"], [])
     for side in (ours, *others):
         side.run_alone(steps)

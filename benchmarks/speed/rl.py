@@ -15,7 +15,7 @@ from statistics import mean
 
 from benchmarks.harness.measure import machine, print_row, print_table
 from benchmarks.harness.race import SIDES, Side, fastest, lead, race
-from benchmarks.speed.preferences import MODEL, TRL
+from benchmarks.speed.preferences import MODEL, PEERS_PYTHON
 
 PEERS = {f"TRL, batch {size}": {"batch": size} for size in (4, 8, 16, 32)}
 COLUMNS = ["Trainer", "Seconds a step", "Peak GiB", "Reply tokens", "No signal", "Reward"]
@@ -86,7 +86,7 @@ def steps_beside_trl(reward, steps, peers, scratch, is_long):
     settings |= {"prompts_per_step": 4, "max_tokens": 16, "lr": 1e-7, "device": "cpu", "bf16": has_bf16(cpu)}
     if is_long:
         settings |= {"data": write_stories(scratch / "stories.jsonl"), "prompts_per_step": 2, "max_tokens": 200}
-    ours, *others = everyone = sides(settings, peers, str(TRL) if TRL.exists() else sys.executable)
+    ours, *others = everyone = sides(settings, peers, PEERS_PYTHON)
     race(everyone, steps, cpu, torch.float32)
     print(f"\nThe reward is {reward}.\n")
     print_table(COLUMNS, [])

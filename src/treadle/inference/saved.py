@@ -328,15 +328,11 @@ class Saved:
                     raise InputError(f"{problem} for {name}, in that shape. Check model.config.")
             model.load_state_dict(stored, strict=False)
         else:
-            source = (
-                self.base or self.path,
-                self.config,
-                torch.float32,
-                self.trust_remote_code,
-                self.metadata.vocab_size,
-            )
-            in_blocks = not TernaryLayout.of(self.config) and is_large(self.config, self.trust_remote_code)
-            model = load_by_block(BlockLoader(*source), put_away) if in_blocks else load_pretrained(*source)
+            path, trust, vocab_size = self.base or self.path, self.trust_remote_code, self.metadata.vocab_size
+            if not TernaryLayout.of(self.config) and is_large(self.config, trust):
+                model = load_by_block(BlockLoader(path, self.config, torch.float32, trust, vocab_size), put_away)
+            else:
+                model = load_pretrained(path, self.config, torch.float32, trust, vocab_size)
         if self.base is not None:
             adapted = self._attach_adapter(model)
             before_merging(model)

@@ -164,14 +164,13 @@ def build(plan: Plan, ranks: Ranks, device: torch.device) -> Learner:
     muon_dtype = torch.bfloat16 if precision != "fp32" and plan.machine.has_bf16 else torch.float32
     matrices, embeddings = hidden_matrices(wrapped.model), embeddings_and_head(wrapped.model)
     optimizers = optimizer_factory(recipe.optim, trainee.named_parameters(), matrices, muon_dtype, embeddings)
-    common = trainee, optimizers, recipe, device, ranks.mesh
     backend: Backend
     if parallel.backend == "deepspeed":
-        backend = DeepSpeed(
-            *common, DeepSpeedFile.read(parallel.deepspeed_config).config(recipe, plan.footprint.hidden)
-        )
+        config = DeepSpeedFile.read(parallel.deepspeed_config).config(recipe, plan.footprint.hidden)
+        backend = DeepSpeed(trainee, optimizers, recipe, device, ranks.mesh, config)
     else:
-        backend = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend](*common)
+        kind = {"single": Single, "ddp": Ddp, "fsdp": Fsdp}[parallel.backend]
+        backend = kind(trainee, optimizers, recipe, device, ranks.mesh)
     if recipe.train.cuda_graphs and wrapped.needs_whole_examples:
         log.warning("CUDA graphs are turned off, as some layers of this model need the examples' lengths on the host.")
     elif recipe.train.cuda_graphs:

@@ -20,7 +20,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from treadle.errors import InputError, first_line
+from treadle.errors import InputError, TreadleError, first_line
 from treadle.inference.engine import Engine
 from treadle.inference.generation import Generator
 from treadle.inference.serving.access import check_request, unusable_address
@@ -80,6 +80,11 @@ class Server:
             finally:
                 http.should_exit = True
             running.result()
+        if error := self._worker.fatal_error:
+            raise TreadleError(
+                f"The server has stopped, as neither the new weights nor its first ones would load: "
+                f"{first_line(error)}. Start it again."
+            ) from error
 
     def stop(self) -> None:
         """Fail the open requests with a 503, and make `run` return. Any thread or signal handler may call this."""

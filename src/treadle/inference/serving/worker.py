@@ -36,6 +36,7 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine  # None while other weights load, or if none would
         self._is_stopping = False
+        self.fatal_error: Exception | None = None  # why not even the first weights would load again
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[int, tuple[Job, int]] = {}  # the job and the choice of each request in the engine
 
@@ -69,7 +70,8 @@ class Worker:
                     future.set_result(change())
                 except Exception as error:
                     future.set_exception(error)
-                    self._is_stopping |= self._engine is None  # Not even the first weights would load.
+                    if self._engine is None:
+                        self._is_stopping, self.fatal_error = True, error
 
         future: Future[str] = Future()
         self._inbox.put(run)

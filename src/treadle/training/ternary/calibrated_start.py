@@ -33,6 +33,7 @@ from treadle.model.quantization.ternary.calibration import parameters_of
 from treadle.model.quantization.ternary.choice import choose_layout
 from treadle.planning.auto import Plan
 from treadle.types import IGNORE, Batch, Row, Shard
+from treadle.wording import ProgressTimer
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,6 @@ TENSORS, NOTES = "block.safetensors", "notes.json"
 BATCH_TOKENS = 256  # Longer examples are cut into pieces of this length.
 PROBE_TOKENS = 32
 SPARE_PIECES = 4  # So many times more tokens are read than used, so that the pieces come from several long rows.
-SECONDS_BETWEEN_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _calibrate(job: Job, plan: Plan, device: torch.device) -> dict[str, Path]:
     empty = build_empty(models.config, trust)
     names = [name for name, module in empty.named_modules() if module in find_blocks(empty)]
     folders = [cache_of(recipe.data) / "calibration" / f"{key}-{number}" for number in range(len(names))]
-    started = logged_at = time.monotonic()
+    started, progress = time.monotonic(), ProgressTimer()
 
     @cache
     def walk() -> BlockByBlock:
@@ -136,13 +136,11 @@ def _calibrate(job: Job, plan: Plan, device: torch.device) -> dict[str, Path]:
         return BlockByBlock(loader, layout, [probe, *batches], plan.packed[0], device)
 
     def build(number: int, draft: Path) -> None:
-        nonlocal logged_at
         while walk().done < number:
             walk().advance(lambda _: load_file(folders[walk().done] / TENSORS))
         walk().advance(partial(_find_and_store, draft, names[number], seed_for(recipe.seed, "calibration", number)))
-        if time.monotonic() - logged_at > SECONDS_BETWEEN_LINES and number + 1 < len(folders):
-            logged_at = time.monotonic()
-            log.info("Calibrated %d of %d blocks in %.0f s.", number + 1, len(folders), logged_at - started)
+        if progress.is_due() and number + 1 < len(folders):
+            log.info("Calibrated %d of %d blocks in %.0f s.", number + 1, len(folders), time.monotonic() - started)
 
     with _all_cores(), hardware.explaining_out_of_memory(lambda: "Lower ternary.calibration_tokens, or set it to 0."):
         hardware.tune_allocator(device)

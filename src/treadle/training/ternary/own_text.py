@@ -8,7 +8,6 @@ run also keeps the text in its folder, so it resumes on the same text on any mac
 import gc
 import logging
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -36,6 +35,7 @@ from treadle.model.loading.adapter_files import permission_files
 from treadle.planning.advice import OWN_TEXT_ADVICE
 from treadle.planning.auto import Plan
 from treadle.recipe import Recipe
+from treadle.wording import ProgressTimer
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,6 @@ TOKENS = "tokens.bin"
 GROUP_SAMPLES, FEWEST_SAMPLES = 256, 4
 QUESTION_SHARE = 0.25  # the most of a chat's tokens that its question may take
 MARKER = "⟪question⟫"
-SECONDS_BETWEEN_LINES = 30
 
 
 def with_own_text(plan: Plan, checkpoint: Checkpoint | None, ranks: Ranks) -> Plan:
@@ -82,14 +81,13 @@ def _extended(text: OwnText, wanted: int, plan: Plan, ranks: Ranks) -> OwnText:
     kinds = "text and chats" if writer.chat_opening else "text"
     shown = lacking if text.samples else lacking - 1  # A text's first token is no row's target.
     log.info("The float model writes %s tokens of %s, unless the cache has them.", f"{shown:,}", kinds)
-    groups, samples, logged_at = [text.tokens], text.samples, time.monotonic()
+    groups, samples, progress = [text.tokens], text.samples, ProgressTimer()
     while (written := sum(map(len, groups))) < wanted:
         # Samples that end early leave the text short, so this may take a few rounds.
         numbers = range(samples, samples + max(FEWEST_SAMPLES, math.ceil((wanted - written) / writer.sample_tokens)))
         for start in range(0, len(numbers), GROUP_SAMPLES * ranks.world_size):
             groups += ranks.each(partial(writer.group, numbers[start + GROUP_SAMPLES * ranks.rank :][:GROUP_SAMPLES]))
-            if time.monotonic() - logged_at > SECONDS_BETWEEN_LINES:
-                logged_at = time.monotonic()
+            if progress.is_due():
                 log.info("It has written %s.", f"{min(shown, sum(map(len, groups[1:]))):,}")
         samples = numbers.stop
     del writer
