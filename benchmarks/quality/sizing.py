@@ -29,6 +29,7 @@ GRID = {  # the choice that each point changes, and by what factor
     "lower rate": ("lr", 1 / 2),
     "more decay": ("weight_decay", 2),
     "less decay": ("weight_decay", 1 / 2),
+    "no induction head": ("induction_head", 0),
 }
 
 
@@ -51,6 +52,8 @@ def shape_of(choices):
 def keys_for(plan, choice, factor):
     """Return the keys that change one of a plan's choices, and spend the same FLOPs in steps of as many tokens."""
     chosen = plan["sizing"] | {"row": plan["seq_len"]}
+    if choice == "induction_head":
+        return {"model.induction_head": False}
     if choice in ("lr", "weight_decay"):
         return {f"optim.{choice}": factor * chosen[choice]}
     changed = chosen | {choice: 16 * round(factor * chosen[choice] / 16)}

@@ -16,6 +16,7 @@ from treadle.user_code import JUDGE, judge_file
 PUBLISHED = (
     *("version", "seed", "lora", "ternary", *METHOD_SECTIONS, "optim"),
     *("model.preset", "model.config", "model.load_in_4bit", "model.revisions", "model.train_vision"),
+    "model.induction_head",
     *("tokenizer.vocab_size", "tokenizer.special_tokens", "tokenizer.template_args", "tokenizer.date"),
     *("data.split", "data.split_by", "data.min_valid", "data.seq_len", "data.truncate", "data.loss_on", "data.pack"),
     *("data.shuffle", "data.shuffle_documents", "data.reset_position_ids", "data.reset_attention_mask"),

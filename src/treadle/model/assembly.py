@@ -14,6 +14,7 @@ from treadle.model.architecture import output_head
 from treadle.model.experts import is_experts
 from treadle.model.loading.by_block import BlockLoader
 from treadle.model.loading.config import Models, with_vocabulary
+from treadle.model.loading.induction_head import wire_induction_head
 from treadle.model.loading.score_head import draw_head
 from treadle.model.loading.ternary_layout import TernaryLayout
 from treadle.model.loading.weights import (
@@ -114,6 +115,8 @@ def build_model(
             model, loader = _pretrained(path, config, held, trust, size, by_block=by_block)
         member = ModelWithLoss(model, next(is_packed, False), dtype)
         member.loaders, member.even_rows = [loader] if loader else [], not ragged
+        if not path and recipe.model.induction_head:
+            member.loaders.append(partial(wire_induction_head, model))
         if device != META and path and has_new_head(path, config):
             draw = partial(draw_head, output_head(model), recipe.seed)
             if loader:

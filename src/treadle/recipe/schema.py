@@ -92,6 +92,8 @@ class Model(Section):
     """An architecture to train from scratch. `auto` sizes one for the data and `train.flops`, along with its run."""
     config: dict[str, Any] = {}
     """Overrides for the model's transformers config, such as `{attention_dropout: 0.1}`."""
+    induction_head: bool = False
+    """Start a new Qwen3 model with weights that can copy from the context. `auto` turns this on for small models."""
     trust_remote_code: bool = False
     """Run the code that comes with the model. Only the command line or a Python call can grant this."""
     load_in_4bit: bool = False
@@ -749,6 +751,10 @@ class Recipe(Section):
             raise ValueError("Muon needs whole matrices, which DeepSpeed flattens; use fsdp, or optim.name=adamw")
         if self.train.flops and self.model.preset != "auto":
             raise ValueError("train.flops sizes a new model; add model.preset=auto, or give train.steps in its place")
+        if self.model.induction_head and self.model.preset != "auto":
+            raise ValueError("model.induction_head sets a new model's weights; add model.preset=auto, or leave it out")
+        if self.model.induction_head and self.ternary:
+            raise ValueError("ternary weights can't hold model.induction_head; leave it out")
         if self.lora and self.model.preset:
             raise ValueError("LoRA adapts a trained model, and a preset has no weights; set model.path, or lora=null")
         if self.model.load_in_4bit and not self.lora:

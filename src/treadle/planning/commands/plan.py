@@ -113,6 +113,7 @@ def _sizing(plan: Plan) -> dict[str, Any]:
     """Return what `model.preset=auto` has chosen, beside the length and the batch."""
     recipe, model = plan.recipe, plan.footprint
     shape = {"width": model.hidden, "depth": model.layers, "vocabulary": model.vocabulary}
+    shape["induction_head"] = recipe.model.induction_head
     return {"flops": recipe.train.flops, **shape, "lr": recipe.optim.lr, "weight_decay": recipe.optim.weight_decay}
 
 

@@ -18,6 +18,7 @@ from treadle.data.sources.locating import Located, Sources
 from treadle.data.store.encoding import Encoder
 from treadle.errors import InputError
 from treadle.methods import method_of
+from treadle.model.loading import induction_head
 from treadle.model.loading.config import preset_config
 from treadle.model.loading.weights import build_empty
 from treadle.planning.inputs.opening import fatal_field_checks, inherited_chat_format, open_tokenizer
@@ -67,6 +68,7 @@ def with_sizes(recipe: Recipe, sources: Sources | None, device: str | None, chec
     model = build_empty(preset_config("auto", config, {"vocab_size": shape.vocabulary}), False)
     per_token = Footprint.of(model).flops_per_token(shape.row, 1)
     keys = _run_keys(recipe, shape, min(flops / per_token, rule.MOST_EPOCHS * data.tokens), data)
+    keys["model.induction_head"] = _has_induction_head(recipe, model.config, shape)
     sized = sized.replace(keys | {"train.flops": flops, "model.config": config})
     _explain(recipe, sized, shape, per_token, data)
     return sized
@@ -173,6 +175,17 @@ def _config(recipe: Recipe, shape: Shape) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if name in known} | recipe.model.config
 
 
+def _has_induction_head(recipe: Recipe, config: Any, shape: Shape) -> bool:
+    """Return whether the model starts with an induction head. A stated `initializer_range` asks for plain weights."""
+    lack = induction_head.unmet_requirement(config)
+    if not recipe.sets("model.induction_head"):
+        is_plain = recipe.ternary or "initializer_range" in recipe.model.config
+        return not (lack or is_plain) and shape.width <= rule.WIDEST_WITH_INDUCTION_HEAD
+    if recipe.model.induction_head and lack:
+        raise InputError(f"model.induction_head needs {lack}. Change model.config, or set model.induction_head=false.")
+    return recipe.model.induction_head
+
+
 def _has_length(recipe: Recipe) -> bool:
     return any(getattr(recipe.train, name) and recipe.sets(f"train.{name}") for name in ("steps", "epochs", "rows"))
 
@@ -211,6 +224,8 @@ def _explain(asked: Recipe, sized: Recipe, shape: Shape, per_token: float, size:
         *(shape.depth, f"{shape.width:,}", f"{shape.vocabulary:,}", f"{shape.row:,}"),
         *(sized.optim.lr, sized.optim.weight_decay),
     )
+    if sized.model.induction_head:
+        log.info("It starts with an induction head, as a model this small may not learn to copy from its context.")
     if not math.isfinite(trained):
         return
     cost = f"{trained:,.0f} tokens in {_short(trained * per_token)} FLOPs"

@@ -15,6 +15,7 @@ SMALLEST_VOCABULARY = 1024
 FEWEST_ROWS_OF_DATA = 16
 FEWEST_BATCH_TOKENS, FEWEST_BATCH_ROWS = 512, 4
 STRONGEST_DECAY = 3.0
+WIDEST_WITH_INDUCTION_HEAD = 256  # A wider model trains for long enough to grow its own.
 
 
 class Shape(NamedTuple):
@@ -35,11 +36,11 @@ class Shape(NamedTuple):
 
 
 LADDER = [
-    Shape(32, 2, 32, 1024, 64),
-    Shape(48, 2, 24, 2048, 64),
-    Shape(64, 2, 32, 2048, 64),
-    Shape(64, 3, 32, 4096, 128),
-    Shape(96, 3, 32, 4096, 128),
+    Shape(32, 2, 32, 1024, 128),
+    Shape(48, 2, 24, 2048, 256),
+    Shape(64, 2, 32, 2048, 256),
+    Shape(64, 3, 32, 4096, 256),
+    Shape(96, 3, 32, 4096, 256),
     Shape(96, 5, 32, 4096, 256),
     Shape(128, 5, 32, 4096, 256),
     Shape(192, 5, 64, 8192, 256),
@@ -75,7 +76,7 @@ def best_shape(flops: float, tokens: float, fixed: Mapping[str, int]) -> Shape:
     if width := fixed.get("width"):
         nearest = min(LADDER, key=lambda shape: _distance(shape.width, width))
         ladder = [shape for shape in LADDER if shape.width == nearest.width]
-    longest = max(2, nearest_power_of_two(min(tokens / FEWEST_ROWS_OF_DATA, LADDER[-1].row)))
+    longest = max(2, nearest_power_of_two(min(tokens / FEWEST_ROWS_OF_DATA, math.sqrt(tokens), LADDER[-1].row)))
     shapes = [shape._replace(row=min(shape.row, longest))._replace(**fixed) for shape in ladder]
     ratio = tokens_for_a_parameter(flops)
     best = min(shapes, key=lambda shape: _distance(flops / shape.flops_per_token, ratio * shape.parameters))
