@@ -90,7 +90,7 @@ def _train(texts: list[str], vocab_size: int) -> Any:
     )
     backend.train_from_iterator(texts, trainer)
     if backend.get_vocab_size() < vocab_size:
-        log.warning("The text only supports %d tokens, of the %d asked for.", backend.get_vocab_size(), vocab_size)
+        log.warning("The text only supports %d tokens, and not %d.", backend.get_vocab_size(), vocab_size)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=END_OF_TEXT, model_input_names=["input_ids", "attention_mask"]
     )

@@ -93,7 +93,8 @@ class Model(Section):
     config: dict[str, Any] = {}
     """Overrides for the model's transformers config, such as `{attention_dropout: 0.1}`."""
     induction_head: bool = False
-    """Start a new Qwen3 model with weights that can copy from the context. `auto` turns this on for small models."""
+    """With `model.preset=auto`, start from weights that can copy from the context. Default there: true for a small
+    model that can hold them."""
     trust_remote_code: bool = False
     """Run the code that comes with the model. Only the command line or a Python call can grant this."""
     load_in_4bit: bool = False
@@ -752,7 +753,7 @@ class Recipe(Section):
         if self.train.flops and self.model.preset != "auto":
             raise ValueError("train.flops sizes a new model; add model.preset=auto, or give train.steps in its place")
         if self.model.induction_head and self.model.preset != "auto":
-            raise ValueError("model.induction_head sets a new model's weights; add model.preset=auto, or leave it out")
+            raise ValueError("model.induction_head is only for a new model from model.preset=auto; leave it out")
         if self.model.induction_head and self.ternary:
             raise ValueError("ternary weights can't hold model.induction_head; leave it out")
         if self.lora and self.model.preset:

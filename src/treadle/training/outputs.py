@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from treadle.checkpoint.reply_files import write_samples
 from treadle.checkpoint.run_folder import RunFolder
 from treadle.checkpoint.shards import list_checkpoints
 from treadle.data.labelled.trained_fields import fields_read
+from treadle.data.sources.locating import is_built_in
 from treadle.data.store.encoding import cache_of
 from treadle.errors import TreadleError, first_line
 from treadle.export.folder import ModelWriter, companion_files
@@ -47,7 +49,7 @@ def stored_recipe(plan: Plan, folder: RunFolder, rows: dict[str, Path]) -> Recip
 def open_folder(run: RunContext, recipe: Recipe, request: Request) -> None:
     """Prepare the run's folder for training: set any old run aside, and write the recipe and what resuming needs."""
     folder, job = run.folder, run.job
-    sources = [*job.corpus.files, *permission_files(starting_metadata(job.recipe)[0])]
+    sources = [*filterfalse(is_built_in, job.corpus.files), *permission_files(starting_metadata(job.recipe)[0])]
     with writing(folder.path):
         if Readers.of(sources).restrict(folder.path):
             log.info("Not everyone can read this run's inputs, so %s is now closed to those who can't.", folder.path)

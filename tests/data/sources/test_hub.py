@@ -113,5 +113,5 @@ def test_rows_limits_a_local_source_and_is_refused_for_plain_text(repository, pr
     for rows in (35, 36, 1000):
         recipe = helpers.recipe("pretrain", pretraining, {"data.train": {"path": str(repository), "rows": rows}})
         assert treadle.inspect(recipe)["sources"][0]["examples"] == len(texts[:rows])
-    with pytest.raises(treadle.InputError, match="has no rows"):
+    with pytest.raises(treadle.InputError, match="is not made of rows"):
         locate([Source(path=pretraining["data.train"], rows=3)], "train")

@@ -13,11 +13,13 @@ import treadle
 from benchmarks.harness.architectures import ARCHITECTURES
 from tests.support import helpers
 from tests.support.helpers import column
+from treadle.data.sources import locating
 from treadle.files import digest
 from treadle.methods import Running
 from treadle.methods.context.job import OWN_TEXT
 from treadle.model.quantization.ternary.choice import choose_layout, sensitive_layers
 from treadle.recipe.schema import Ternary
+from treadle.training import outputs
 from treadle.training.ternary import calibrated_start, own_text
 
 KEPT = ["k_proj", "q_proj"]
@@ -210,6 +212,19 @@ def test_the_writer_takes_the_runs_tokenizer_and_system_prompt(ternarize, ternar
     changes = {"model.path": bare, "tokenizer.path": tokenizer, "distill": None, "data.system": "seven shuttles"}
     ternarize(changes | {"tokenizer.chat_template": "builtin:chatml", "ternary.own_text": 1})
     assert "system\nseven shuttles" in AutoTokenizer.from_pretrained(tokenizer).decode(own_tokens(trained_rows))
+
+
+def test_without_data_the_manual_is_named_and_a_private_cache_leaves_the_run_open(
+    ternarizing, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "home").mkdir(0o700)
+    monkeypatch.setattr(locating, "default_cache", lambda: tmp_path / "home")
+    monkeypatch.setattr(outputs, "permission_files", lambda _: [])  # The model lies in pytest's private folder.
+    keys = {key: value for key, value in ternarizing.items() if key not in ("data.train", "data.split")}
+    output = treadle.train(helpers.recipe("ternarize", keys, {"train.steps": 1})).output
+    said = capsys.readouterr().out
+    assert "Python's manual: a perplexity" in said and "Held-out data" not in said
+    assert "Not everyone can read" not in said and output.stat().st_mode == output.joinpath("final").stat().st_mode
 
 
 def test_a_plan_with_nothing_to_train_or_validate_on_is_made_without_data(ternarizing):

@@ -84,7 +84,7 @@ def locate(sources: Sequence[Source], role: str) -> list[Located]:
         if source.columns and found.container in ("text", "megatron"):
             raise InputError(f"{source.path} has no columns. Remove `columns` from this source.")
         if source.rows and found.container in ("text", "megatron"):
-            raise InputError(f"{source.path} has no rows. Remove `rows` from this source, or give a shorter file.")
+            raise InputError(f"{source.path} is not made of rows. Remove `rows`, or give a shorter file.")
     return list(located.values())
 
 
@@ -147,6 +147,11 @@ def _python_help_file(with_repeats: bool) -> Path:
         with writing(file):
             write_text(file, text)
     return file
+
+
+def is_built_in(file: Path) -> bool:
+    """Return whether a file is treadle's copy of a built-in text, which is public wherever the cache lies."""
+    return file.is_relative_to(default_cache() / "builtin")
 
 
 def _split(source: Source, role: str, splits: Collection[str]) -> str:

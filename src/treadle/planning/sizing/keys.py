@@ -26,6 +26,7 @@ from treadle.planning.memory.formulas import Footprint
 from treadle.planning.sizing import rule
 from treadle.planning.sizing.rule import Shape
 from treadle.recipe import Recipe
+from treadle.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -220,11 +221,11 @@ def _explain(asked: Recipe, sized: Recipe, shape: Shape, per_token: float, size:
     data = f"{tokens:,.0f} tokens of training data" if math.isfinite(tokens) else "as much data as it needs"
     log.info("Sizing the run for %s and %s. Keys that you have stated are kept.", budget, data)
     log.info(
-        "It gets %d blocks of width %s, a vocabulary of %s and rows of %s tokens, at a rate of %g and a decay of %g.",
-        *(shape.depth, f"{shape.width:,}", f"{shape.vocabulary:,}", f"{shape.row:,}"),
+        "It gets %s of width %s, a vocabulary of %s and rows of %s tokens, at a rate of %g and a decay of %g.",
+        *(counted(shape.depth, "block"), f"{shape.width:,}", f"{shape.vocabulary:,}", f"{shape.row:,}"),
         *(sized.optim.lr, sized.optim.weight_decay),
     )
-    if sized.model.induction_head:
+    if sized.model.induction_head and not asked.model.induction_head:
         log.info("It starts with an induction head, as a model this small may not learn to copy from its context.")
     if not math.isfinite(trained):
         return

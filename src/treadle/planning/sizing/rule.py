@@ -11,7 +11,7 @@ DEFAULT_FLOPS = {"cpu": 1.5e13, "mps": 1.5e13, "cuda": 1e16}
 MLP_RATIO = 3
 MOST_EPOCHS = 6  # More gain little, and then the model begins to memorise.
 MOST_PARAMETERS_FOR_A_TOKEN = 8  # of the data. A larger model is no better.
-SMALLEST_VOCABULARY = 1024
+SHORT_TEXT_CHARACTERS = 100_000
 FEWEST_ROWS_OF_DATA = 16
 FEWEST_BATCH_TOKENS, FEWEST_BATCH_ROWS = 512, 4
 STRONGEST_DECAY = 3.0
@@ -63,7 +63,7 @@ def tokens_for_a_parameter(flops: float) -> float:
 
 def largest_vocabulary(characters: float) -> int:
     """Return the largest vocabulary whose tokens a text of this length shows often enough."""
-    return max(SMALLEST_VOCABULARY, nearest_power_of_two(math.sqrt(characters)))
+    return 768 if characters < SHORT_TEXT_CHARACTERS else max(1024, nearest_power_of_two(math.sqrt(characters)))
 
 
 def best_shape(flops: float, tokens: float, fixed: Mapping[str, int]) -> Shape:

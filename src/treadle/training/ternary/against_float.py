@@ -36,7 +36,7 @@ class AgainstFloat:
         self._job, self._learner, self._batcher = run.job, learner, run.plain_batcher
         self._texts: dict[str, Mapping[str, tuple[Rows, int]]] = {}
         if (valid := run.scored.get("valid")) and run.job.corpus.kind.packs:
-            self._texts["Data that it trained on" if valid.is_training_score else "Held-out data"] = valid.sources
+            self._texts["Data that it trained on" if valid.is_training_score else _held_out_name(run)] = valid.sources
         # Both come with Python, so they are on every machine. The manual is left out if it is the run's data.
         if not any(source.path.startswith(BUILT_IN) for source in (*run.recipe.data.train, *run.recipe.data.valid)):
             self._add_text("Python's manual", python_help())
@@ -70,6 +70,12 @@ class AgainstFloat:
             found = score(backend.model, objective, batches, sizes, backend.device, self._batcher.ranks)
             perplexities.append(found.perplexity or math.nan)
         return perplexities
+
+
+def _held_out_name(run: RunContext) -> str:
+    """Name the held-out text. A run without data validates on Python's manual, which the user has not chosen."""
+    is_manual = [source.path for source in run.recipe.data.valid] == [BUILT_IN]
+    return "Python's manual" if is_manual else "Held-out data"
 
 
 def report_against_float(figures: list[dict[str, Any]]) -> None:
