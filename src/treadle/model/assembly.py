@@ -131,7 +131,7 @@ def build_model(
     for name, (path, config) in models.companions.items():
         wrapped.companions[name] = load(path, config, True, None, False).requires_grad_(False)
     if device == META and recipe.ternary:
-        choose_layout(models.config, recipe.ternary, "fp32", trust, report=False).add_parameters(wrapped.model)
+        choose_layout(models.config, recipe.ternary, "fp32", trust).add_parameters(wrapped.model)
     transforms = transforms_for(recipe, traits, device, layout, ragged, models)
     with META if device == META else nullcontext():
         for transform in transforms:

@@ -154,7 +154,7 @@ def small_trainee(
     wrapped = ModelWithLoss(model := copy.deepcopy(model), packed, dtype)
     wrapped.even_rows, wrapped.chunked_head.most_rows = not ragged, 64  # so that the loss takes several chunks
     trust = recipe.model.trust_remote_code
-    layout = choose_layout(model.config, recipe.ternary, "fp32", trust, report=False) if recipe.ternary else None
+    layout = choose_layout(model.config, recipe.ternary, "fp32", trust) if recipe.ternary else None
     path = Recipe(ternary=recipe.ternary).replace({"train.compile": compile, "train.compile_regions": regions})
     for transform in transforms_for(path, traits, device, layout, ragged):
         transform.apply(wrapped)

@@ -152,7 +152,7 @@ class Plan:
 
     @cached_property
     def ternary_layout(self) -> TernaryLayout | None:
-        """The choice of the layers that become ternary, if any do. Making it warns of layers that stay in float."""
+        """The choice of the layers that become ternary, if any do."""
         settings, trust = self.recipe.ternary, self.recipe.model.trust_remote_code
         return choose_layout(self.models.config, settings, self.recipe.train.precision, trust) if settings else None
 

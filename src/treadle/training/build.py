@@ -27,6 +27,7 @@ from treadle.model.lora.targets import adapted_kinds
 from treadle.model.quantization import int8
 from treadle.model.quantization.four_bit import preload_bitsandbytes
 from treadle.model.quantization.fp8 import import_torchao
+from treadle.model.quantization.ternary.choice import choose_layout
 from treadle.optim import optimizer_factory
 from treadle.planning.advice import advice_text, calibration_advice, gibibytes
 from treadle.planning.auto import Machine, Plan
@@ -119,8 +120,11 @@ def self_checked(plan: Plan, ranks: Ranks, device: torch.device) -> Plan:
         log.warning("A node needs about %s of host memory, and has %s. %s", *sizes, advice_text(plan))
     if not plan.calibration_fits:
         log.warning("There may be too little memory. %s", calibration_advice(plan))
-    if plan.job and plan.ternary_layout:
-        log_export_formats(plan.models.config, plan.job.tokenizer, plan.ternary_layout, model.trust_remote_code)
+    if settings := plan.recipe.ternary:
+        config, trust = plan.models.config, model.trust_remote_code
+        layout = choose_layout(config, settings, plan.recipe.train.precision, trust, report=True)
+        if plan.job:
+            log_export_formats(config, plan.job.tokenizer, layout, trust)
     if plan.recipe.train.fp8 and device.type == "cuda" and not plan.recipe.train.compile:
         log.warning("train.fp8 is likely to cost more time than it saves, as blocks are not compiled.")
     warn_of_idle_ranks(plan.recipe, ranks.world_size, plan.workload.step_rows)

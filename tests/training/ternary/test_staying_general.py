@@ -221,9 +221,10 @@ def test_without_data_the_manual_is_named_and_a_private_cache_leaves_the_run_ope
     monkeypatch.setattr(locating, "default_cache", lambda: tmp_path / "home")
     monkeypatch.setattr(outputs, "permission_files", lambda _: [])  # The model lies in pytest's private folder.
     keys = {key: value for key, value in ternarizing.items() if key not in ("data.train", "data.split")}
-    output = treadle.train(helpers.recipe("ternarize", keys, {"train.steps": 1})).output
+    output = treadle.train(helpers.recipe("ternarize", keys, {"train.steps": 1, "ternary.keep_float": "q_proj"})).output
     said = capsys.readouterr().out
     assert "Python's manual: a perplexity" in said and "Held-out data" not in said
+    assert said.count("Kept in float") == 1
     assert "Not everyone can read" not in said and output.stat().st_mode == output.joinpath("final").stat().st_mode
 
 

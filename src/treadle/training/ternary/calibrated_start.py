@@ -107,7 +107,7 @@ def _calibrate(job: Job, plan: Plan, device: torch.device) -> dict[str, Path]:
     """Calibrate each block that is not cached yet, and return the cache folder of every block by its name."""
     recipe, models, trust = plan.recipe, plan.models, plan.recipe.model.trust_remote_code
     assert recipe.ternary
-    layout = choose_layout(models.config, recipe.ternary, "fp32", trust, report=False)
+    layout = choose_layout(models.config, recipe.ternary, "fp32", trust)
     batches = sample(job, asked := plan.calibration_tokens, plan.packed[0])
     tokens, inputs = sum(batch.tokens for batch in batches), plan.footprint.widest_input
     if tokens < asked:

@@ -23,9 +23,9 @@ MOST_GROWTH = 0.15  # `ternary.keep_float=auto` makes a GGUF file no larger than
 
 
 def choose_layout(
-    config: Any, settings: Ternary, precision: str, trust_remote_code: bool, report: bool = True
+    config: Any, settings: Ternary, precision: str, trust_remote_code: bool, report: bool = False
 ) -> TernaryLayout:
-    """Decide which layers become ternary, from the configuration alone."""
+    """Decide which layers become ternary, from the configuration alone. With `report`, log those that stay float."""
     model = build_empty(config, trust_remote_code)
     head, layers = model.get_output_embeddings(), linear_layers(model)
     idle = fast_path.uncalled_linear_kinds(config, trust_remote_code)
