@@ -64,6 +64,7 @@ def test_a_users_file_trains_and_resumes_on_more_ranks(jobs, finetune, finetunin
     helpers.assert_same_run(output, expected, 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_round_robin_gradients_does_not_scramble_what_is_saved(jobs, finetune, finetuning, tmp_path):
     (tmp_path / "ds.yaml").write_text("zero_optimization: {stage: 2, round_robin_gradients: true, cpu_offload: true}")
     output = (

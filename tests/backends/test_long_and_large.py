@@ -142,7 +142,7 @@ def test_streams_on_other_models(model, more, compare, finetuning, tiny_model, t
         pytest.param("compiled", "context 2", marks=EXHAUSTIVE),
     ],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_every_objective(method, layout, compare, any_tuning, pairs, mixture, tiny_model, tmp_path):
     rows = [{"prompt": pair["question"], "chosen": pair["answer"], "rejected": "no"} for pair in pairs]
     preferred = {"data.train": helpers.write_jsonl(tmp_path / "pairs.jsonl", rows)}

@@ -86,7 +86,7 @@ def assert_same_model(output, expected):
 
 
 @pytest.mark.parametrize(("layout", "model", "lora"), diagonal(LAYOUTS, ["llama", "qwen3"], [False, True]))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_twenty_steps(layout, model, lora, compare, finetuning, tiny_model):
     size = 4 if "hybrid" in layout else 2 + (model == "qwen3")  # whose weights are not tied
     changes = TWENTY_STEPS | {"model.path": tiny_model(model)} | ({} if lora else FULL)
@@ -129,7 +129,7 @@ def test_ternary_and_distilled(method, layout, size, compare, ternarizing, tiny_
     ("scale", "layout", "size"),
     matrix(["matrix", "row"], [("fsdp", 3), ("zero3", 2), ("ddp", 2), ("zero2-offload", 3)]),
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_from_a_calibrated_start(scale, layout, size, jobs, ternarizing, tmp_path):
     """Each run has a cache of its own, so each calibrates."""
     changes = TWENTY_STEPS | {"ternary.scale": scale, "optim.name": "adamw", "optim.lr": 3e-4, "train.steps": 10}
@@ -142,6 +142,7 @@ def test_from_a_calibrated_start(scale, layout, size, jobs, ternarizing, tmp_pat
     assert column(output, split="valid")[0] == pytest.approx(column(expected, split="valid")[0], abs=3e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3", "zero1-offload"])
 def test_embeddings_train_at_their_own_rate(layout, compare, finetuning, tiny_model):
     """Adam's first step moves a weight by the rate."""
@@ -155,7 +156,7 @@ def test_embeddings_train_at_their_own_rate(layout, compare, finetuning, tiny_mo
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_ternary_in_half_precision_resumes_exactly_within_its_schedule(layout, jobs, ternarizing, tmp_path):
     changes = LAYOUTS[layout] | {"optim.name": "adamw", "train.precision": "bf16", "train.steps": 4}
     changes |= {"ternary.schedule": "linear", "ternary.warmup_steps": 3, "ternary.norm": "all", "ternary.head": True}
@@ -243,7 +244,7 @@ def test_deepspeed_without_fp16_says_so(jobs, finetuning):
 
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
 @pytest.mark.parametrize("rows", [1, 5])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_fewer_rows_than_ranks(rows, layout, compare, finetuning, pairs, tmp_path):
     valid = helpers.write_jsonl(tmp_path / "valid.jsonl", pairs[:rows])
     changes = {
@@ -313,6 +314,7 @@ def train_compiled(recipe, backend):
         return treadle.train(recipe).output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("layout", "backend"),
     [case(["fsdp", "aot_eager"], True), case(["fsdp", "inductor"], False), case(["zero3", "inductor"], False)],
@@ -365,6 +367,7 @@ def train_with_a_list_of_experts(recipe):
         return treadle.train(recipe).output
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero2", "zero3"])
 def test_ranks_that_use_different_experts(layout, jobs, pretraining, tmp_path):
     changes = {
@@ -383,6 +386,7 @@ def test_ranks_that_use_different_experts(layout, jobs, pretraining, tmp_path):
     assert_same_run(output, expected, 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
 def test_new_tokens_under_lora(layout, compare, finetuning):
     output, expected = compare("finetune", finetuning, {"tokenizer.special_tokens": " red thread"}, layout, 2)

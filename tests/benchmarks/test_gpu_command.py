@@ -96,6 +96,7 @@ def test_an_interrupt_keeps_the_results_so_far(run):
     assert verdicts(results) == {"first": "passed", "second": "interrupted", "third": "not run"}
 
 
+@pytest.mark.exhaustive
 def test_a_side_that_fails_or_hangs_does_not_lose_the_others(monkeypatch, tmp_path):
     monkeypatch.setattr(works, "seconds_left", lambda: 8)
     codes = {

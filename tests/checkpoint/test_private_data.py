@@ -47,6 +47,7 @@ def derive_all(data, folder, finetuning):
     return {path.relative_to(folder).parts[:2] for path in open_to_others(folder)}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("closed", ["file", "folder"])
 def test_nothing_that_comes_from_a_private_file_is_open(closed, open_folder, finetuning, pairs):
     (open_folder / "data").mkdir()

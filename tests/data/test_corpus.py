@@ -147,6 +147,7 @@ def test_a_base_model_gets_the_default_template_with_one_bos(finetune, finetunin
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["llama", "qwen3"], ids=["tied", "untied"])
 def test_new_tokens_train_and_are_saved_under_lora(name, finetune, tiny_model, tmp_path):
     data = write_jsonl(

@@ -72,6 +72,7 @@ def problems(forms, each):
             yield answer, reference.replace("@", answer), reply.replace("@", right), reply.replace("@", wrong)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("each", [8, pytest.param(40, marks=pytest.mark.exhaustive)])
 def test_math_agrees_with_math_verify_and_with_the_truth(each):
     from math_verify import parse, verify

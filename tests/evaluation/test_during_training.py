@@ -123,6 +123,7 @@ def scripted(cli, finetuning, mine, tmp_path):
     return run
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("pause", [None, 3])
 def test_a_metric_chooses_the_best_and_ends_the_run(pause, scripted, tmp_path):
     run, output = partial(scripted, "0 1 5 5 2 9 1 1 1"), tmp_path / "run"

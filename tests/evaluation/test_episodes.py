@@ -113,6 +113,7 @@ def test_select_makes_traces_that_teach_the_good_calls_alone(play, playing, inpu
     assert treadle.train(helpers.recipe("dpo", plain, {"data.train": pairs, "train.steps": 1})).finished
 
 
+@pytest.mark.exhaustive
 def test_the_report_shows_episodes_turn_by_turn_as_text(play):
     def add(number: int):
         """Add.
@@ -140,7 +141,7 @@ def as_trace(task, copy):
     return {"messages": [*turns, {"role": "assistant", "content": "Done."}], "target": task["target"]}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("wordings", "targets", "as_row", "changes"),
     [

@@ -50,6 +50,7 @@ def write_tasks(folder, rows, tasks=TASKS):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_an_adapters_checkpoint_scores_as_its_export(chat, cli, finetune, pairs, tmp_path):
     from lm_eval import simple_evaluate

@@ -114,6 +114,7 @@ def test_a_metric_is_called_as_trl_calls_a_reward(tiny_model, tmp_path):
     assert (score.metrics, score.standard_errors, score.target_tokens) == ({"seen": 2.5}, {"seen": None}, 0)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("metric", "code", "messages"),
     [

@@ -118,6 +118,7 @@ def test_earlier_calls_reach_users_metrics_in_the_prompts(parrot, tmp_path):
     assert seen[0][1]["tool_calls"] == calls("wool")
 
 
+@pytest.mark.exhaustive
 def test_the_default_length_rises_to_fit_the_references(parrot, rows, tmp_path):
     reference = "warp and weft. " * 19 + "Done."  # 290 tokens, as each byte is one
     model, data = parrot("qwen2_5", reference + "<|im_end|>"), rows({"answer": reference})

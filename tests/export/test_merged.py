@@ -16,6 +16,7 @@ from tests.support.helpers import column
 IDS = torch.arange(5, 45)[None]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "stored", "changes"),
     [

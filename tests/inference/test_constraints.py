@@ -110,6 +110,7 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(Saved, "load", lambda *arguments: pytest.fail("The weights were loaded."))
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_replies_of_a_random_model_validate_or_are_marked_as_cut_off(tmp_path):
     """The model's head is wider than its tokenizer, and it has a second stop token."""
     model = treadle.load(helpers.save_tiny_model("llama", tmp_path, vocab_size=400, eos_token_id=[2, 0]), FP32)
@@ -216,6 +217,7 @@ def test_bad_choices_are_refused(choices):
         shape_of(None, choices)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["llama_3", "llama_2", "gemma", "phi_3"])
 def test_the_content_is_exactly_the_constrained_text_with_each_kind_of_tokenizer(kind, text):
     tokenizer, draw = getattr(tokenizer_kinds, f"{kind}_tokenizer")(text.read_text()), random.Random(0)
@@ -234,6 +236,7 @@ def test_the_content_is_exactly_the_constrained_text_with_each_kind_of_tokenizer
     assert takes(*constraint_of(chat_format, shape_of(None, [word])), tokenizer.encode(word, add_special_tokens=False))
 
 
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_reply_may_reason_as_its_template_writes_it_and_must_then_answer(name):
     tokenizer, shape = tokenizer_for(name), shape_of(None, choices := ["yes", MARKUP[0], *MARKUP[2:]])

@@ -53,7 +53,7 @@ def cramped(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*helpers.ARCHITECTURES, *helpers.LESS_TESTED])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_greedy_replies_are_those_of_transformers(name, tiny_model, cramped, capsys):
     sampler = treadle.load(tiny_model(name), [*FP32, "eval.micro_batch=3"]).sampler
     # In transformers 5.17, SDPA leaves out Gemma 2's soft cap.
@@ -147,6 +147,7 @@ def test_greedy_replies_of_a_real_model():
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "mixtral"])
 def test_seeded_samples_do_not_depend_on_the_batch(name, tiny_model):
     sampler, sampling, found = treadle.load(tiny_model(name), FP32).sampler, Sampling(12, 0.9, 0.95), []
@@ -187,6 +188,7 @@ def their_distribution(logits, temperature, top_p, top_k=0):
     return TopPLogitsWarper(top_p)(None, logits).softmax(-1).double().numpy()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("temperature", "top_p", "top_k"), [(1, 1, 0), (0.6, 0.9, 0), (3, 0.8, 0), (1.5, 0.9, 40), (2, 1, 700)]
 )

@@ -94,6 +94,7 @@ def test_bad_rows(passed, message, finetune, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "qwen3_5_text", "bloom"])
 def test_cross_entropy_as_an_objective_is_the_usual_run(name, finetune, tiny_model, tmp_path):
     changes = {"model.path": tiny_model(name), "lora": None, "train.steps": 3}
@@ -176,6 +177,7 @@ def sample_to_different_lengths(recipe):
     return treadle.train(recipe, hooks=sample).finished
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "layout", [{"parallel.backend": "fsdp"}, {"parallel.zero_stage": 3}], ids=["fsdp", "deepspeed"]
 )
@@ -214,6 +216,7 @@ def hook(run):
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("key", "line"), [("objective=faulty.py:objective", 5), ("hooks=faulty.py:hook", 7)])
 def test_an_error_on_one_rank_names_its_line_and_ends_all(key, line, cli, finetuning, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

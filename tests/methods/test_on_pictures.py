@@ -38,6 +38,7 @@ def read(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3"])
 def test_dpo(name, look, rows, seeing_model, album, tmp_path, encoded):
     changes = (
@@ -68,6 +69,7 @@ def test_kto_and_a_reference_of_its_own(look, rows, seeing_model, tmp_path):
     assert_same_run(named, look(changes, "dpo").output, 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("name", "changes"), [("qwen3_vl", {"rl.lag": 1}), ("gemma3", {"model.train_vision": "all"})])
 def test_grpo_trains_on_what_it_sampled_and_resumes(name, changes, look, rows, seeing_model, tmp_path, encoded):
     common = rows(lambda n: {"prompt": "the loom"}) | changes | {"model.path": seeing_model(name), "rl.max_tokens": 5}
@@ -108,7 +110,7 @@ def plain_scores(export, chats):
     return torch.stack(hidden) @ helpers.weights(export)["score.weight"].T
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("name", seeing.FAMILIES)
 def test_classify_on_a_folder_for_each_label(name, lora, look, seeing_model, tmp_path):

@@ -31,6 +31,7 @@ def rejection_sampling(own):
     return runpy.run_path(own["method"].partition(":")[0])["RejectionSampling"]
 
 
+@pytest.mark.exhaustive
 def test_it_resumes_exactly_and_matches_on_two_fsdp_ranks(own, finetune, finetuning, jobs, tmp_path):
     assert len(SOURCE.splitlines()) < 80
     whole = finetune(own | {"output": tmp_path / "whole"}).output

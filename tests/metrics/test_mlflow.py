@@ -20,6 +20,7 @@ def mlflow(monkeypatch, tmp_path):
     return mlflow
 
 
+@pytest.mark.exhaustive
 def test_mlflow_gets_one_run_across_a_resume_and_follows_the_environment(pretrain, mlflow, monkeypatch, tmp_path):
     tracked = {"log.to": "mlflow", "log.project": "looms", "log.name": "first", "train.steps": 4}
     pretrain(tracked | {"train.stop_at": 2})

@@ -77,6 +77,7 @@ def test_the_report_in_a_browser(cli, pretrain, text, tmp_path):
         assert "optim.lr\t0.005\t0.001" in page.inner_text("#differences")
 
 
+@pytest.mark.exhaustive
 def test_metrics_and_replies_in_a_browser(finetune, pairs, tmp_path, monkeypatch):
     def right(id):
         return [each % 2 == 0 for each in id]

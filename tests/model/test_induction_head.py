@@ -25,6 +25,7 @@ def gain_on_repeated_tokens(folder):
     return float(losses[:, : RUN_LENGTH - 1].mean() - losses[:, RUN_LENGTH:].mean())
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("width", "head"), [(32, 32), (48, 24), (192, 64)])
 def test_an_untrained_model_predicts_what_it_has_just_seen(text, tmp_path, width, head):
     keys = {"data.train": text, "model.config": {"hidden_size": width, "head_dim": head}}

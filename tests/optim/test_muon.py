@@ -51,7 +51,7 @@ def two_steps(shapes, layout=None, dtype=torch.float32, stack_elements=muon.MUON
     ("dtype", "stack_elements", "tolerance"),
     [(torch.float32, 1 << 24, 1e-5), (torch.float32, 50, 1e-5), (torch.bfloat16, 1 << 24, 1e-2)],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 def test_ranks_make_the_update_of_one_process(layout, size, dtype, stack_elements, tolerance, jobs):
     expected, total = two_steps(ODD + BLOCKS[:5], None, dtype)
     results = jobs[size].call(two_steps, ODD + BLOCKS[:5], layout, dtype, stack_elements)
@@ -60,6 +60,7 @@ def test_ranks_make_the_update_of_one_process(layout, size, dtype, stack_element
     assert sum(flops for _, flops in results) == total
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("layout", "size"), LAYOUTS)
 @pytest.mark.parametrize("shapes", [BLOCKS, EXPERTS], ids=["dense", "experts"])
 def test_the_busiest_rank_does_little_more_than_its_share(layout, size, shapes, jobs):

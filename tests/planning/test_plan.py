@@ -56,6 +56,7 @@ def most_bytes_in_tensors(work):
     return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("largest", "width", "rows"), [("activations", 128, 32), ("optimizer", 384, 1)], ids=["many rows", "wide"]
 )
@@ -94,6 +95,7 @@ def test_an_8b_ternary_run_from_its_configuration_alone(plan, eight_billion, tmp
     assert many["memory_bytes_by_part"]["optimizer"] == pytest.approx(12 * few["parameters"] / 512, abs=1)
 
 
+@pytest.mark.exhaustive
 def test_following_the_advice_makes_it_fit(plan, cli, eight_billion):
     words = *eight_billion, "--nproc", 8, "train.recompute=false", "parallel.zero_stage=1"
     before = plan(*words)

@@ -28,6 +28,7 @@ def test_loras_rate_follows_the_width_where_that_is_known(rate):
     assert rate(576, {"optim.lr": 1e-4, "lora.lr_by_width": True}) == 4.6e-4
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [

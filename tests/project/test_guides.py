@@ -34,7 +34,7 @@ def unprinted(shown, printed):
     return [line for line in shown.splitlines() if not any(is_trimmed_from(line, whole) for whole in lines)]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @each_guide
 def test_a_guide_runs_and_prints_what_it_shows(guide, cli, stand_in, tmp_path, monkeypatch):
     """Blocks marked `text` are treadle's messages. What a model wrote is in unmarked blocks, and is not compared."""

@@ -50,6 +50,7 @@ def test_the_same_command_resumes_to_the_same_losses(name, released):
     assert_ends_as_it_did(name)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_stored_recipe_resumes_on_two_ranks(name, released, jobs):
     changes = {"parallel.backend": "ddp", "data.cache": released / "cache"}

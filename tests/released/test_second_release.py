@@ -44,6 +44,7 @@ def test_the_same_command_resumes_to_the_same_losses(name, released, capsys):
     assert_ends_as_it_did(name)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_stored_recipe_resumes_on_two_ranks_without_its_cache(name, released, jobs):
     shutil.rmtree(released / "cache")

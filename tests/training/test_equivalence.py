@@ -75,7 +75,7 @@ def test_ten_steps_match_a_plain_loop(name, lora, finetune, tiny_model, pairs, c
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_5_text", "bloom"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_micro_batch_and_recompute_change_nothing(name, lora, finetune, tiny_model, tmp_path):
     common = {"model.path": tiny_model(name), "train.steps": 3} | ({} if lora else {"lora": None})
     expected = finetune(common).output
@@ -139,6 +139,7 @@ def test_onednn_matmuls_change_nothing(name, lora, finetune, tiny_model, tmp_pat
     assert_same_run(*outputs, 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_differs_only_by_rounding(precision, lora, finetune, tmp_path):

@@ -166,6 +166,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(pretrain, tmp_path, monkeypatch):
     assert_identical_runs(pretrain(BUSY).output, whole)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("file", ["rank-00000.safetensors", "manifest.json"])
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(file, pretrain, tmp_path, capsys):
     common = BUSY | {"checkpoint.keep": 2}
@@ -197,6 +198,7 @@ def test_fp16_overflows_are_skipped_counted_and_resumed(finetune, tmp_path):
     helpers.assert_identical_checkpoints(tmp_path / "run", whole)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "change",
     [

@@ -84,6 +84,7 @@ def test_a_kernel_that_is_wrong_in_one_precision_is_turned_off(finetune, chats, 
     assert capsys.readouterr().err.count("The fast path is turned off: in the self-check on cpu, it changes the") == 2
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("factor", "reason"), [(-1, "changes the grad"), (0, "no gradient"), (torch.nan, "NaN")])
 def test_a_fault_that_every_path_shares_stops_the_run(factor, reason, finetune, tmp_path, monkeypatch):
     backward = lora._Adapted.backward
@@ -99,7 +100,7 @@ def test_a_fault_that_every_path_shares_stops_the_run(factor, reason, finetune, 
 
 @pytest.mark.parametrize("method", [{"lora": None}, {}, {"lora": None, "ternary.norm": "all"}], ids=str)
 @pytest.mark.parametrize("name", sorted(helpers.ARCHITECTURES.keys() - {"bloom"}))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_rounding_alone_turns_nothing_off(name, method):
     from treadle.model.device_check import disagreement
 
@@ -181,7 +182,7 @@ def test_a_run_that_was_told_to_stop_is_not_tried_again(pretrain, monkeypatch):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_under_a_launcher_the_next_start_asks_for_less(restart, jobs, pretrain, pretraining, tmp_path):
     changes = {"train.global_batch": 4, "parallel.backend": "fsdp"}
     recipe = helpers.recipe("pretrain", pretraining, changes)

@@ -72,6 +72,7 @@ def test_ternary_r1_8b(ranks, command, tiny_model, pairs, tmp_path):
     assert helpers.weights(tmp_path / "run/final", "latent")["lm_head.rms_norm.weight"].shape == (32,)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_lora_megatron(ranks, command, tiny_model, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder

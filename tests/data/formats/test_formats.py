@@ -102,7 +102,7 @@ def expected():
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_every_shape_in_every_container(container, inspect, expected, tmp_path):
     tokens = [
         {"input_ids": ids, "labels": [i if flag else -100 for i, flag in zip(ids, mask, strict=True)]}

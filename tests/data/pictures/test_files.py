@@ -98,6 +98,7 @@ def clean(shown, seeing_model, tmp_path):
     return [example]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_row_gives_the_same_example(form, shown, clean):
     assert shown([FORMS[form]]) == clean

@@ -28,6 +28,7 @@ def sentencepiece_style(text):
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 def test_long_text_gets_the_ids_of_one_call(kind, tmp_path):
     draw = random.Random(0)

@@ -44,6 +44,7 @@ def mixed_requests(count=3, **options):
     ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.usefixtures("cramped")
 @torch.no_grad()
@@ -188,6 +189,7 @@ def native_and_not(folder, overrides, monkeypatch):
         return model, ours, torch.tensor([token.logprob for token in drain(engine)[number][0].prompt])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "stored"), [("llama", torch.bfloat16), ("qwen2", torch.float16), ("mistral", torch.bfloat16)]
 )
@@ -220,6 +222,7 @@ def test_int8_weights_on_request(tmp_path, finetune, monkeypatch):
     assert model.served.wrapped.model.model.layers[0].mlp.up_proj.weight.nbytes == 64 * 128
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("changes", [{}, {"ternary.norm": "all", "ternary.head": True}], ids=str)
 def test_ternary_weights_stay_in_two_bits_on_a_cpu(changes, ternarize, monkeypatch):
     run = ternarize({"train.steps": 2} | changes).output

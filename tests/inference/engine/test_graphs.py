@@ -36,6 +36,7 @@ def assert_same(actual, expected, tolerance=1e-4):
         assert [each.logprob for each in ours] == pytest.approx([each.logprob for each in theirs], abs=tolerance)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "qwen3_5_text"])
 def test_a_replay_gives_eager_values_as_lengths_batch_and_weights_change(name, tiny_model, monkeypatch):
     served = replace(treadle.load(tiny_model(name), FP32).served, is_training=True)

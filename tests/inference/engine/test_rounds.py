@@ -40,6 +40,7 @@ def rounds_of(recipe, gathered_share=served.GATHERED_SHARE):
     return rounds
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("method", "fits"),
     [("grpo", True), ("grpo", False), pytest.param("distill", True, marks=pytest.mark.exhaustive)],

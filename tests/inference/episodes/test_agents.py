@@ -79,6 +79,7 @@ async def stubborn(row, client):
         await asyncio.gather(client.chat.completions.create(model="any", messages=HELLO, n=2), return_exceptions=True)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("agent", "message"),
     [(shaped, "response_format is not supported"), (stuck, "no result in 2 s"), (stubborn, "refused 100 times")],

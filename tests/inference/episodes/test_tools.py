@@ -49,6 +49,7 @@ def test_each_kind_of_failure_is_answered_and_counted(episodes):
     }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["busy", "asleep", "async"])
 def test_a_tool_that_hangs_is_given_up_and_interrupted(kind, episodes):
     running, released = set(), threading.Event()
@@ -117,6 +118,7 @@ def test_a_replys_async_calls_run_together_and_their_number_is_limited(episodes,
     assert ("{'error': 'A reply may make at most 2 calls.'}", True) in found[1] | found[2]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("needs", ["database", "signal", "loop"])
 def test_an_environment_that_needs_the_main_thread_plays_as_if_it_always_had_it(needs, episodes):
     database = sqlite3.connect(":memory:")

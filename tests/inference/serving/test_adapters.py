@@ -64,7 +64,7 @@ def assert_as_if_alone(places, overrides, tolerance=1e-4):
     ],
     ids=["fp32", "narrow", "bf16", "int8", "4bit"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_each_adapter_answers_as_it_does_alone_on_one_copy_of_the_base(stored, override, kinds, held, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_key_value_heads": 4, "tie_word_embeddings": False}
     base = helpers.save_tiny_model("qwen2", tmp_path / "base", **sizes)

@@ -15,6 +15,7 @@ from tests.support.servers import running_server, wait_until
 SCRIPT = "</div><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_two_models_chat_side_by_side_behind_a_key_and_their_text_stays_text(tmp_path, monkeypatch):
     says = f"<think>\n<b>Hm</b>\n</think>\n\n{SCRIPT}<|im_end|>"

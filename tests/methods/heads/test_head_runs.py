@@ -70,6 +70,7 @@ def test_it_resumes_bit_for_bit_and_can_end_with_its_best_weights(kind, changes,
     helpers.assert_identical_runs(train(kind, changes), train(kind, changes | {"output": tmp_path / "whole"}))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [

@@ -104,6 +104,7 @@ def test_the_commands(cli, tuning, preferred, tmp_path):
     assert "preference.beta was 0.1" in cli("dpo", *arguments(tuning | FAST), "preference.beta=0.2")[2]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

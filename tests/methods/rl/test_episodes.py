@@ -33,7 +33,7 @@ def assert_same_episodes_and_updates(output, expected):
     assert all((ours[key] - theirs[key]).norm() <= 1e-3 * theirs[key].norm() for key in theirs)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "changes", "layout"),
     [

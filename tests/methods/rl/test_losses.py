@@ -96,7 +96,7 @@ def assert_same_gradient(found, loss):
     ("model", "advantage", "temperature", "kl"),
     [*CASES, ("qwen3_5_text", "rloo", 1.3, 0.3), ("mixtral", "grpo", 1.0, 0.0)],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_against_a_plain_reference(model, advantage, temperature, kl, rl_step):
     found, total, divergence = rl_step(model, advantage, temperature, kl), 0, 0
     for number, sample in enumerate(found.samples):
@@ -134,6 +134,7 @@ def trls_options(found, tmp_path):
     return options | sizes | {"report_to": "none"}, data
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("model", "advantage", "temperature", "kl"), CASES)
 def test_against_trls_trainers(model, advantage, temperature, kl, rl_step, tmp_path):
@@ -155,6 +156,7 @@ def test_against_trls_trainers(model, advantage, temperature, kl, rl_step, tmp_p
     (assert_same_gradient if advantage == "rloo" else assert_same)(found, trls_loss(trainer, found))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("model", "temperature"), [("mistral", 1.0), ("gemma2", 0.7), ("bloom", 1.0)])
 def test_on_policy_distillation(model, temperature, second_step, finetune, tiny_model, tmp_path):

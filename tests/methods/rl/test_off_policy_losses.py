@@ -77,7 +77,7 @@ def logprobs(model, segment):
     return (model(ids[None]).logits[0, at - 1] / TEMPERATURE).log_softmax(-1)[range(len(at)), ids[at]]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("loss", "source"), CASES)
 def test_against_a_plain_reference(loss, source, last_update):
     found, total, (low, high) = last_update(loss, source), 0, RANGES[loss]
@@ -103,7 +103,7 @@ def test_against_a_plain_reference(loss, source, last_update):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("loss", "source"), [case for case in CASES if case != ("gspo", "server")])
 def test_against_trl(loss, source, last_update, caller, tmp_path):
     """With a server's weights by token, TRL's GSPO spreads each weight over the whole reply, and ours does not."""

@@ -12,6 +12,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rl_matches_a_single_process(layout, grpo, rewarding, tiny_model, jobs, tmp_path):
     settings = {"model.path": tiny_model("bloom"), "train.steps": 2, "rl.group_size": 3, "rl.kl": 0.1}

@@ -41,7 +41,7 @@ def counting(inputs):
     return {"rl.environment": f"{inputs}/agents.py:Counter", "rl.temperature": 0.8, "train.steps": 4}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("changes", "ranks"),
     [
@@ -110,6 +110,7 @@ def test_a_tool_that_first_needs_the_main_thread_in_the_background_gets_it(play,
     assert_same_episodes_and_updates(output, play(common | {"output": tmp_path / "inner"}, environment=Timed).output)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fault", ["weights", "prefix cache"])
 def test_a_stale_server_stops_the_run_which_resumes_once_it_is_mended(
     fault, counting, play, caller, monkeypatch, tmp_path

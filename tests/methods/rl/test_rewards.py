@@ -156,6 +156,7 @@ def test_rows_as_they_are_made_for_trl(row, prompt, is_listed, grpo, rewarding):
     assert helpers.make_tokenizer().decode(example["input_ids"]) == prompt
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("pad", [None, 0])
 def test_a_reward_model(pad, grpo, rewarding, tiny_model, tmp_path):
     config = helpers.tiny_config("qwen2", num_labels=1, pad_token_id=pad, max_position_embeddings=32)

@@ -174,7 +174,7 @@ def test_prompts_without_room_are_counted(grpo, tmp_path, capsys):
     ("command", "layout"),
     [("finetune", "fsdp"), ("ternarize", "ddp"), pytest.param("finetune", "deepspeed-3", marks=EXHAUSTIVE)],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_on_policy_distillation_learns_and_is_the_same_anywhere(
     command, layout, any_tuning, tiny_model, jobs, tmp_path
 ):

@@ -23,6 +23,7 @@ OTHERS = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_v
 OTHERS += ["phi3", "deepseek_v3", "glm4_moe", "olmo3", "lfm2"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "qwen3_5")) for name in FAST + OTHERS]
 )
@@ -30,13 +31,14 @@ def test_the_sweep_and_its_page(name, tmp_path):
     assert sweep.outcome(name, tmp_path) == sweep.recorded()[name] == sweep.Outcome(sweep.FAST)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", FAST)
 def test_at_full_size_they_take_the_fast_path(name):
     assert fast_path.unsupported_reason(tiny.published_config(name), 2048, False) is None
 
 
 @pytest.mark.parametrize("name", [*FAST, "qwen3_next", "lfm2"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_packed_examples_are_as_each_alone(name, tmp_path):
     """With lengths on both sides of the recurrent layers' chunk of 64."""
     model = sweep.opened(name, tiny.save_tiny(name, tmp_path))
@@ -87,7 +89,7 @@ def with_tower(tmp_path_factory):
 @pytest.mark.parametrize(
     "layout", [{"parallel.backend": "fsdp"}, {"parallel.zero_stage": 3}], ids=["fsdp", "deepspeed"]
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_a_tower_and_its_processor_are_carried_along_when_sharded(
     layout, with_tower, jobs, finetune, finetuning, tmp_path
 ):

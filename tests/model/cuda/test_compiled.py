@@ -130,6 +130,7 @@ def test_the_loss(softcap, kind, compiler, monkeypatch):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "regions"),
     [
@@ -187,7 +188,7 @@ def test_whole_compiled_blocks_pass_the_self_check(changes, monkeypatch):
         pytest.param("qwen3_5_text", "compile", "fp32", marks=pytest.mark.exhaustive),
     ],
 )
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_compiled_experts_sinks_and_recurrence_pass_the_self_check(name, key, precision, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     recipe = Recipe().replace({"train.precision": precision, f"train.{key}": True})

@@ -67,6 +67,7 @@ def taped(monkeypatch):
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "changes"),
     [("llama", {"train.micro_batch": 2}), ("mistral", {"data.pack": True, "lora.train_also": "lm_head"})],

@@ -179,6 +179,7 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(finetune, text, tmp_path
     assert treadle.data.chat.tokenizer.load_tokenizer(out).encode("red wool 布", add_special_tokens=False) == expected
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("changes", [{}, {"lora": None}, {"lora": None, "parallel.backend": "fsdp"}], ids=str)
 def test_gpt_oss_as_it_is_published(changes, jobs, finetuning, on_rows, tmp_path):
     """Its experts are in MXFP4: blocks of 32 four-bit values, with a power of two for each."""

@@ -56,7 +56,7 @@ def converted(name, strength, dtype=torch.float32, sharded=False, **settings):
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("way", ["float", "int8", "lookup"])
 @pytest.mark.parametrize(("name", "norm"), [("llama", "none"), ("phi", "all"), ("gpt2", "none"), ("gpt2", "all")])
-@pytest.mark.sampled(44)
+@pytest.mark.sampled(13)
 def test_outputs_and_gradients_match_the_reference(name, norm, way, sharded, strength, monkeypatch):
     monkeypatch.setattr(ternary, "has_int8", lambda device: way == "int8")
     monkeypatch.setattr(ternary, "prefers_lookups", lambda device: way == "lookup")
@@ -73,6 +73,7 @@ def test_outputs_and_gradients_match_the_reference(name, norm, way, sharded, str
         torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (actual, expected)))
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("strength", [0.5, 1])
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("way", ["float", "int8", "lookup"])

@@ -30,6 +30,7 @@ def test_a_packed_example_does_not_see_the_one_before(name):
     assert loss_of_second(range(3, 10)) == pytest.approx(loss_of_second(range(50, 65)), rel=1e-6)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "name",
     [

@@ -56,6 +56,7 @@ def assert_as_in_transformers(folder, chats, album, tmp_path, is_packed=True, pr
     return set(trained), dict(plain.named_parameters()).keys()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_losses_and_gradients_are_those_of_each_example_alone(name, seeing_model, album, tmp_path):
     trained, every = assert_as_in_transformers(
@@ -97,6 +98,7 @@ def test_a_changed_picture_changes_only_its_own_example(name, seeing_model, albu
     assert max(each.max() for each in differences[:1] + differences[2:]) < 1e-5
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -138,6 +140,7 @@ def replies(model, prompts):
     return list(found.values())
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_replies_are_those_of_transformers(name, seeing_model, album, monkeypatch):
     """In chunks that would divide a picture, and again from the prefix cache."""

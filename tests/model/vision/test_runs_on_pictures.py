@@ -33,6 +33,7 @@ def quick_or_not(*values, quick=False):
     return pytest.param(*values, marks=[] if quick else [pytest.mark.exhaustive])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "train_vision", "lora", "layout"),
     [
@@ -70,7 +71,7 @@ def test_the_curve_is_the_same_on_every_backend(name, train_vision, lora, layout
     assert (output / "samples.json").read_text() == (expected / "samples.json").read_text()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("changes", [{"train.micro_batch": 1}, {"train.recompute": True}, {"train.compile": True}])
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_the_curve_is_the_same_however_a_step_is_computed(name, changes, look, seeing_model, tmp_path):
@@ -78,6 +79,7 @@ def test_the_curve_is_the_same_however_a_step_is_computed(name, changes, look, s
     assert_same_run(look(common | changes | {"output": tmp_path / "other"}).output, look(common).output, 1e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("cache", ["kept", "deleted", "off"])
 def test_resuming_is_exact(cache, look, tmp_path, encoded):
     common = {"train.steps": 8, "eval.every": 4, "train.global_batch": 6}
@@ -131,7 +133,7 @@ def test_a_picture_that_changes_during_a_run_stops_it(look, album, tmp_path):
         look({"data.train": own / "rows.jsonl", "data.cache": tmp_path / "cache"}, hooks=spoil)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("train_vision", "lora"), [("all", True), ("projector", True), ("none", False)])
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
@@ -159,6 +161,7 @@ def test_exports_open_in_plain_transformers(name, train_vision, lora, look, seei
     assert treadle.load(run).generate([prompt], max_tokens=6) == [seeing.plain_reply(opened[0], processor, prompt)]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "pixels", "tokens"), [("idefics3", 100, 1), ("qwen3_vl", 400, 3), ("mistral3", 300, 4)]
 )

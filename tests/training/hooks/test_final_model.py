@@ -55,6 +55,7 @@ def test_a_run_that_overfits_hands_over_its_best_weights(overfitting, tmp_path, 
     assert treadle.evaluate(run, tmp_path / "valid.txt", FP32).loss == pytest.approx(losses[-1], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_extending_goes_on_from_the_last_weights_on_any_backend(overfitting, jobs, tmp_path):
     sharded = overfitting | {"parallel.backend": "fsdp"}
     run = jobs[2].train(helpers.recipe("pretrain", sharded)).output

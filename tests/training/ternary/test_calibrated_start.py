@@ -119,6 +119,7 @@ def test_too_little_text_is_said_and_gives_no_nan(ternarize, chats, tmp_path, ca
     assert torch.tensor(column(run) + column(run, split="valid")).isfinite().all()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("scale", ["matrix", "row"])
 def test_layers_with_degenerate_inputs_or_weights_give_no_nan(scale, ternarize, tmp_path, capsys):
     def change(tensors):

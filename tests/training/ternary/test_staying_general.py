@@ -60,6 +60,7 @@ def test_half_of_the_text_is_the_float_models_in_calibration_and_training(ternar
     assert "text that the float model wrote (50%)" in (output / "final/README.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_without_data_it_writes_all_the_text_and_samples_from_itself(ternarizing, pretrain, trained_rows, tmp_path):
     """Samples at temperature 1 surprise their model as much as its entropy says, which plain transformers checks."""
     base = pretrain({"train.steps": 60, "output": tmp_path / "base"}).output / "final"
@@ -77,6 +78,7 @@ def test_without_data_it_writes_all_the_text_and_samples_from_itself(ternarizing
     assert treadle.train(recipe).step == 20
 
 
+@pytest.mark.exhaustive
 def test_a_chat_model_writes_chats_too_and_a_base_model_does_not(ternarize, ternarizing, trained_rows, tmp_path):
     base = shutil.copytree(ternarizing["model.path"], tmp_path / "base")
     tokenizer = AutoTokenizer.from_pretrained(base)
@@ -101,6 +103,7 @@ def elsewhere(monkeypatch, tmp_path):
     return move
 
 
+@pytest.mark.exhaustive
 def test_a_run_keeps_its_text_when_it_is_resumed_extended_or_branched_elsewhere(
     ternarize, elsewhere, trained_rows, tmp_path
 ):

@@ -43,7 +43,7 @@ def test_weights_are_quantised_once_a_step(way, ternarize, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_resuming_within_the_schedule_is_exact(precision, ternarize, tmp_path):
     changes = EVERYTHING | {
         "ternary.calibration_tokens": 0,
@@ -162,7 +162,7 @@ def test_every_saved_form_has_the_loss_that_was_measured(ternarize, tiny_model, 
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_row_scales_train_and_are_saved_and_only_gguf_holds_them(precision, ternarize, chats, tmp_path, capsys):
     changes = {"ternary.scale": "row", "data.valid": chats, "train.precision": precision}
     run, start = ternarize(changes).output, ternarize(changes | {"optim.lr": 0, "output": tmp_path / "start"}).output
