@@ -13,6 +13,7 @@ from tests.support.helpers import assert_identical_runs, assert_same_run, column
 from tests.support.seeing import asking, saying
 
 WHOLE = {"data.split": [1, 0, 0], "data.shuffle": False}
+FP32 = ["train.precision=fp32"]
 
 
 @pytest.fixture
@@ -119,20 +120,21 @@ def test_classify_on_a_folder_for_each_label(name, lora, look, seeing_model, tmp
         seeing.picture(number).save(folder / f"{number}.PNG")
     changes = {"model.path": seeing_model(name), "data.train": tmp_path / "photos", "train.steps": 2}
     run = look(changes | ({} if lora else {"lora": None}), "classify").output
-    found = read(treadle.predict(run, tmp_path / "photos", tmp_path / "out.jsonl"))
+    found = read(treadle.predict(run, tmp_path / "photos", tmp_path / "out.jsonl", FP32))
     chats = [[{"role": "user", "content": [{"type": "image", "image": row["image"]}]}] for row in found]
     expected = plain_scores(treadle.export_model(run, "hf", tmp_path / "export"), chats).softmax(1)
     ours = torch.tensor([[row["prediction_probabilities"][label] for label in ("cat", "dog")] for row in found])
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
     assert len(found) == 12 and ours.std(0).min() > 1e-3
     accuracy = sum(row["prediction"] == row["label"] for row in found) / 12
-    assert treadle.evaluate(tmp_path / "export", tmp_path / "photos").metrics["accuracy"] == pytest.approx(accuracy)
+    scores = treadle.evaluate(tmp_path / "export", tmp_path / "photos", FP32)
+    assert scores.metrics["accuracy"] == pytest.approx(accuracy)
 
 
 def test_a_reward_model_sees_the_pictures_in_rl_too(look, rows, album, tmp_path):
     model = look(rows(pair) | {"output": tmp_path / "reward", "train.steps": 3}, "reward").output
     export = treadle.export_model(model, "hf", tmp_path / "export")
-    (first, *_) = read(treadle.predict(model, tmp_path / "rows.jsonl", tmp_path / "out.jsonl"))
+    (first, *_) = read(treadle.predict(model, tmp_path / "rows.jsonl", tmp_path / "out.jsonl", FP32))
     expected = plain_scores(export, [[asking("the loom", album / "0.png"), saying(pair(0)["chosen"])]])
     assert first["prediction_chosen"] == pytest.approx(expected.item(), abs=1e-4)
     changes = rows(lambda n: {"prompt": "the loom"}) | {"rl.rewards": str(model), "rl.max_tokens": 2, "train.steps": 1}
@@ -175,7 +177,7 @@ def test_rows_that_differ_only_in_their_picture_are_split_and_answered_apart(loo
     ).output
     assert treadle.evaluate(run, tmp_path / "rows.jsonl").seen_rows == 8
     assert (run / "report.html").read_text().count('<img src="data:image/jpeg') == 4 + 1
-    found = read(treadle.predict(seeing_model(), tmp_path / "rows.jsonl", tmp_path / "out.jsonl", max_tokens=6))
+    found = read(treadle.predict(seeing_model(), tmp_path / "rows.jsonl", tmp_path / "out.jsonl", FP32, max_tokens=6))
     plain, processor = (
         AutoModelForImageTextToText.from_pretrained(seeing_model()),
         seeing.plain_processor(seeing_model()),

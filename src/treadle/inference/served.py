@@ -73,6 +73,8 @@ class Served:
             stack.enter_context(model.register_forward_hook(lambda *_: forward.close(), always_call=True))
             # A rank whose reply has ended must go on gathering for the others, but only if the weights are sharded now.
             if hasattr(model, "generate"):  # A model with a score head has none.
-                model.generate = partial(model.generate, synced_gpus=self.sharded is not None)
+                generate = partial(model.generate, synced_gpus=self.sharded is not None)
+                # `generate` runs a vision tower before the first forward pass, where the hooks above do not reach.
+                model.generate = autocast(self.device, self.wrapped.compute_dtype)(generate)
                 stack.callback(delattr, model, "generate")
             yield model

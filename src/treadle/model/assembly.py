@@ -78,7 +78,9 @@ def add_vision(wrapped: ModelWithLoss, processor: PictureProcessor, config: Any,
 
     @cache
     def is_packed() -> bool:
-        if reason := with_pictures.unsupported_reason(config, processor, trust_remote_code):
+        with torch.autocast("cpu", enabled=False):  # The check needs fp32, and this is called within a forward pass.
+            reason = with_pictures.unsupported_reason(config, processor, trust_remote_code)
+        if reason:
             log.warning("Pictures take %s's own forward pass, one prompt at a time: %s.", config.model_type, reason)
         return not reason
 

@@ -17,6 +17,7 @@ from treadle.planning.resolve import resolve
 from treadle.training.build import build
 
 CPU = torch.device("cpu")
+FP32, BF16 = ["train.precision=fp32"], ["train.precision=bf16"]
 CHATS = [
     [asking("the loom", "0.png"), saying("red wool")],
     [asking("the loom", "3.png"), saying("red wool")],  # Only its picture differs from the first's.
@@ -116,7 +117,7 @@ def test_a_family_that_fails_the_self_check_runs_its_own_forward_pass(
         seeing.plain_processor(seeing_model(name)),
     )
     prompts = [[asking("the loom", album / "0.png")], [asking("a thread")]]
-    model = treadle.load(seeing_model(name))
+    model = treadle.load(seeing_model(name), FP32)
     assert model.generate(prompts, max_tokens=6) == [seeing.plain_reply(plain, processor, each) for each in prompts]
     assert model.served.wrapped.packs(with_pictures=False) and not model.served.wrapped.packs(with_pictures=True)
 
@@ -151,7 +152,7 @@ def test_replies_are_those_of_transformers(name, seeing_model, album, monkeypatc
     )
     later = [asking("wool", album / "1.png"), saying("red"), asking("and", album / "2.png", album / "0.png")]
     prompts = [[asking("the loom", album / f"{number}.png")] for number in (0, 3, 0)] + [later, [asking("a thread")]]
-    model = treadle.load(seeing_model(name))
+    model = treadle.load(seeing_model(name), FP32)
     model.engine.spare_tokens = 1000
     first, again = replies(model, prompts), replies(model, prompts[::-1])[::-1]
     for prompt, *found in zip(prompts, first, again, strict=True):
@@ -165,3 +166,23 @@ def test_replies_are_those_of_transformers(name, seeing_model, album, monkeypatc
     assert abs(first[0][0][0].logprob - first[1][0][0].logprob) > 1e-3
     assert all(cached > 10 for _, cached in again[:4]) or name == "qwen3_5"
     assert model.served.wrapped.packs(with_pictures=True) and model.served.wrapped.vision.tower_passes == 4
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_bf16_a_saved_model_takes_the_fast_path_and_its_own_agrees(name, seeing_model, album, monkeypatch, caplog):
+    def first_logprob():
+        ((tokens, _),) = replies(treadle.load(seeing_model(name), BF16), [[asking("the loom", album / "0.png")]])
+        return tokens[0].logprob
+
+    plain, processor = (
+        AutoModelForImageTextToText.from_pretrained(seeing_model(name)),
+        seeing.plain_processor(seeing_model(name)),
+    )
+    inputs = seeing.plain_inputs(processor, [asking("the loom", album / "0.png")], ask_for_reply=True)
+    expected = plain(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert first_logprob() == pytest.approx(expected, abs=0.1)
+    assert "own forward pass" not in caplog.text
+    monkeypatch.setattr(with_pictures, "unsupported_reason", lambda *_: "a test says so")
+    assert first_logprob() == pytest.approx(expected, abs=0.1)
+    assert "own forward pass" in caplog.text

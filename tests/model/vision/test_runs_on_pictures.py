@@ -16,6 +16,7 @@ from treadle.files import digest
 from treadle.inference.chat import Chat
 from treadle.model.vision import feature_cache
 
+FP32 = ["train.precision=fp32"]
 LAYOUTS = {
     "ddp": {"parallel.backend": "ddp"},
     "fsdp": {"parallel.backend": "fsdp"},
@@ -153,12 +154,13 @@ def test_exports_open_in_plain_transformers(name, train_vision, lora, look, seei
     ]
     opened[1] = PeftModel.from_pretrained(opened[1], run / "final") if lora else opened[1]
     chats = [json.loads(line)["messages"] for line in (album / "rows.jsonl").read_text().splitlines()]
-    loss, processor = treadle.evaluate(run, album / "rows.jsonl").loss, seeing.plain_processor(export)
+    loss, processor = treadle.evaluate(run, album / "rows.jsonl", FP32).loss, seeing.plain_processor(export)
     for model in opened:
         logprobs = torch.cat([seeing.plain_reply_logprobs(model, processor, chat, album) for chat in chats])
         assert loss == pytest.approx(-logprobs.mean().item(), abs=1e-4)
     prompt = [asking("the loom", album / "1.png")]
-    assert treadle.load(run).generate([prompt], max_tokens=6) == [seeing.plain_reply(opened[0], processor, prompt)]
+    (reply,) = treadle.load(run, FP32).generate([prompt], max_tokens=6)
+    assert reply == seeing.plain_reply(opened[0], processor, prompt)
 
 
 @pytest.mark.sampled(1)
