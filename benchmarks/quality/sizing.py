@@ -1,10 +1,12 @@
 """Compare what `treadle pretrain` chooses for a text with a grid of other choices, at the same FLOPs.
 
-The text is the source of Python's standard library, to which the rule was not fitted. Each point of the grid changes
-one choice, and leaves the others to the rule. All are scored on the same held-out files, in bits per byte.
+The text is the source of Python's standard library, or GSM8K's worked problems. The rule was fitted to neither. Each
+point of the grid changes one choice, and leaves the others to the rule. All are scored on the same held-out text, in
+bits per byte.
 """
 
 import argparse
+import json
 import math
 import random
 import sysconfig
@@ -12,11 +14,12 @@ import tempfile
 from pathlib import Path
 
 import treadle
-from benchmarks.harness.measure import print_row, read_metrics
+from benchmarks.harness.measure import DATA, print_row, read_metrics
 from treadle.planning.sizing.rule import Shape
 
 SIZES = {"60kB": 60_000, "1MB": 1_000_000, "30MB": 30_000_000}
 HELD_OUT_FILES, HELD_OUT_CHARACTERS = 50, 2000
+FEWEST_TOKENS = 257  # the bytes, and the end of a text
 COMMON = {"eval.batches": None, "train.compile": False, "log.to": [], "log.samples": 0, "log.every": 500}
 GRID = {  # the choice that each point changes, and by what factor
     "wider": ("width", 1.5),
@@ -33,7 +36,7 @@ GRID = {  # the choice that each point changes, and by what factor
 }
 
 
-def write_texts(folder):
+def write_python(folder):
     """Write the held-out text, and a training text of each size. A small one takes the start of many files."""
     library = Path(sysconfig.get_path("stdlib"))
     files = sorted(file for file in library.rglob("*.py") if "site-packages" not in file.parts)
@@ -43,6 +46,18 @@ def write_texts(folder):
     for name, size in SIZES.items():
         parts = (text[: max(HELD_OUT_CHARACTERS, size // 100)] for text in texts[HELD_OUT_FILES:])
         (folder / f"{name}.txt").write_text("\n".join(parts)[:size])
+
+
+def write_gsm8k(folder):
+    """Write a training text of the two smaller sizes, and hold out the 46 kB that follow the larger."""
+    problems = map(json.loads, (DATA / "gsm8k-train-2000.jsonl").read_text().splitlines())
+    text = "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems)
+    (folder / "held-out.txt").write_text(text[SIZES["1MB"] :])
+    for name in "60kB", "1MB":
+        (folder / f"{name}.txt").write_text(text[: SIZES[name]])
+
+
+TEXTS = {"python": write_python, "gsm8k": write_gsm8k}
 
 
 def shape_of(choices):
@@ -57,6 +72,7 @@ def keys_for(plan, choice, factor):
     if choice in ("lr", "weight_decay"):
         return {f"optim.{choice}": factor * chosen[choice]}
     changed = chosen | {choice: 16 * round(factor * chosen[choice] / 16)}
+    changed["vocabulary"] = max(FEWEST_TOKENS, changed["vocabulary"])
     return {
         "model.config": {"hidden_size": changed["width"], "num_hidden_layers": changed["depth"]},
         "tokenizer.vocab_size": changed["vocabulary"],
@@ -82,15 +98,19 @@ def measure(folder, size, points):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", default="python", choices=TEXTS)
     parser.add_argument("--size", action="append", choices=SIZES)
     parser.add_argument("--only", action="append", choices=GRID)
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those that it holds are not repeated")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        write_texts(folder)
+        (folder := (args.keep or Path(scratch)) / args.text).mkdir(parents=True, exist_ok=True)
+        TEXTS[args.text](folder)
+        written = [size for size in SIZES if (folder / f"{size}.txt").exists()]
+        if not set(args.size or ()) <= set(written):
+            parser.error(f"--text {args.text} has only these sizes: {', '.join(written)}.")
         print_row(["Text", "Choice", "At the last step", "At the best step"])
-        for size in args.size or SIZES:
+        for size in args.size or written:
             measure(folder, size, args.only or GRID)
 
 

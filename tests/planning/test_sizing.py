@@ -40,6 +40,7 @@ def test_a_small_text_gets_a_short_run_that_resumes_without_being_resized(sized,
     treadle.train(helpers.recipe("pretrain", sized, {"train.stop_at": 3}))
     monkeypatch.setattr(rule, "LADDER", rule.LADDER[3:])
     monkeypatch.setattr(rule, "DEFAULT_FLOPS", {"cpu": 1e10})
+    monkeypatch.setattr(rule, "SMALL_BATCH_TOKENS", 0)
     helpers.assert_identical_runs(treadle.train(helpers.recipe("pretrain", sized, {"model.config": {}})).output, whole)
     with pytest.raises(treadle.InputError, match="a run keeps its size"):
         treadle.train(helpers.recipe("pretrain", sized, {"train.flops": 1e14}))
@@ -74,6 +75,15 @@ def test_stated_keys_win(sized):
     plan = planned(sized, stated)
     assert {"width": 80, "vocabulary": 280, "lr": 0.02, "weight_decay": 0}.items() <= plan["sizing"].items()
     assert (plan["seq_len"], plan["global_batch"], plan["epochs"]) == (24, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("stated", "betas"),
+    [({}, (0.9, 0.99)), ({"train.global_batch": 512}, (0.9, 0.95)), ({"optim.betas": [0.9, 0.95]}, (0.9, 0.95))],
+)
+def test_only_a_small_batch_gets_a_longer_average_of_squared_gradients(sized, stated, betas):
+    output = treadle.train(helpers.recipe("pretrain", sized, stated | {"data.seq_len": 40, "train.steps": 1})).output
+    assert treadle.Recipe.load(output / "recipe.yaml").optim.betas == betas
 
 
 @pytest.mark.parametrize("config", [{"model_type": "gpt2", "n_embd": 40}, {"model_type": "mixtral", "hidden_size": 40}])
@@ -154,4 +164,4 @@ def test_a_named_preset_keeps_its_recipe_and_takes_no_budget():
 def test_tokenize_trains_the_tokenizer_that_the_run_would(sized, long_text, tmp_path):
     treadle.tokenize(helpers.recipe("pretrain", sized, {"data.train": long_text}), tmp_path / "ids")
     vocabulary = json.loads((tmp_path / "ids.tokenizer/tokenizer.json").read_text())["model"]["vocab"]
-    assert len(vocabulary) == planned(sized, {"data.train": long_text})["sizing"]["vocabulary"] == 1024
+    assert len(vocabulary) == planned(sized, {"data.train": long_text})["sizing"]["vocabulary"] == 512

@@ -444,7 +444,7 @@ class Optim(Section):
     decay_ratio: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of the run over which `wsd` decays."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """The decay rates of AdamW's two moments."""
+    """The decay rates of AdamW's two moments. `model.preset=auto` raises the second to 0.99 for a small batch."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.0

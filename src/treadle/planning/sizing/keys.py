@@ -192,7 +192,7 @@ def _has_length(recipe: Recipe) -> bool:
 
 
 def _run_keys(recipe: Recipe, shape: Shape, affordable: float, data: DataSize) -> dict[str, Any]:
-    """Return the batch, length, rate and decay of a run that may train on `affordable` tokens."""
+    """Return the batch, length, rate, decay and betas of a run that may train on `affordable` tokens."""
     train, optim, row = recipe.train, recipe.optim, data.filling(shape.row)
     batch = (recipe.sets("train.global_batch") and train.global_batch) or rule.batch_rows(affordable, math.ceil(row))
     keys: dict[str, Any] = {"train.global_batch": batch, "data.pack": recipe.data.pack is not False}
@@ -204,7 +204,8 @@ def _run_keys(recipe: Recipe, shape: Shape, affordable: float, data: DataSize) -
     decay = rule.weight_decay(
         rate, math.ceil(trained / (batch * row)), trained / shape.parameters, trained / data.tokens
     )
-    return keys | {"optim.lr": rate} | ({} if recipe.sets("optim.weight_decay") else {"optim.weight_decay": decay})
+    chosen = {"optim.weight_decay": decay, "optim.betas": rule.adam_betas(batch * row)}
+    return keys | {"optim.lr": rate} | {key: value for key, value in chosen.items() if not recipe.sets(key)}
 
 
 def _trained_tokens(recipe: Recipe, row: float, tokens: float) -> float:

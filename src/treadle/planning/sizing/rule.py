@@ -11,9 +11,11 @@ DEFAULT_FLOPS = {"cpu": 1.5e13, "mps": 1.5e13, "cuda": 1e16}
 MLP_RATIO = 3
 MOST_EPOCHS = 6  # More gain little, and then the model begins to memorise.
 MOST_PARAMETERS_FOR_A_TOKEN = 8  # of the data. A larger model is no better.
-SHORT_TEXT_CHARACTERS = 100_000
+SMALLEST_VOCABULARY = 384
 FEWEST_ROWS_OF_DATA = 16
-FEWEST_BATCH_TOKENS, FEWEST_BATCH_ROWS = 512, 4
+FEWEST_BATCH_TOKENS, FEWEST_BATCH_ROWS = 512, 2
+STEPS_OF_A_SMALL_RUN = 1000
+SMALL_BATCH_TOKENS = 16_384
 STRONGEST_DECAY = 3.0
 WIDEST_WITH_INDUCTION_HEAD = 256  # A wider model trains for long enough to grow its own.
 
@@ -39,11 +41,11 @@ LADDER = [
     Shape(32, 2, 32, 1024, 128),
     Shape(48, 2, 24, 2048, 256),
     Shape(64, 2, 32, 2048, 256),
-    Shape(64, 3, 32, 4096, 256),
-    Shape(96, 3, 32, 4096, 256),
-    Shape(96, 5, 32, 4096, 256),
-    Shape(128, 5, 32, 4096, 256),
-    Shape(192, 5, 64, 8192, 256),
+    Shape(64, 3, 32, 4096, 512),
+    Shape(96, 3, 32, 4096, 512),
+    Shape(96, 5, 32, 4096, 512),
+    Shape(128, 5, 32, 4096, 512),
+    Shape(192, 5, 64, 8192, 512),
     Shape(256, 5, 64, 8192, 512),
     Shape(320, 6, 64, 8192, 512),
     Shape(384, 6, 64, 16_384, 512),
@@ -63,7 +65,7 @@ def tokens_for_a_parameter(flops: float) -> float:
 
 def largest_vocabulary(characters: float) -> int:
     """Return the largest vocabulary whose tokens a text of this length shows often enough."""
-    return 768 if characters < SHORT_TEXT_CHARACTERS else max(1024, nearest_power_of_two(math.sqrt(characters)))
+    return max(SMALLEST_VOCABULARY, nearest_power_of_two(math.sqrt(characters)))
 
 
 def best_shape(flops: float, tokens: float, fixed: Mapping[str, int]) -> Shape:
@@ -76,7 +78,7 @@ def best_shape(flops: float, tokens: float, fixed: Mapping[str, int]) -> Shape:
     if width := fixed.get("width"):
         nearest = min(LADDER, key=lambda shape: _distance(shape.width, width))
         ladder = [shape for shape in LADDER if shape.width == nearest.width]
-    longest = max(2, nearest_power_of_two(min(tokens / FEWEST_ROWS_OF_DATA, math.sqrt(tokens), LADDER[-1].row)))
+    longest = max(2, nearest_power_of_two(min(tokens / FEWEST_ROWS_OF_DATA, 1.5 * math.sqrt(tokens), LADDER[-1].row)))
     shapes = [shape._replace(row=min(shape.row, longest))._replace(**fixed) for shape in ladder]
     ratio = tokens_for_a_parameter(flops)
     best = min(shapes, key=lambda shape: _distance(flops / shape.flops_per_token, ratio * shape.parameters))
@@ -93,9 +95,15 @@ def flops_to_read(tokens: float, fixed: Mapping[str, int]) -> float:
 
 
 def batch_rows(trained_tokens: float, row: int) -> int:
-    """Return the rows in a step. They hold a thousand tokens in a run of a million, and half a million in 1e10."""
-    batch_tokens = max(FEWEST_BATCH_TOKENS, 1 << int(10 + 0.68 * math.log2(max(trained_tokens / 1e6, 0.1))))
+    """Return the rows in a step. They hold 2,048 tokens in a run of two million, and half a million in 1e10."""
+    wanted = min(trained_tokens / STEPS_OF_A_SMALL_RUN, 2048 * (trained_tokens / 2e6) ** 0.66)
+    batch_tokens = 1 << int(math.log2(max(FEWEST_BATCH_TOKENS, wanted)))
     return max(FEWEST_BATCH_ROWS, batch_tokens // row)
+
+
+def adam_betas(batch_tokens: float) -> tuple[float, float]:
+    """Return AdamW's betas. A small batch's noisy gradients need their squares averaged over more steps."""
+    return 0.9, 0.99 if batch_tokens <= SMALL_BATCH_TOKENS else 0.95
 
 
 def learning_rate(width: int, optimizer: str) -> float:

@@ -6,4 +6,4 @@ optim:
   name: muon
   warmup_ratio: 0.03
   schedule: wsd
-  decay_ratio: 0.7
+  decay_ratio: 1.0
