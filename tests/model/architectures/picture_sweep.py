@@ -70,7 +70,7 @@ def train_and_compare(name, base, processor, method, chats):
 @torch.no_grad()
 def generate_and_compare(name, base, processor, chats):
     """Each greedy token must have the log-probability that a whole forward pass of transformers gives it."""
-    ours, plain = treadle.load(base), sweep.opened(name, base)
+    ours, plain = treadle.load(base, ["train.precision=fp32"]), sweep.opened(name, base)
     for question, _ in (chats[0], chats[-1]):
         parts = [each | {"image": str(base.with_name(each["image"]))} for each in question["content"][:-1]]
         prompt = [question | {"content": [*parts, question["content"][-1]]}]
