@@ -23,6 +23,7 @@ from treadle.evaluation.task_metrics import Metric, find_metrics
 from treadle.hardware import explaining_out_of_memory
 from treadle.methods import Running, method_of, with_own_method
 from treadle.methods.context.job import Job
+from treadle.methods.context.learner import Learner
 from treadle.methods.context.run_context import RunContext
 from treadle.methods.context.scored_rows import ScoredRows, report_scored_rows, scored_rows
 from treadle.metrics import logs
@@ -106,9 +107,9 @@ def run_rank(request: Request) -> Outcome:
         restored = checkpoint if checkpoint and checkpoint.tensors else None
         model = StartingModel(plan, needs_start=not restored or job.traits.needs_start)
         state, batcher = saved.get("method", {}), _batcher(job, plan, ranks)
-        save = partial(outputs.save_weights, plan)
+        build, save = partial(_built_until_exit, model, stack), partial(outputs.save_weights, plan)
         run = RunContext(
-            plan.job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, model.build, save
+            plan.job, plan.recipe, scored, folder, progress, state, stopper, ranks, device, batcher, build, save
         )
         try:
             running = method.start(run)
@@ -116,8 +117,6 @@ def run_rank(request: Request) -> Outcome:
             log.info("Paused by %s, in the reference's pass. The same command resumes it.", paused.pause.reason)
             reason, exit_code = paused.pause
             return Outcome(folder.path, progress.step, False, exit_code, [], reason, stopper.signal_received(ranks))
-        if graphs := run.learner.wrapped.graphs:
-            stack.callback(graphs.turn_off)  # which frees their memory
         _report_router(running)
         if restored:
             restore(run, restored)
@@ -132,6 +131,16 @@ def run_rank(request: Request) -> Outcome:
         enter(out_of_memory.retrying(plan, run))
         pause = Training(running, plan, stored, tasks, measure, model.against_float).train(checkpoint, hooks)
         return _conclude(running, pause)
+
+
+def _built_until_exit(model: StartingModel, stack: ExitStack, run: RunContext) -> Learner:
+    """Build the model, and have the end of the run release what would otherwise outlast it."""
+    learner = model.build(run)
+    if graphs := learner.wrapped.graphs:
+        stack.callback(graphs.turn_off)  # which frees their memory
+    if (vision := learner.wrapped.vision) and vision.cache:
+        stack.callback(vision.cache.close)
+    return learner
 
 
 def _batcher(job: Job, plan: Plan, ranks: Ranks) -> Batcher:

@@ -101,6 +101,11 @@ class FeatureCache:
         while self._bytes > MEMORY_BYTES and len(self._recent) > 1:
             self._bytes -= self._recent.popitem(last=False)[1].nbytes
 
+    def close(self) -> None:
+        """Wait for the files that are being written, and leave the disk alone from now on."""
+        self._disk = None
+        self._writer.shutdown()
+
     def _write_copied(self) -> None:
         """Have a thread write the features that have reached the host, so that a GPU is not kept waiting."""
         while self._disk and self._copying and self._copying[0][2].query():

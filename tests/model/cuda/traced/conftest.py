@@ -30,7 +30,10 @@ def trace(tmp_path_factory, pytestconfig):
             tracers[sm] = subprocess.Popen(command, cwd=ROOT, env=environ | {"NULL_GPU_SM": str(sm)}, **pipes)
         case = {"config": MODELS[model] if isinstance(model, str) else model, "settings": settings, **options}
         print(json.dumps(case), file=tracers[sm].stdin, flush=True)
-        result = json.loads(tracers[sm].stdout.readline() or '{"error": "the tracer crashed"}')
+        if not (line := tracers[sm].stdout.readline()):
+            tracers.pop(sm).kill()  # It may be slow to exit, and would fail the cases that follow.
+            pytest.fail("the tracer crashed")
+        result = json.loads(line)
         assert "error" not in result, result["error"]
         assert result["left_over"] < 1 << 28, "an earlier run's tensors are still alive"
         return result

@@ -25,6 +25,7 @@ def test_steps_on_pictures(model, settings, options, trace, record_property):
     step = result["steps"][-1]
     record_property("step", step)
     assert "own forward pass" not in result["log"] and result["devices"] == ["cuda:0"]
+    assert result["threads"] == ["MainThread"], "the cache may still be written to after the run"
     assert_planned(result, record_property)
     assert step["fp32_flops"] <= 1e-3 * step["half_flops"] and step["graphs"] == result["steps"][-2]["graphs"]
     assert step["syncs"] == 1

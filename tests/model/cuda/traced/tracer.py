@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import traceback
 import weakref
 from collections import Counter
@@ -299,6 +300,7 @@ def trace(
     }
     with pytest.raises(Traced):
         treadle.train(treadle.Recipe.load(recipe, common | settings))
+    found["threads"] = [each.name for each in threading.enumerate() if not each.daemon]
     found["graph_breaks"] = list(torch._dynamo.utils.counters["graph_break"])
     found |= {"cudnn_shapes": sorted(cudnn.SHAPES), "reserved": torch.cuda.max_memory_reserved()}
     return found | {"peak": torch.cuda.max_memory_allocated(), "log": (folder / "run/train-rank0.log").read_text()}
