@@ -117,6 +117,9 @@ def run_rank(request: Request) -> Outcome:
             log.info("Paused by %s, in the reference's pass. The same command resumes it.", paused.pause.reason)
             reason, exit_code = paused.pause
             return Outcome(folder.path, progress.step, False, exit_code, [], reason, stopper.signal_received(ranks))
+        learner = run.learner  # This builds the model if the method has not, and so may still refuse the run.
+        if graphs := learner.wrapped.graphs:
+            stack.callback(graphs.turn_off)  # which frees their memory
         _report_router(running)
         if restored:
             restore(run, restored)
@@ -134,10 +137,8 @@ def run_rank(request: Request) -> Outcome:
 
 
 def _built_until_exit(model: StartingModel, stack: ExitStack, run: RunContext) -> Learner:
-    """Build the model, and have the end of the run release what would otherwise outlast it."""
+    """Build the model, and have the end of the run wait for what its cache of pictures is still writing."""
     learner = model.build(run)
-    if graphs := learner.wrapped.graphs:
-        stack.callback(graphs.turn_off)  # which frees their memory
     if (vision := learner.wrapped.vision) and vision.cache:
         stack.callback(vision.cache.close)
     return learner
