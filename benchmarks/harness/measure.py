@@ -11,6 +11,12 @@ ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT.parent / "shared" / "data"
 
 
+def gsm8k_text():
+    """Return GSM8K's problems as one text, each followed by its worked answer."""
+    problems = map(json.loads, (DATA / "gsm8k-train-2000.jsonl").read_text().splitlines())
+    return "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems)
+
+
 def run_python(*arguments, env=None):
     """Run Python with these arguments, and return its last line of output and its peak resident memory in GiB."""
     with tempfile.TemporaryFile("w+") as errors:

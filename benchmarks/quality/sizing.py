@@ -6,7 +6,6 @@ bits per byte.
 """
 
 import argparse
-import json
 import math
 import random
 import sysconfig
@@ -14,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import treadle
-from benchmarks.harness.measure import DATA, print_row, read_metrics
+from benchmarks.harness.measure import gsm8k_text, print_row, read_metrics
 from treadle.planning.sizing.rule import Shape
 
 SIZES = {"60kB": 60_000, "1MB": 1_000_000, "30MB": 30_000_000}
@@ -50,8 +49,7 @@ def write_python(folder):
 
 def write_gsm8k(folder):
     """Write a training text of the two smaller sizes, and hold out the 46 kB that follow the larger."""
-    problems = map(json.loads, (DATA / "gsm8k-train-2000.jsonl").read_text().splitlines())
-    text = "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems)
+    text = gsm8k_text()
     (folder / "held-out.txt").write_text(text[SIZES["1MB"] :])
     for name in "60kB", "1MB":
         (folder / f"{name}.txt").write_text(text[: SIZES[name]])

@@ -7,7 +7,6 @@ quantisation of the float model: put .llama-cpp/bin on the PATH.
 import argparse
 import http.client
 import inspect
-import json
 import re
 import subprocess
 import tempfile
@@ -18,7 +17,7 @@ from statistics import geometric_mean
 import torch
 
 import treadle
-from benchmarks.harness.measure import DATA, print_row
+from benchmarks.harness.measure import DATA, gsm8k_text, print_row
 from treadle.recipe.parsing import parse_overrides
 
 COMMON = {
@@ -48,12 +47,11 @@ CHARACTERS = 12_000  # from the end of each text; for WikiText-2 that is within 
 
 
 def write_texts(scratch):
-    problems = map(json.loads, (DATA / "gsm8k-train-2000.jsonl").read_text().splitlines())
     texts = {
         "WikiText-2": (DATA / "wikitext2-valid.txt").read_text(),
         "Shakespeare": (DATA / "tinyshakespeare.txt").read_text(),
         "Python": inspect.getsource(http.client),
-        "GSM8K": "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems),
+        "GSM8K": gsm8k_text(),
     }
     for name, text in texts.items():
         (scratch / f"{name}.txt").write_text(text[-CHARACTERS:])
